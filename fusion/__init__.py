@@ -1,0 +1,38 @@
+"""Fuse ONNX convolutions only where one real kernel will execute them, and run the result.
+
+The names here are the public interface. Each is imported on first use, so that `fuse --help`
+loads neither onnx nor numpy.
+"""
+
+import importlib
+import logging
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fusion.errors import DeviceError as DeviceError
+    from fusion.errors import FusionError as FusionError
+    from fusion.errors import MissingDependencyError as MissingDependencyError
+    from fusion.errors import ModelError as ModelError
+    from fusion.errors import UsageError as UsageError
+
+_HOMES = {
+    "DeviceError": "errors",
+    "FusionError": "errors",
+    "MissingDependencyError": "errors",
+    "ModelError": "errors",
+    "UsageError": "errors",
+}
+
+__all__ = sorted(_HOMES)
+
+logging.getLogger(__name__).addHandler(logging.NullHandler())
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,63 @@
+"""The command line: each module parses, calls the library and prints.
+
+They import the library inside their functions, so that `fuse --help` stays quick.
+"""
+
+import importlib
+import sys
+from typing import Any
+
+import click
+
+from fusion.commands.terminal import printable, show_warnings
+from fusion.errors import FusionError
+
+DEFAULT_COMMAND = "optimize"
+COMMANDS = (
+    "optimize",
+    "check",
+    "unfuse",
+    "probe",
+    "run",
+    "bench",
+    "compile",
+    "doctor",
+)
+
+
+class FuseGroup(click.Group):
+    """Finds `command` in the module of each name. `fuse MODEL` is `fuse optimize MODEL`."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
+        command: click.Command = importlib.import_module(f"{__name__}.{cmd_name}").command
+        return command
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if args and args[0] not in (*COMMANDS, *ctx.help_option_names, "--version"):
+            args = [DEFAULT_COMMAND, *args]
+        return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            with show_warnings():
+                return super().invoke(ctx)
+        except click.UsageError as error:
+            message = error.format_message()
+        except FusionError as error:
+            message = str(error)
+        click.echo(f"fuse: error: {printable(message)}", err=True)
+        sys.exit(2)
+
+
+@click.group("fuse", cls=FuseGroup, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="fuse")
+def main() -> None:
+    """Fuse ONNX convolutions only where one real kernel will execute them, and run the result.
+
+    \b
+    fuse model.onnx -o out.onnx --target gfx1102
+    is short for `fuse optimize ...`.
+    """

@@ -1,0 +1,46 @@
+"""Printing that is safe for text from a model."""
+
+import contextlib
+import functools
+import logging
+import sys
+from collections.abc import Iterator
+
+import click
+
+from fusion.progress import Progress
+
+
+def printable(text: str) -> str:
+    """`text` on one line, with control characters spelled out so that no terminal obeys them."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+class _WarningHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        click.echo(f"fuse: warning: {printable(record.getMessage())}", err=True)
+
+
+@contextlib.contextmanager
+def show_warnings() -> Iterator[None]:
+    """Print what the library logs as a warning."""
+    logger, handler = logging.getLogger("fusion"), _WarningHandler(logging.WARNING)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+
+
+@contextlib.contextmanager
+def progress_bars() -> Iterator[Progress]:
+    """A bar per task on a terminal, and one line per task elsewhere; both on standard error."""
+    if not sys.stderr.isatty():
+        announce = functools.cache(lambda task: click.echo(f"{task}...", err=True))
+        yield lambda task, _done, _total: announce(task)
+        return
+    from rich import console, progress
+
+    with progress.Progress(console=console.Console(stderr=True), transient=True) as display:
+        bar = functools.cache(display.add_task)
+        yield lambda task, done, total: display.update(bar(task), completed=done, total=total)

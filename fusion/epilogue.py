@@ -1,0 +1,97 @@
+"""What a fused convolution does to each result before it stores it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from fusion.formula import Term, Variable, call
+
+
+@dataclass(frozen=True)
+class Activation:
+    formula: Callable[..., Term]
+    """Of x, then the slope if there is one, then the parameters."""
+    parameters: tuple[str, ...] = ()
+    has_slope: bool = False
+    """Whether it reads a value per channel."""
+
+
+def _gelu_tanh(x: Variable) -> Term:
+    return x * (call("Tanh", (x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)) + 1.0) * 0.5
+
+
+ACTIVATIONS = {
+    "Relu": Activation(lambda x: call("Relu", x)),
+    "Sigmoid": Activation(lambda x: call("Sigmoid", x)),
+    "Tanh": Activation(lambda x: call("Tanh", x)),
+    "LeakyRelu": Activation(lambda x, alpha: call("LeakyRelu", x, alpha), ("alpha",)),
+    "Clip": Activation(lambda x, low, high: call("Clip", x, low, high), ("low", "high")),
+    "HardSigmoid": Activation(lambda x, alpha, beta: call("HardSigmoid", x, alpha, beta), ("alpha", "beta")),
+    "Elu": Activation(lambda x, alpha: call("Elu", x, alpha), ("alpha",)),
+    "PRelu": Activation(lambda x, slope: call("PRelu", x, slope), has_slope=True),
+    "SiLU": Activation(lambda x: x * call("Sigmoid", x)),
+    "HardSwish": Activation(lambda x: x * call("HardSigmoid", x, 1 / 6, 0.5)),
+    "Gelu": Activation(lambda x: x * (call("Erf", x * math.sqrt(0.5)) + 1.0) * 0.5),
+    "GeluTanh": Activation(_gelu_tanh),
+    "Mish": Activation(lambda x: x * call("Tanh", call("Softplus", x))),
+}
+
+CHANNEL_OPERANDS = ("bias", "slope", "scale", "shift")
+"""Operands with one value per output channel."""
+TENSOR_OPERANDS = ("z", "residual")
+"""Operands with exactly the output's shape."""
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """y = activation(x + bias + z) * scale + shift + residual, where each step is optional."""
+
+    bias: bool = False
+    z: bool = False
+    activation: str | None = None
+    """A key of `ACTIVATIONS`."""
+    parameters: tuple[float, ...] = ()
+    scale: bool = False
+    shift: bool = False
+    residual: bool = False
+
+    @property
+    def slope(self) -> bool:
+        return self.activation is not None and ACTIVATIONS[self.activation].has_slope
+
+    @property
+    def operands(self) -> tuple[str, ...]:
+        """The tensors that it reads, in the order of use."""
+        names = ("bias", "z", "slope", "scale", "shift", "residual")
+        return tuple(name for name in names if getattr(self, name))
+
+    def formula(self, parameters: tuple[Term, ...] | None = None) -> Term:
+        """Over the variable `x` and one per operand. `parameters` stand in for the activation's own."""
+        y: Term = Variable("x")
+        for name in ("bias", "z"):
+            if getattr(self, name):
+                y = call("Add", y, Variable(name))
+        if self.activation is not None:
+            slope = (Variable("slope"),) if self.slope else ()
+            y = ACTIVATIONS[self.activation].formula(y, *slope, *(parameters or self.parameters))
+        for op, name in (("Mul", "scale"), ("Add", "shift"), ("Add", "residual")):
+            if getattr(self, name):
+                y = call(op, y, Variable(name))
+        return y
+
+    def __str__(self) -> str:
+        """Such as `Conv+bias+Z+Relu`."""
+        activation = self.activation
+        if self.parameters:
+            activation = f"{activation}({', '.join(f'{each:g}' for each in self.parameters)})"
+        steps = (
+            self.bias and "bias",
+            self.z and "Z",
+            activation,
+            self.scale and "scale",
+            self.shift and "shift",
+            self.residual and "residual",
+        )
+        return "+".join(["Conv", *(step for step in steps if step)])

@@ -1,0 +1,1 @@
+"""Our kernels: device source in `source/`, and pure functions that choose tiles and launch sizes."""

@@ -1,0 +1,125 @@
+"""Reading a Conv node, plain or fused, as a `ConvProblem` and its operands.
+
+A fused node has two spellings, both with Conv's attributes, `activation` and `activation_params`:
+
+- `com.microsoft::FusedConv(X, W, B?, Z?)`, wherever its schema can say the epilogue;
+- otherwise a node in our own domain, which a model-local function defines. Its inputs are X, W
+  and the operands that its attribute `operands` names, in that order.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from fusion.epilogue import ACTIVATIONS, Epilogue
+from fusion.errors import ModelError, UnsupportedError
+from fusion.problem import ConvProblem, Window
+
+MICROSOFT_DOMAIN = "com.microsoft"
+OWN_DOMAIN = "fusion"
+OWN_VERSION = 1
+"""The format of our own nodes, recorded as the domain's opset version."""
+
+FUSED_CONV_ACTIVATIONS = ("Relu", "Sigmoid", "Tanh", "LeakyRelu", "Clip", "HardSigmoid")
+"""What every ONNX Runtime's FusedConv accepts. Recent ones add HardSwish, which we read but never write."""
+
+
+@dataclass(frozen=True)
+class Convolution:
+    problem: ConvProblem
+    x: ir.Value
+    weights: ir.Value
+    operands: Mapping[str, ir.Value]
+    """By the names in `Epilogue.operands`."""
+
+
+def is_plain_conv(node: ir.Node) -> bool:
+    return node.domain == "" and node.op_type == "Conv"
+
+
+def is_fused_conv(node: ir.Node) -> bool:
+    return node.domain == OWN_DOMAIN or (node.domain, node.op_type) == (MICROSOFT_DOMAIN, "FusedConv")
+
+
+def read_conv(node: ir.Node) -> Convolution:
+    """Raises `ModelError` if the node is malformed, `UnsupportedError` if too little is known of it."""
+    x, weights = (*node.inputs, None, None)[:2]
+    if x is None or weights is None:
+        raise ModelError("it lacks its input or its weights")
+    epilogue, operands = read_epilogue(node)
+    dtype = weights.dtype or x.dtype
+    if dtype is None or weights.shape is None or not weights.shape.is_static():
+        raise UnsupportedError("the type or shape of its weights is unknown")
+    if weights.shape.rank() < 3:
+        raise ModelError(f"its weights have shape {weights.shape}, with no spatial axis")
+    filters, channels_per_group, *kernel = weights.shape.numpy()
+    groups = node.attributes.get_int("group", 1)
+    if groups < 1 or filters % groups:
+        raise ModelError(f"its {filters} filters do not split into {groups} groups")
+    dims = [None] * weights.shape.rank() if x.shape is None else [_known(dim) for dim in x.shape]
+    channels = channels_per_group * groups
+    if len(dims) != weights.shape.rank() or dims[1] not in (None, channels):
+        raise ModelError(f"its input has shape {x.shape}, which does not fit weights of {weights.shape}")
+    window = read_window(node, tuple(kernel))
+    problem = ConvProblem(
+        dtype.numpy().name, dims[0], channels, tuple(dims[2:]), filters, window, groups, epilogue
+    )
+    return Convolution(problem, x, weights, operands)
+
+
+def read_window(node: ir.Node, kernel: tuple[int, ...]) -> Window:
+    """The window of a convolution or a pool."""
+
+    def per_axis(name: str, default: int, count: int) -> tuple[int, ...]:
+        given = tuple(node.attributes.get_ints(name) or (default,) * count)
+        if len(given) != count or min(given) < default:
+            raise ModelError(f"its {name} are {list(given)}; expected {count} of at least {default}")
+        return given
+
+    rank = len(kernel)
+    if tuple(node.attributes.get_ints("kernel_shape") or kernel) != kernel:
+        raise ModelError(f"its kernel_shape is not that of its weights, {list(kernel)}")
+    auto_pad = node.attributes.get_string("auto_pad") or "NOTSET"
+    if auto_pad not in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
+        raise ModelError(f"its auto_pad is {auto_pad!r}")
+    pads = per_axis("pads", 0, 2 * rank)
+    if auto_pad != "NOTSET" and any(pads):
+        raise ModelError("it has both pads and auto_pad")
+    strides, dilations = per_axis("strides", 1, rank), per_axis("dilations", 1, rank)
+    return Window(kernel, strides, dilations, pads, "NOTSET" if auto_pad == "VALID" else auto_pad)
+
+
+def read_epilogue(node: ir.Node) -> tuple[Epilogue, dict[str, ir.Value]]:
+    """The epilogue of a plain or fused Conv, and its operands by name."""
+    own = node.domain == OWN_DOMAIN
+    names = tuple(node.attributes.get_strings("operands") or ()) if own else ("bias", "z")
+    if len(node.inputs) - 2 > (1 if is_plain_conv(node) else len(names)):
+        raise ModelError(f"it has {len(node.inputs)} inputs, which is too many")
+    operands = {name: value for name, value in zip(names, node.inputs[2:], strict=False) if value is not None}
+    activation = node.attributes.get_string("activation") if is_fused_conv(node) else None
+    parameters: tuple[float, ...] = ()
+    if activation is not None:
+        if activation not in (ACTIVATIONS if own else (*FUSED_CONV_ACTIVATIONS, "HardSwish")):
+            raise ModelError(f"its activation {activation!r} is unknown")
+        expected = ACTIVATIONS[activation].parameters
+        if expected:
+            parameters = tuple(node.attributes.get_floats("activation_params") or ())
+        if len(parameters) != len(expected):
+            raise ModelError(f"{activation} needs activation_params [{', '.join(expected)}]")
+    epilogue = Epilogue(
+        bias="bias" in operands,
+        z="z" in operands,
+        activation=activation,
+        parameters=parameters,
+        scale="scale" in operands,
+        shift="shift" in operands,
+        residual="residual" in operands,
+    )
+    if own and not (names == tuple(operands) == epilogue.operands):
+        raise ModelError(f"its operands {list(names)} do not fit its inputs and its activation")
+    return epilogue, operands
+
+
+def _known(dim: int | ir.SymbolicDim) -> int | None:
+    return dim if isinstance(dim, int) and dim >= 0 else None

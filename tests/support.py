@@ -1,0 +1,37 @@
+"""What all tests share: the tolerances, and the tools that a machine may lack."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+REPOSITORY = Path(__file__).parent.parent
+KERNEL_TOLERANCE = {"float32": 1e-5, "float16": 2e-3}
+MODEL_TOLERANCE = {"float32": 1e-4, "float16": 2e-2}
+
+
+def relative_error(actual, expected):
+    """The norm of the difference over that of `expected`; NaN, which fails any bound, if either has one."""
+    assert actual.shape == expected.shape
+    expected = expected.astype(np.float64)
+    return np.linalg.norm(actual - expected) / max(np.linalg.norm(expected), 1e-300)
+
+
+def installed(variable, what):
+    """The folder that an environment variable names; skips the test if it is not set."""
+    if not os.environ.get(variable):
+        pytest.skip(f"needs {what}: set {variable}")
+    return Path(os.environ[variable])
+
+
+def run_on_onnxruntime(model, inputs):
+    """The outputs of a ModelProto or a file on ONNX Runtime's CPU, with its optimizer off."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads = 1
+    options.log_severity_level = 3
+    source = str(model) if isinstance(model, str | Path) else model.SerializeToString()
+    return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"]).run(None, inputs)

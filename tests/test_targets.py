@@ -1,0 +1,35 @@
+import pytest
+
+from fusion.errors import UsageError
+from fusion.targets import Family, find_target
+
+
+@pytest.mark.parametrize(
+    ("text", "name"),
+    [
+        (" GFX1102 ", "gfx1102"),
+        ("gfx90a:sramecc+:xnack-", "gfx90a"),
+        ("RX 7600", "gfx1102"),
+        ("AMD Radeon RX 7900 XTX", "gfx1100"),
+        ("7900xtx", "gfx1100"),
+        ("Radeon 780M Graphics", "gfx1103"),
+        ("Instinct MI300X", "gfx942"),
+        ("sm_90", "sm_90"),
+    ],
+)
+def test_a_target_is_found_as_people_spell_it(text, name):
+    assert find_target(text).name == name
+
+
+def test_a_chip_without_a_row_keeps_its_name_and_takes_its_relatives_instructions():
+    target = find_target("gfx941")
+    assert (target.name, target.family, target.wave_size) == ("gfx941", Family.MFMA, 64)
+
+
+@pytest.mark.parametrize(
+    ("text", "advice"),
+    [("gfx11022", "did you mean gfx1102"), ("", "such as gfx1102"), ("gfx90a:fast", "unknown feature")],
+)
+def test_an_unknown_target_gets_advice(text, advice):
+    with pytest.raises(UsageError, match=advice):
+        find_target(text)
