@@ -1,0 +1,100 @@
+"""A convolution in MIOpen's own terms, and what MIOpen made of it."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+
+LAYOUTS = ("NHWC", "NCHW")
+"""Our activations are NHWC, so that is the layout to prefer."""
+
+
+@dataclass(frozen=True)
+class Question:
+    """y = activation(conv(x, w) + bias + z): 2-D, of a fixed size, padded equally on both sides."""
+
+    dtype: str
+    layout: str
+    x_shape: tuple[int, ...]
+    """Shapes are channels first in either layout."""
+    w_shape: tuple[int, ...]
+    pads: tuple[int, ...] = (0, 0)
+    strides: tuple[int, ...] = (1, 1)
+    dilations: tuple[int, ...] = (1, 1)
+    bias: bool = False
+    z: bool = False
+    activation: str | None = None
+    """A `miopenActivationMode_t` without its prefix, such as `RELU`."""
+    alpha: float = 0.0
+    beta: float = 0.0
+
+    @property
+    def groups(self) -> int:
+        return self.x_shape[1] // self.w_shape[1]
+
+    @property
+    def y_shape(self) -> tuple[int, ...]:
+        def length(axis: int) -> int:
+            extent = (self.w_shape[2 + axis] - 1) * self.dilations[axis] + 1
+            return (self.x_shape[2 + axis] + 2 * self.pads[axis] - extent) // self.strides[axis] + 1
+
+        return (self.x_shape[0], self.w_shape[0], length(0), length(1))
+
+    @property
+    def is_fused(self) -> bool:
+        return self.bias or self.z or self.activation is not None
+
+    @property
+    def key(self) -> str:
+        """Names the row in table files and caches. It holds every field, and is part of their format."""
+        geometry = {
+            "x": self.x_shape,
+            "w": self.w_shape,
+            "pad": self.pads,
+            "stride": self.strides,
+            "dilation": self.dilations,
+        }
+        words = [f"{name}={'x'.join(map(str, sizes))}" for name, sizes in geometry.items()]
+        activation = self.activation
+        if self.alpha or self.beta:
+            activation = f"{activation}({self.alpha:.9g},{self.beta:.9g})"
+        steps = ("conv", self.bias and "bias", self.z and "z", activation)
+        return " ".join([self.dtype, *words, "+".join(step for step in steps if step), self.layout])
+
+
+class Outcome(enum.Enum):
+    SUPPORTED = "supported"
+    NO_SOLVER = "no-solver"
+    NOT_BUILT = "not-built"
+    SEVERAL_KERNELS = "several-kernels"
+    WRONG_RESULT = "wrong-result"
+    CRASHED = "crashed"
+    INTERRUPTED = "interrupted"
+    """Out of time, or killed from outside. That may be the machine's doing, so it settles nothing."""
+
+
+@dataclass(frozen=True)
+class Row:
+    outcome: Outcome
+    evidence: str = "compiled"
+    """`run` if the kernel was executed on a GPU and its numbers were compared; otherwise `compiled`."""
+    solver: str = ""
+    message: str = ""
+
+    @property
+    def supported(self) -> bool:
+        return self.outcome is Outcome.SUPPORTED
+
+    def to_json(self) -> dict[str, str]:
+        fields = {**vars(self), "outcome": self.outcome.value}
+        return {name: value for name, value in fields.items() if value}
+
+    @classmethod
+    def from_json(cls, fields: object) -> Row:
+        """Raises `ValueError` unless `fields` is a well-formed row."""
+        if not isinstance(fields, dict) or not all(isinstance(value, str) for value in fields.values()):
+            raise ValueError("it is not an object of strings")
+        if fields.get("evidence") not in ("compiled", "run"):
+            raise ValueError("its evidence is neither 'compiled' nor 'run'")
+        outcome = Outcome(fields.get("outcome"))
+        return cls(outcome, fields["evidence"], fields.get("solver", ""), fields.get("message", ""))
