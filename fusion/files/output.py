@@ -1,0 +1,120 @@
+"""The user's output files, each whole or absent at every moment."""
+
+import contextlib
+import os
+import secrets
+import shutil
+import signal
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+from fusion.errors import ModelError, UsageError
+
+
+def check_writable(path: Path) -> None:
+    """Refuse, before any work is done, a path that cannot take an output."""
+    with _naming_failures(path):
+        if not path.parent.is_dir():
+            raise UsageError(f"cannot write {path}: there is no folder {path.parent}")
+        if path.is_dir():
+            raise UsageError(f"cannot write {path}: it is a folder")
+        # /dev/stdout passes for a regular file when it is redirected to one.
+        if (path.exists() and not path.is_file()) or path.parent.resolve() == Path("/dev"):
+            raise UsageError(f"cannot write {path}: it is not a regular file")
+        if not os.access(path.parent, os.W_OK):
+            raise UsageError(f"cannot write {path}: its folder is read-only")
+
+
+def write_file(path: Path, content: Iterable[bytes]) -> None:
+    with _naming_failures(path), _Drafts() as drafts:
+        drafts.write(path, content).replace(path)
+
+
+def write_pair(
+    path: Path, content: Callable[[str], Iterable[bytes]], data_path: Path, data: Iterable[bytes]
+) -> None:
+    """Write a model and its data file. `content` gives the model for a data file of a given name.
+
+    Two files cannot be renamed at once, and an old model would silently read new data at its old
+    offsets. So a stopgap model, which reads the new data under another name, bridges the exchange.
+    """
+    check_writable(data_path)
+    with _naming_failures(path), _Drafts() as drafts:
+        new_data = drafts.write(data_path, data)
+        new_model = drafts.write(path, content(data_path.name))
+        if not (path.exists() and data_path.exists()):
+            with _uninterrupted():
+                new_data.replace(data_path)
+                drafts.paths.add(data_path)
+                new_model.replace(path)
+                drafts.paths.remove(data_path)
+            return
+        spare_data = drafts.duplicate(new_data)
+        stopgap = drafts.write(path, content(spare_data.name))
+        with _uninterrupted():
+            stopgap.replace(path)
+            drafts.paths.remove(spare_data)
+            new_data.replace(data_path)
+            new_model.replace(path)
+            spare_data.unlink()
+
+
+class _Drafts(contextlib.AbstractContextManager["_Drafts"]):
+    """Hidden files beside the outputs. Those that were not renamed are removed at the end."""
+
+    def __init__(self) -> None:
+        self.paths: set[Path] = set()
+
+    def __exit__(self, *_: object) -> None:
+        for path in self.paths:
+            path.unlink(missing_ok=True)
+
+    def write(self, destination: Path, content: Iterable[bytes]) -> Path:
+        draft = self._beside(destination)
+        with draft.open("xb") as file:
+            replaces_a_file = destination.exists()
+            if replaces_a_file:
+                with contextlib.suppress(PermissionError):
+                    shutil.copymode(destination, draft)
+            file.writelines(content)
+            if replaces_a_file:
+                # Or a power cut could take both the old file and the new.
+                file.flush()
+                os.fsync(file.fileno())
+        return draft
+
+    def duplicate(self, original: Path) -> Path:
+        draft = self._beside(original)
+        try:
+            draft.hardlink_to(original)
+        except OSError:
+            shutil.copyfile(original, draft)
+        return draft
+
+    def _beside(self, path: Path) -> Path:
+        draft = path.with_name(f".fuse-{secrets.token_hex(8)}.tmp")
+        self.paths.add(draft)
+        return draft
+
+
+@contextlib.contextmanager
+def _naming_failures(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ModelError(f"cannot write {path}: {error.strerror or error}") from error
+
+
+@contextlib.contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Put off Ctrl-C and termination to the end of the block."""
+    received: list[int] = []
+    with contextlib.ExitStack() as restore:
+        restore.callback(lambda: received and signal.raise_signal(received[0]))
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                if signal.getsignal(number) is not None:
+                    previous = signal.signal(number, lambda number, _frame: received.append(number))
+                    restore.callback(signal.signal, number, previous)
+        yield

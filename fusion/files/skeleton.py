@@ -1,0 +1,185 @@
+"""Between ir.Model and ModelProto, with weights travelling apart and nothing lost on the way.
+
+A skeleton is a ModelProto in which placeholders stand for some tensors. They are written as external
+data, so that onnx-ir carries them unread. What onnx-ir cannot hold (sparse tensors, map types) is
+disguised on the way in and restored on the way out.
+"""
+
+import contextlib
+import secrets
+import threading
+from collections.abc import Callable, Iterator
+from typing import TypeAlias
+
+import onnx
+import onnx_ir as ir
+
+from fusion.files import tensors
+from fusion.files.tensors import SparseTensor
+
+MARK = f"fusion-{secrets.token_hex(16)}"
+"""The location of a placeholder. No file can forge it, and none is written with it."""
+_SPARSE_MARK = f"{MARK}-sparse"
+_MAP_TYPE_KEY = "fusion.map_type"
+
+Exchange: TypeAlias = Callable[[ir.TensorProtocol], ir.TensorProtocol]
+
+# Serializing swaps a model's tensors for a moment, and threads may share the model.
+_serializing = threading.RLock()
+
+
+def serialize(model: ir.Model, exchange: Exchange = lambda tensor: tensor) -> onnx.ModelProto:
+    """`model` as a proto, with `exchange(tensor)` in the place of each dense tensor."""
+    sparse: list[onnx.SparseTensorProto] = []
+
+    def disguise(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        if not isinstance(tensor, SparseTensor):
+            return exchange(tensor)
+        sparse.append(tensor.proto)
+        return tensors.placeholder(tensor, _SPARSE_MARK, len(sparse) - 1)
+
+    with _serializing, contextlib.ExitStack() as undo:
+        for tensor, put in _tensor_slots(model):
+            if (other := disguise(tensor)) is not tensor:
+                undo.callback(put, tensor)
+                put(other)
+        proto = ir.serde.serialize_model(model)
+    if sparse:
+        _restore_sparse(proto, sparse)
+    _restore_map_types(proto.graph)
+    return proto
+
+
+def deserialize(
+    proto: onnx.ModelProto, resolve: Callable[[ir.ExternalTensor], ir.TensorProtocol]
+) -> ir.Model:
+    """The model of a proto that it may keep and alter. `resolve` gives the tensor behind an external one."""
+    sparse = _disguise_sparse(proto)
+    _disguise_map_types(proto.graph)
+    model = ir.serde.deserialize_model(proto)
+    for tensor, put in _tensor_slots(model):
+        if isinstance(tensor, ir.ExternalTensor):
+            is_sparse = tensor.location == _SPARSE_MARK
+            put(SparseTensor(tensor, sparse[tensor.offset or 0]) if is_sparse else resolve(tensor))
+        elif isinstance(tensor, ir.serde.TensorProtoTensor):
+            # onnx-ir has its own copy of these, and would write both.
+            tensor.raw.ClearField("metadata_props")
+    return model
+
+
+def refer(proto: onnx.TensorProto, location: str, offset: int, length: int | None = None) -> None:
+    """Make a tensor without data an external one."""
+    proto.data_location = onnx.TensorProto.EXTERNAL
+    for key, value in {"location": location, "offset": offset, "length": length}.items():
+        if value is not None:
+            proto.external_data.add(key=key, value=str(value))
+
+
+def reference_of(proto: onnx.TensorProto) -> tuple[str | None, int]:
+    """The location and offset of a placeholder."""
+    entries = {entry.key: entry.value for entry in proto.external_data}
+    return entries.get("location"), int(entries.get("offset", 0))
+
+
+def _tensor_slots(model: ir.Model) -> Iterator[tuple[ir.TensorProtocol, Callable[[ir.TensorProtocol], None]]]:
+    """Each tensor of a model, with the function that puts another in its place."""
+    graphs = [model.graph, *(function.graph for function in model.functions.values())]
+    for graph in graphs:
+        for value in graph.initializers.values():
+            if value.const_value is not None:
+                yield value.const_value, _initializer_setter(value)
+        for node in graph:
+            for attribute in list(node.attributes.values()):
+                if attribute.value is None:
+                    continue
+                if attribute.type == ir.AttributeType.TENSOR:
+                    yield attribute.value, _attribute_setter(node, attribute)
+                elif attribute.type == ir.AttributeType.GRAPH:
+                    graphs.append(attribute.value)
+                elif attribute.type == ir.AttributeType.GRAPHS:
+                    graphs.extend(attribute.value)
+
+
+def _initializer_setter(value: ir.Value) -> Callable[[ir.TensorProtocol], None]:
+    return lambda tensor: setattr(value, "const_value", tensor)
+
+
+def _attribute_setter(node: ir.Node, attribute: ir.Attr) -> Callable[[ir.TensorProtocol], None]:
+    def put(tensor: ir.TensorProtocol) -> None:
+        other = ir.AttrTensor(attribute.name, tensor, doc_string=attribute.doc_string)
+        node.attributes[attribute.name] = attribute if tensor is attribute.value else other
+
+    return put
+
+
+def _graphs_and_constants(model: onnx.ModelProto) -> tuple[list[onnx.GraphProto], list[onnx.AttributeProto]]:
+    """All graphs, and the attributes of all Constant nodes."""
+    graphs, constants = [model.graph], []
+    bodies = [model.graph.node, *(function.node for function in model.functions)]
+    for body in bodies:
+        for node in body:
+            if node.op_type == "Constant":
+                constants += node.attribute
+            for attribute in node.attribute:
+                if attribute.type == onnx.AttributeProto.GRAPH:
+                    graphs.append(attribute.g)
+                    bodies.append(attribute.g.node)
+    return graphs, constants
+
+
+def _disguise_sparse(model: onnx.ModelProto) -> list[onnx.SparseTensorProto]:
+    found: list[onnx.SparseTensorProto] = []
+
+    def disguise(sparse: onnx.SparseTensorProto, dense: onnx.TensorProto) -> None:
+        dense.name, dense.data_type = sparse.values.name, sparse.values.data_type
+        dense.dims.extend(sparse.dims)
+        refer(dense, _SPARSE_MARK, len(found))
+        found.append(onnx.SparseTensorProto.FromString(sparse.SerializeToString()))
+
+    graphs, constants = _graphs_and_constants(model)
+    for graph in graphs:
+        for sparse in graph.sparse_initializer:
+            disguise(sparse, graph.initializer.add())
+    for attribute in constants:
+        if attribute.HasField("sparse_tensor"):
+            disguise(attribute.sparse_tensor, attribute.t)
+            attribute.name, attribute.type = "value", onnx.AttributeProto.TENSOR
+    return found
+
+
+def _restore_sparse(model: onnx.ModelProto, originals: list[onnx.SparseTensorProto]) -> None:
+    def restore(dense: onnx.TensorProto, sparse: onnx.SparseTensorProto) -> None:
+        sparse.CopyFrom(originals[reference_of(dense)[1]])
+        sparse.values.name = dense.name
+
+    graphs, constants = _graphs_and_constants(model)
+    for graph in graphs:
+        for dense in graph.initializer:
+            if reference_of(dense)[0] == _SPARSE_MARK:
+                restore(dense, graph.sparse_initializer.add())
+        names = {sparse.values.name for sparse in graph.sparse_initializer}
+        for entries in (graph.initializer, graph.value_info):
+            for index in reversed([index for index, entry in enumerate(entries) if entry.name in names]):
+                del entries[index]
+    for attribute in constants:
+        if reference_of(attribute.t)[0] == _SPARSE_MARK:
+            restore(attribute.t, attribute.sparse_tensor)
+            attribute.ClearField("t")
+            attribute.name, attribute.type = "sparse_value", onnx.AttributeProto.SPARSE_TENSOR
+
+
+def _disguise_map_types(graph: onnx.GraphProto) -> None:
+    """Classifiers that end in ZipMap have them."""
+    for value in (*graph.input, *graph.output, *graph.value_info):
+        if value.type.HasField("map_type") or value.type.sequence_type.elem_type.HasField("map_type"):
+            value.metadata_props.add(key=_MAP_TYPE_KEY, value=value.type.SerializeToString().hex())
+            value.ClearField("type")
+
+
+def _restore_map_types(graph: onnx.GraphProto) -> None:
+    for value in (*graph.input, *graph.output, *graph.value_info):
+        for index, entry in enumerate(value.metadata_props):
+            if entry.key == _MAP_TYPE_KEY:
+                value.type.ParseFromString(bytes.fromhex(entry.value))
+                del value.metadata_props[index]
+                break

@@ -1,0 +1,50 @@
+"""The kinds of model that the Python interface takes, and gives back."""
+
+import os
+import sys
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from fusion.errors import UsageError
+from fusion.files import loading, saving
+
+
+def to_ir(model: object) -> ir.Model:
+    """A private copy of a path, bytes, ModelProto, ir.Model, graphsurgeon Graph or ONNXProgram."""
+    if isinstance(model, str | os.PathLike):
+        return loading.load_model(model)
+    if isinstance(model, bytes | bytearray | memoryview):
+        return loading.load_bytes(bytes(model))
+    if isinstance(model, onnx.ModelProto):
+        return loading.load_proto(model)
+    if isinstance(model, ir.Model):
+        return loading.copy_model(model)
+    if _is_instance(model, "onnx_graphsurgeon", "Graph"):
+        return loading.load_proto(sys.modules["onnx_graphsurgeon"].export_onnx(model))
+    if _is_instance(model, "torch.onnx", "ONNXProgram"):
+        return loading.copy_model(vars(model)["model"])
+    advice = "; export it with torch.onnx.export first" if _is_instance(model, "torch.nn", "Module") else ""
+    raise UsageError(
+        "expected a path, bytes, onnx.ModelProto, onnx_ir.Model, graphsurgeon Graph or ONNXProgram, "
+        f"not {type(model).__name__}{advice}"
+    )
+
+
+def from_ir(model: ir.Model, like: object) -> Any:
+    """`model` as the same kind of object as `like`; for a path, the ir.Model itself."""
+    if isinstance(like, bytes | bytearray | memoryview):
+        return saving.to_bytes(model)
+    if isinstance(like, onnx.ModelProto):
+        return saving.to_proto(model)
+    if _is_instance(like, "onnx_graphsurgeon", "Graph"):
+        return sys.modules["onnx_graphsurgeon"].import_onnx(saving.to_proto(model))
+    if _is_instance(like, "torch.onnx", "ONNXProgram"):
+        return sys.modules["torch.onnx"].ONNXProgram(model, vars(like)["exported_program"])
+    return model
+
+
+def _is_instance(model: object, module: str, class_name: str) -> bool:
+    """Without importing the module: whoever has such an object has imported it already."""
+    return isinstance(model, getattr(sys.modules.get(module), class_name, ()))
