@@ -101,10 +101,11 @@ def _parse(buffer: wire.Buffer) -> onnx.ModelProto:
         )
         return b"".join(piece for piece in rewriter.rewrite_model() if isinstance(piece, bytes))
 
+    proto = onnx.ModelProto()
     try:
         encoded = without_weights(LARGE_BYTES)
         try:
-            return onnx.ModelProto.FromString(encoded)
+            proto.ParseFromString(encoded)
         except DecodeError:
             # Protobuf does not say why. A walk through all of it finds nesting that is too deep.
             without_weights(0)
@@ -116,6 +117,7 @@ def _parse(buffer: wire.Buffer) -> onnx.ModelProto:
         if isinstance(error, wire.TruncatedError):
             raise ModelError(f"the file is truncated or corrupt ({len(buffer):,} bytes long)") from error
         raise ModelError("the file is corrupt, or not an ONNX model") from error
+    return proto
 
 
 def _detach(buffer: wire.Buffer, message: wire.Field) -> list[wire.Piece]:

@@ -110,8 +110,13 @@ def _naming_failures(path: Path) -> Iterator[None]:
 def _uninterrupted() -> Iterator[None]:
     """Put off Ctrl-C and termination to the end of the block."""
     received: list[int] = []
+
+    def deliver() -> None:
+        if received:
+            signal.raise_signal(received[0])
+
     with contextlib.ExitStack() as restore:
-        restore.callback(lambda: received and signal.raise_signal(received[0]))
+        restore.callback(deliver)
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
                 if signal.getsignal(number) is not None:

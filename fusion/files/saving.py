@@ -63,7 +63,7 @@ class _Encoding:
     def __init__(self, model: ir.Model) -> None:
         self.weights: dict[int, ir.TensorProtocol] = {}
         self._data_bytes = 0
-        self._skeleton = skeleton.serialize(model, self._set_aside).SerializeToString()
+        self._skeleton: bytes = skeleton.serialize(model, self._set_aside).SerializeToString()
 
     def inline(self) -> list[wire.Piece]:
         return self._fill(None)
