@@ -5,6 +5,9 @@ A fused node has two spellings, both with Conv's attributes, `activation` and `a
 - `com.microsoft::FusedConv(X, W, B?, Z?)`, wherever its schema can say the epilogue;
 - otherwise a node in our own domain, which a model-local function defines. Its inputs are X, W
   and the operands that its attribute `operands` names, in that order.
+
+Per-channel operands (bias, slope, scale, shift) are 1-D, one number per filter, in the node's type.
+Z and the residual have exactly the output's shape; like any input, they may be initializers.
 """
 
 from collections.abc import Mapping

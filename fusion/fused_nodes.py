@@ -1,0 +1,153 @@
+"""Writing a fused node, in one of the two spellings that `fusion.ops` reads."""
+
+import struct
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+
+from fusion.epilogue import CHANNEL_OPERANDS, Epilogue
+from fusion.errors import ModelError
+from fusion.formula import PRIMITIVES, Call, Term, Variable, calls_in
+from fusion.ops import FUSED_CONV_ACTIVATIONS, MICROSOFT_DOMAIN, OWN_DOMAIN, OWN_VERSION
+from fusion.problem import ConvProblem
+
+CONV_ATTRIBUTES = {
+    "auto_pad": ir.AttributeType.STRING,
+    "dilations": ir.AttributeType.INTS,
+    "group": ir.AttributeType.INT,
+    "kernel_shape": ir.AttributeType.INTS,
+    "pads": ir.AttributeType.INTS,
+    "strides": ir.AttributeType.INTS,
+}
+_DESCRIPTIVE_ATTRIBUTES = {
+    "activation": ir.AttributeType.STRING,
+    "activation_params": ir.AttributeType.FLOATS,
+    "operands": ir.AttributeType.STRINGS,
+}
+_FIRST_IR_WITH_FUNCTIONS = 8
+
+
+def fits_fused_conv(epilogue: Epilogue) -> bool:
+    """Whether the schema of `com.microsoft::FusedConv` can say it."""
+    return epilogue.activation in (None, *FUSED_CONV_ACTIVATIONS) and set(epilogue.operands) <= {"bias", "z"}
+
+
+def make_fused_node(
+    model: ir.Model, conv: ir.Node, problem: ConvProblem, inputs: Mapping[str, ir.Value]
+) -> ir.Node:
+    """A node, not yet in a graph, with the name and window of `conv`. The model gains what defines it.
+
+    `inputs` holds `x`, `weights` and each of the epilogue's operands.
+    """
+    epilogue = problem.epilogue
+    attributes = [each for name, each in conv.attributes.items() if name in CONV_ATTRIBUTES]
+    if epilogue.activation is not None:
+        attributes.append(ir.AttrString("activation", epilogue.activation))
+    if epilogue.parameters:
+        attributes.append(ir.AttrFloat32s("activation_params", epilogue.parameters))
+    if fits_fused_conv(epilogue):
+        model.opset_imports.setdefault(MICROSOFT_DOMAIN, 1)
+        domain, op_type = MICROSOFT_DOMAIN, "FusedConv"
+        roles = ("bias", "z") if epilogue.z else epilogue.operands
+    else:
+        domain, op_type = OWN_DOMAIN, _define(model, problem)
+        roles = epilogue.operands
+        if roles:
+            attributes.append(ir.AttrStrings("operands", roles))
+    return ir.Node(
+        domain,
+        op_type,
+        [inputs.get(role) for role in ("x", "weights", *roles)],
+        attributes,
+        name=conv.name,
+        doc_string=conv.doc_string,
+        metadata_props=dict(conv.metadata_props),
+    )
+
+
+def _define(model: ir.Model, problem: ConvProblem) -> str:
+    """Make sure that the model has the function for `problem`, and return its name."""
+    version = model.opset_imports.setdefault(OWN_DOMAIN, OWN_VERSION)
+    if version != OWN_VERSION:
+        raise ModelError(f"the model uses version {version} of the domain {OWN_DOMAIN!r}, not {OWN_VERSION}")
+    name = _function_name(problem)
+    if (OWN_DOMAIN, name, "") not in model.functions:
+        declared = {**CONV_ATTRIBUTES, **_DESCRIPTIVE_ATTRIBUTES}
+        function = ir.Function(
+            OWN_DOMAIN,
+            name,
+            graph=_Body(problem, model.opset_imports[""]).build(),
+            attributes=[ir.Attr(attribute, kind, None) for attribute, kind in declared.items()],
+        )
+        model.functions[function.identifier()] = function
+        model.ir_version = max(model.ir_version, _FIRST_IR_WITH_FUNCTIONS)
+    return name
+
+
+def _function_name(problem: ConvProblem) -> str:
+    """Such as `Conv2d_bias_SiLU_float16`. It holds all that the body depends on."""
+    _, *steps = str(replace(problem.epilogue, parameters=())).split("+")
+    parameters = (struct.pack(">f", each).hex() for each in problem.epilogue.parameters)
+    return "_".join([f"Conv{problem.window.rank}d", *steps, problem.dtype, *parameters])
+
+
+class _Body:
+    """A Conv and its epilogue's formula as standard operators, at the model's own opset."""
+
+    def __init__(self, problem: ConvProblem, opset: int) -> None:
+        self._problem = problem
+        self._opset = opset
+        self._nodes: list[ir.Node] = []
+        self._values: dict[Term, ir.Value] = {}
+
+    def build(self) -> ir.Graph:
+        epilogue = self._problem.epilogue
+        inputs = {name: ir.Value(name=name) for name in ("x", "weights", *epilogue.operands)}
+        window = [ir.RefAttr(name, name, kind) for name, kind in CONV_ATTRIBUTES.items()]
+        conv_inputs = [inputs[name] for name in ("x", "weights", "bias") if name in inputs]
+        self._values[Variable("x")] = self._emit("Conv", conv_inputs, window)
+        rest = replace(epilogue, bias=False)
+        for name in rest.operands:
+            operand = inputs[name]
+            self._values[Variable(name)] = (
+                self._along_channels(operand) if name in CHANNEL_OPERANDS else operand
+            )
+        for step in calls_in(rest.formula()):
+            self._values[step] = self._call(step)
+        return ir.Graph(
+            list(inputs.values()),
+            self._nodes[-1].outputs,
+            nodes=self._nodes,
+            opset_imports={"": self._opset},
+            doc_string=f"{epilogue}, fused.",
+        )
+
+    def _call(self, step: Call) -> ir.Value:
+        names = list(PRIMITIVES[step.op].attributes)
+        if step.op == "Clip" and self._opset < 11:
+            names = ["min", "max"]
+        split = len(step.arguments) - len(names)
+        numbers = [each for each in step.arguments[split:] if not isinstance(each, Variable | Call)]
+        attributes = [ir.AttrFloat32(name, number) for name, number in zip(names, numbers, strict=True)]
+        return self._emit(step.op, [self._value(each) for each in step.arguments[:split]], attributes)
+
+    def _value(self, term: Term) -> ir.Value:
+        if term not in self._values:
+            self._values[term] = self._constant(ir.Tensor(np.array(term, self._problem.dtype)))
+        return self._values[term]
+
+    def _along_channels(self, operand: ir.Value) -> ir.Value:
+        """[M] as [M, 1, 1], which broadcasts over the output."""
+        axes = list(range(1, self._problem.window.rank + 1))
+        if self._opset < 13:
+            return self._emit("Unsqueeze", [operand], [ir.AttrInt64s("axes", axes)])
+        return self._emit("Unsqueeze", [operand, self._constant(ir.Tensor(np.array(axes, np.int64)))], [])
+
+    def _constant(self, tensor: ir.Tensor[np.ndarray]) -> ir.Value:
+        return self._emit("Constant", [], [ir.AttrTensor("value", tensor)])
+
+    def _emit(self, op_type: str, inputs: list[ir.Value], attributes: list[ir.Attr]) -> ir.Value:
+        self._nodes.append(ir.Node("", op_type, inputs, attributes))
+        return self._nodes[-1].outputs[0]

@@ -1,0 +1,1 @@
+"""Graph rewrites, a file per pass. `fusion.pipeline` lists them in order."""

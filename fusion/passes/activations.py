@@ -1,0 +1,176 @@
+"""Recognise an activation, however it is spelled.
+
+The elementwise nodes that depend on a value alone are read as a formula, whose normal form is
+compared with those of the spellings in `ACTIVATIONS`. Nothing here knows one activation from another.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+
+import onnx_ir as ir
+
+from fusion.epilogue import ACTIVATIONS, Activation
+from fusion.formula import PRIMITIVES, Call, Term, Variable, call, calls_in
+from fusion.ops import MICROSOFT_DOMAIN
+from fusion.passes.affine import Channels
+from fusion.passes.editing import Array, constant_tensor, input_at, scalar
+from fusion.passes.polynomial import agree, normal_form
+
+_X, _SLOPE = Variable("x"), Variable("slope")
+_MAX_NODES = 10
+"""The longest spelling, GELU by tanh with its cube multiplied out, has nine."""
+_TOLERANCE = {ir.DataType.FLOAT: 5e-6, ir.DataType.FLOAT16: 1e-3}
+"""Allows a constant written to six digits, or rounded to the type."""
+_ARITHMETIC = frozenset({"Add", "Sub", "Neg", "Mul", "Div", "Pow", "Reciprocal"})
+
+
+@dataclass(frozen=True)
+class Match:
+    name: str
+    parameters: tuple[float, ...]
+    slope: Array | None
+    nodes: tuple[ir.Node, ...]
+    """The last one gives the result."""
+
+
+def match_activation(x: ir.Value, channels: Channels, dtype: ir.DataType) -> Match | None:
+    """The longest activation of `x` whose inner values, and `x` itself, nothing else reads."""
+    if x.is_graph_output():
+        return None
+    region = _Region(x, channels)
+    best = None
+    for formula in region.grow():
+        if found := _recognise(formula, _TOLERANCE[dtype]):
+            best = Match(*found, region.slope if ACTIVATIONS[found[0]].has_slope else None, (*region.nodes,))
+    return best
+
+
+class _Region:
+    """The nodes that compute from one value and constants alone."""
+
+    def __init__(self, x: ir.Value, channels: Channels) -> None:
+        self.nodes: list[ir.Node] = []
+        self.slope: Array | None = None
+        self._slope_value: ir.Value | None = None
+        self._graph = x.graph
+        self._channels = channels
+        self._terms: dict[ir.Value, Term] = {x: _X}
+        self._readers = list(x.consumers())
+
+    def grow(self) -> Iterator[Term]:
+        """Take in a node at a time. Yields the formula whenever only the newest value leaves the region."""
+        while len(self.nodes) + len(self._readers) <= _MAX_NODES and (step := self._next()):
+            node, term = step
+            output = node.outputs[0]
+            self.nodes.append(node)
+            self._terms[output] = term
+            self._readers.remove(node)
+            if not self._readers:
+                yield term
+            if output.is_graph_output():
+                return
+            self._readers = list(dict.fromkeys([*self._readers, *output.consumers()]))
+
+    def _next(self) -> tuple[ir.Node, Term] | None:
+        for node in self._readers:
+            if node.graph is self._graph and len(node.outputs) == 1 and (term := self._read(node)):
+                return node, term
+        return None
+
+    def _read(self, node: ir.Node) -> Call | None:
+        op = _operator(node)
+        if op not in _OPERATORS:
+            return None
+        given = [self._argument(value) for value in node.inputs if value is not None]
+        arguments = [each for each in given if each is not None]
+        if len(arguments) < len(given):
+            return None
+        if op == "Clip":
+            return _read_clip(node, arguments[0])
+        if op in _SWISH_DEFAULTS:
+            alpha = node.attributes.get_float("alpha", _SWISH_DEFAULTS[op])
+            return call("Mul", arguments[0], call("Sigmoid", call("Mul", arguments[0], alpha)))
+        defaults = PRIMITIVES[op].attributes if op in PRIMITIVES else {}
+        return call(op, *arguments, *(node.attributes.get_float(*each) for each in defaults.items()))
+
+    def _argument(self, value: ir.Value) -> Term | None:
+        if value in self._terms:
+            return self._terms[value]
+        tensor = constant_tensor(value)
+        if tensor is None or len(tensor.shape) > self._channels.rank:
+            return None
+        if tensor.size == 1:
+            return scalar(value)
+        if self._slope_value is None and (slope := self._channels.read(value)) is not None:
+            self._slope_value, self.slope = value, slope
+        return _SLOPE if value is self._slope_value else None
+
+
+_SWISH_DEFAULTS = {"Swish": 1.0, "QuickGelu": 1.702}
+"""Operators that compute x * Sigmoid(alpha * x)."""
+_MICROSOFT_OPERATORS = {"Gelu": "Gelu", "FastGelu": "GeluTanh", "QuickGelu": "QuickGelu"}
+
+
+def _operator(node: ir.Node) -> str:
+    """The name by which formulas know a node's operator."""
+    if node.domain == MICROSOFT_DOMAIN and len(node.inputs) == 1:
+        return _MICROSOFT_OPERATORS.get(node.op_type, "")
+    if node.domain != "":
+        return ""
+    if node.op_type == "Gelu" and node.attributes.get_string("approximate") == "tanh":
+        return "GeluTanh"
+    return "Add" if node.op_type == "Sum" else node.op_type
+
+
+def _read_clip(node: ir.Node, x: Term) -> Call | None:
+    """Its bounds are attributes up to opset 10 and inputs from 11, and either may be absent."""
+    bounds = []
+    for index, name, default in ((1, "min", -math.inf), (2, "max", math.inf)):
+        value = input_at(node, index)
+        bound = node.attributes.get_float(name, default) if value is None else scalar(value)
+        if bound is None:
+            return None
+        bounds.append(bound)
+    return call("Clip", x, *bounds)
+
+
+def _spellings(activation: Activation, parameters: tuple[float, ...]) -> Iterator[Term]:
+    slope = (_SLOPE,) if activation.has_slope else ()
+    for spell in (activation.formula, *activation.spellings):
+        if (term := spell(_X, *slope, *parameters)) is not None:
+            yield term
+
+
+def _functions(term: Term) -> frozenset[str]:
+    return frozenset(each.op for each in calls_in(term)) - _ARITHMETIC
+
+
+_FUNCTIONS = {
+    name: {_functions(term) for term in _spellings(activation, (0.5,) * len(activation.parameters))}
+    for name, activation in ACTIVATIONS.items()
+}
+"""What the spellings of each activation call, arithmetic aside."""
+_OPERATORS = _ARITHMETIC.union(_SWISH_DEFAULTS, *itertools.chain(*_FUNCTIONS.values()))
+
+
+@lru_cache(maxsize=1024)
+def _recognise(formula: Term, tolerance: float) -> tuple[str, tuple[float, ...]] | None:
+    """The activation that a formula computes, and its parameters."""
+    functions = _functions(formula)
+    candidates = [name for name in ACTIVATIONS if functions in _FUNCTIONS[name]]
+    if not candidates:
+        return None
+    form = normal_form(formula)
+    numbers = [each for step in calls_in(formula) for each in step.arguments if isinstance(each, float)]
+    for name in candidates:
+        activation = ACTIVATIONS[name]
+        # A parameter is one of the formula's own numbers, so it needs no tolerance.
+        allowed = 0.0 if activation.parameters else tolerance
+        choices = dict.fromkeys([*numbers, 0.0, math.inf, -math.inf])
+        for parameters in itertools.product(choices, repeat=len(activation.parameters)):
+            if any(agree(form, normal_form(each), allowed) for each in _spellings(activation, parameters)):
+                return name, parameters
+    return None

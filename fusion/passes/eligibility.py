@@ -1,0 +1,35 @@
+"""The one gate for every fold and fusion: which layers are rewritten at all."""
+
+import onnx_ir as ir
+
+from fusion.passes.editing import input_at, is_op
+
+FLOAT_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
+QUANTIZED_CONVS = ("ConvInteger", "QLinearConv")
+
+
+def why_left_alone(layer: ir.Node) -> str | None:
+    """Of a Conv, ConvTranspose or Gemm; None if it may be rewritten."""
+    x, weights = input_at(layer, 0), input_at(layer, 1)
+    if x is None or weights is None or len(layer.outputs) != 1:
+        return "it is malformed"
+    if layer.op_type in QUANTIZED_CONVS or _is_dequantized(x) or _is_dequantized(weights):
+        return "it is quantized"
+    dtype = weights.dtype or x.dtype
+    if dtype is None or weights.shape is None or not weights.shape.is_static():
+        return "the type or shape of its weights is unknown"
+    if dtype not in FLOAT_TYPES:
+        return f"it computes in {dtype.numpy().name}; only float32 and float16 are fused"
+    if weights.shape.rank() > 4:
+        return f"it is a {weights.shape.rank() - 2}-D convolution; only 1-D and 2-D are fused"
+    return None
+
+
+def _is_dequantized(value: ir.Value) -> bool:
+    producer = value.producer()
+    return producer is not None and producer.op_type == "DequantizeLinear"
+
+
+def is_layer(node: ir.Node, *op_types: str) -> bool:
+    """Whether it is one of these operators, and may be rewritten."""
+    return is_op(node, *op_types) and why_left_alone(node) is None

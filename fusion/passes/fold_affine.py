@@ -1,0 +1,100 @@
+"""Fold BatchNormalization and per-channel Add, Sub, Mul and Div into the layer before them.
+
+(W x + b) * scale + shift = (W * scale) x + (b * scale + shift)
+"""
+
+import numpy as np
+import onnx_ir as ir
+
+from fusion.passes.affine import Affine, Channels, affine_run, narrowed
+from fusion.passes.budget import MAX_WEIGHT_GROWTH, Budget
+from fusion.passes.editing import (
+    Array,
+    Names,
+    constant,
+    constant_tensor,
+    input_at,
+    remove,
+    take_over,
+    walk,
+)
+from fusion.passes.eligibility import is_layer
+
+
+def fold_affine(model: ir.Model) -> bool:
+    names, budget = Names(model), Budget(model)
+    layers = [node for node in walk(model.graph) if is_layer(node, "Conv", "ConvTranspose", "Gemm")]
+    return sum(_fold_into(layer, names, budget) for layer in layers) > 0
+
+
+def _fold_into(layer: ir.Node, names: Names, budget: Budget) -> bool:
+    weights = layer.inputs[1]
+    assert weights is not None and weights.dtype is not None
+    channels = _output_channels(layer, weights)
+    run = affine_run(layer.outputs[0], channels) if channels else []
+    if constant_tensor(weights) is None:
+        run = [(node, affine) for node, affine in run[:1] if not affine.scales]
+    if not run or channels is None or (bias := _read_bias(layer, channels)) is None:
+        return False
+
+    last, affine = run[-1]
+    new_bias = narrowed(bias * affine.scale + affine.shift, weights.dtype)
+    if new_bias is None or (affine.scales and not _scale_weights(layer, weights, affine, names, budget)):
+        return False
+    if new_bias.any() or input_at(layer, 2) is not None:
+        layer.resize_inputs(3)
+        layer.replace_input_with(2, names.add_constant(layer, f"{weights.name}_bias", new_bias))
+        layer.attributes.pop("beta", None)
+    take_over(layer.outputs[0], last.outputs[0])
+    for node, _ in run:
+        remove(node)
+    return True
+
+
+def _output_channels(layer: ir.Node, weights: ir.Value) -> Channels | None:
+    assert weights.shape is not None
+    shape = weights.shape.numpy()
+    if layer.op_type == "Gemm":
+        axis = 0 if layer.attributes.get_int("transB", 0) else 1
+        return Channels(shape[axis], 2) if len(shape) == 2 else None
+    groups = layer.attributes.get_int("group", 1)
+    if len(shape) < 3 or 0 in shape or groups < 1 or shape[0] % groups:
+        return None
+    return Channels(shape[0] if layer.op_type == "Conv" else shape[1] * groups, len(shape))
+
+
+def _read_bias(layer: ir.Node, channels: Channels) -> Array | None:
+    """What the layer adds to each channel, if that is constant."""
+    value = input_at(layer, 2)
+    if value is None:
+        return np.zeros(channels.count)
+    bias = Channels(channels.count, 2).read(value)
+    return None if bias is None else bias * layer.attributes.get_float("beta", 1.0)
+
+
+def _scale_weights(layer: ir.Node, weights: ir.Value, affine: Affine, names: Names, budget: Budget) -> bool:
+    old = constant(weights)
+    assert old is not None
+    if not budget.allows(old.nbytes, [weights], MAX_WEIGHT_GROWTH):
+        return False
+    # NumPy multiplies in float64 a buffer at a time, so no wide copy of the weights is made.
+    new = np.multiply(old, _per_weight(layer, old, affine.scale), out=np.empty_like(old), casting="same_kind")
+    if not np.isfinite(new).all():
+        return False
+    if budget.is_private(weights):
+        weights.const_value = ir.Tensor(new, name=weights.name)
+    else:
+        layer.replace_input_with(1, names.add_constant(layer, f"{weights.name}_scaled", new))
+    return True
+
+
+def _per_weight(layer: ir.Node, weights: Array, scale: Array) -> Array:
+    """The scale of each output channel, shaped to broadcast over the weights."""
+    if layer.op_type == "Gemm":
+        return scale[:, None] if layer.attributes.get_int("transB", 0) else scale
+    taps = (1,) * (weights.ndim - 2)
+    if layer.op_type == "Conv":
+        return scale.reshape(-1, 1, *taps)
+    # ConvTranspose's weights are [input channels, output channels of one group, ...].
+    groups = layer.attributes.get_int("group", 1)
+    return scale.reshape(groups, -1, *taps).repeat(len(weights) // groups, axis=0)

@@ -1,0 +1,188 @@
+"""Replace each Conv and its chain by one node, as far as the capability table names a kernel."""
+
+from collections import defaultdict
+from dataclasses import dataclass, replace
+
+import numpy as np
+import onnx_ir as ir
+
+from fusion.capability import CapabilityTable, Verdict
+from fusion.errors import ModelError, UnsupportedError
+from fusion.fused_nodes import make_fused_node
+from fusion.ops import is_fused_conv, is_plain_conv, read_conv
+from fusion.passes.chains import Chain, follow, why_it_ends
+from fusion.passes.editing import Names, is_op, remove, take_over, walk
+from fusion.passes.eligibility import QUANTIZED_CONVS, why_left_alone
+from fusion.problem import ConvProblem
+
+
+@dataclass(frozen=True)
+class Decision:
+    """What became of one convolution."""
+
+    node: str
+    """Its name, or that of its output if it has none."""
+    problem: ConvProblem | None
+    """The node as it now stands, with its epilogue. None if it is quantized or too little is known."""
+    reason: str
+    """Why the chain goes no further, or why the node was left alone."""
+    fused: bool = False
+    """Whether it is now a fused node. One that already was has absorbed nothing."""
+    absorbed: tuple[str, ...] = ()
+    """The operators of the nodes that it took in."""
+    verdict: Verdict | None = None
+    """The table's answer for a fused node; its refusal for a chain left unfused; else None."""
+    refused: ConvProblem | None = None
+    """The whole chain, if that has no kernel."""
+
+
+def candidates(model: ir.Model) -> list[ConvProblem]:
+    """Every problem that `fuse_convs` may ask the table about."""
+    return _problems(_survey(model))
+
+
+def fuse_convs(model: ir.Model, table: CapabilityTable, *, z_needs_bias: bool = False) -> list[Decision]:
+    """Returns a decision per convolution, in the order of the graph."""
+    found = _survey(model)
+    chains = [each for each in found if isinstance(each, Chain)]
+    if z_needs_bias:
+        for chain in chains:
+            _give_z_a_bias(chain)
+    table.prepare(_problems(found))
+    wanted = {chain: chain.problem for chain in chains}
+    for chain in chains:
+        _cut(chain, len(chain.links), table)
+    supported = {chain: chain.problem for chain in chains}
+    _settle_claims(model, chains, table)
+
+    decisions = []
+    for each in found:
+        if isinstance(each, Chain):
+            decisions.append(_decide(each, wanted[each], supported[each], table))
+        else:
+            decisions.append(
+                replace(each, verdict=table.ask(each.problem)) if each.fused and each.problem else each
+            )
+    names = Names(model)
+    successors: dict[ir.Value, ir.Value] = {}
+    for chain in chains:
+        if chain.links:
+            _rewrite(model, chain, names, successors)
+    return decisions
+
+
+def _survey(model: ir.Model) -> list[Chain | Decision]:
+    """The chain of each convolution that may be fused, and the decision on each other one."""
+    return [
+        _examine(node)
+        for node in walk(model.graph)
+        if is_plain_conv(node) or is_fused_conv(node) or is_op(node, *QUANTIZED_CONVS)
+    ]
+
+
+def _examine(node: ir.Node) -> Chain | Decision:
+    fused = is_fused_conv(node)
+    if node.op_type in QUANTIZED_CONVS:
+        return Decision(_label(node), None, "it is quantized")
+    try:
+        conv = read_conv(node)
+    except (ModelError, UnsupportedError) as error:
+        return Decision(_label(node), None, str(error), fused)
+    reason = "it was fused already" if fused else why_left_alone(node)
+    return Decision(_label(node), conv.problem, reason, fused) if reason else follow(node, conv)
+
+
+def _label(node: ir.Node) -> str:
+    return node.name or next((output.name for output in node.outputs if output.name), node.op_type)
+
+
+def _problems(found: list[Chain | Decision]) -> list[ConvProblem]:
+    problems = []
+    for each in found:
+        if isinstance(each, Chain):
+            problems += [link.problem for link in each.links]
+        elif each.fused and each.problem is not None:
+            problems.append(each.problem)
+    return list(dict.fromkeys(problems))
+
+
+def _give_z_a_bias(chain: Chain) -> None:
+    if not chain.problem.epilogue.z or chain.problem.epilogue.bias:
+        return
+    zeros = np.zeros(chain.problem.filters, chain.problem.dtype)
+    for index, link in enumerate(chain.links):
+        problem = replace(link.problem, epilogue=replace(link.problem.epilogue, bias=True))
+        chain.links[index] = replace(link, problem=problem, operands={**link.operands, "bias": zeros})
+
+
+def _cut(chain: Chain, length: int, table: CapabilityTable) -> None:
+    """Keep the longest prefix of at most `length` links that has a kernel."""
+    del chain.links[length:]
+    while chain.links and not table.ask(chain.problem).supported:
+        chain.links.pop()
+
+
+def _settle_claims(model: ir.Model, chains: list[Chain], table: CapabilityTable) -> None:
+    """Where two chains meet in an Add, cut one of them before it.
+
+    The Add goes to the chain that absorbs more from there on. Between equals it goes to the Conv on
+    the longer path, so that the short branch can run beside the long one.
+    """
+    claims: defaultdict[ir.Node, list[tuple[Chain, int]]] = defaultdict(list)
+    for chain in chains:
+        for index, link in enumerate(chain.links):
+            claims[link.nodes[0]].append((chain, index))
+    depths: dict[ir.Node | None, int] = {}
+
+    def merit(claim: tuple[Chain, int]) -> tuple[int, int]:
+        chain, index = claim
+        return sum(len(link.nodes) for link in chain.links[index:]), depths[chain.node]
+
+    for node in walk(model.graph):
+        before = (depths.get(value.producer(), 0) for value in node.inputs if value is not None)
+        depths[node] = 1 + max(before, default=0)
+        rivals = [(chain, index) for chain, index in claims.get(node, ()) if index < len(chain.links)]
+        if len(rivals) > 1:
+            _cut(*min(rivals, key=merit), table)
+
+
+def _decide(chain: Chain, wanted: ConvProblem, supported: ConvProblem, table: CapabilityTable) -> Decision:
+    refusal = None
+    if chain.problem != supported:
+        reason = "another Conv absorbs the Add after it"
+    elif supported != wanted:
+        refusal = table.ask(wanted)
+        reason = f"no kernel for {wanted.epilogue}: {refusal.reason}"
+    else:
+        reason = why_it_ends(chain)
+    return Decision(
+        _label(chain.node),
+        chain.problem,
+        reason,
+        fused=bool(chain.links),
+        absorbed=tuple(node.op_type for node in chain.absorbed),
+        verdict=table.ask(chain.problem) if chain.links else refusal,
+        refused=wanted if refusal else None,
+    )
+
+
+def _rewrite(model: ir.Model, chain: Chain, names: Names, successors: dict[ir.Value, ir.Value]) -> None:
+    """`successors` maps the results of the chains rewritten so far to the values that replaced them."""
+    conv, last = chain.node, chain.absorbed[-1]
+    operands = dict(chain.conv.operands)
+    for link in chain.links:
+        for role, operand in link.operands.items():
+            if isinstance(operand, ir.Value):
+                operands[role] = operand
+            elif role not in operands:
+                operands[role] = names.add_constant(conv, f"{chain.result.name}_{role}", operand)
+    inputs = {"x": chain.conv.x, "weights": chain.conv.weights, **operands}
+    fused = make_fused_node(
+        model, conv, chain.problem, {role: successors.get(value, value) for role, value in inputs.items()}
+    )
+    successors[chain.result] = fused.outputs[0]
+    take_over(fused.outputs[0], chain.result)
+    # Only at the chain's end is every addend sure to have been computed.
+    last.append(fused)
+    for node in (conv, *chain.absorbed):
+        remove(node)

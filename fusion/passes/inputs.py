@@ -1,0 +1,56 @@
+"""The model's inputs: which of them a caller supplies, and at what size."""
+
+from collections.abc import Mapping, Sequence
+
+import onnx_ir as ir
+
+from fusion.errors import UsageError
+from fusion.passes.editing import graphs
+
+_FIRST_IR_WITH_OVERRIDES = 4
+
+
+def separate_weights_from_inputs(model: ir.Model) -> None:
+    """IR 3 lists every initializer as an input. From IR 4 on, that would let a caller override it."""
+    if model.ir_version >= _FIRST_IR_WITH_OVERRIDES:
+        return
+    for graph in graphs(model.graph):
+        supplied = [value for value in graph.inputs if not value.is_initializer()]
+        graph.inputs.clear()
+        graph.inputs.extend(supplied)
+    model.ir_version = _FIRST_IR_WITH_OVERRIDES
+
+
+def fix_input_shapes(model: ir.Model, shapes: Mapping[str, Sequence[int]]) -> None:
+    """Write sizes into the inputs. A named dimension takes its size in every input that has it."""
+    inputs = {value.name: value for value in model.graph.inputs}
+    named: dict[str, int] = {}
+    for name, sizes in shapes.items():
+        if name not in inputs:
+            supplied = ", ".join(repr(each.name) for each in inputs.values() if not each.is_initializer())
+            raise UsageError(f"the model has no input {name!r}; its inputs are {supplied}")
+        _check_fit(inputs[name], sizes)
+        for dim, size in zip(inputs[name].shape or (), sizes, strict=False):
+            if (symbol := symbol_of(dim)) and named.setdefault(symbol, size) != size:
+                raise UsageError(f"the dimension {symbol!r} cannot be both {named[symbol]} and {size}")
+    for value in model.graph.inputs:
+        if value.name is not None and value.name in shapes:
+            value.shape = ir.Shape(shapes[value.name])
+        elif named and value.shape is not None:
+            value.shape = ir.Shape(named.get(symbol_of(dim) or "", dim) for dim in value.shape)
+
+
+def symbol_of(dim: int | ir.SymbolicDim) -> str | None:
+    """The name that a dimension shares with its equals. Exporters write `?` and the like for no name."""
+    name = None if isinstance(dim, int) else dim.value
+    return None if name in ("", "?", "-1", "*", "None") else name
+
+
+def _check_fit(value: ir.Value, sizes: Sequence[int]) -> None:
+    if any(not 0 < size < 2**63 for size in sizes):
+        raise UsageError(f"the sizes of input {value.name!r} must be positive, not {list(sizes)}")
+    if value.shape is None:
+        return
+    fixed = [(dim, size) for dim, size in zip(value.shape, sizes, strict=False) if isinstance(dim, int)]
+    if len(value.shape) != len(sizes) or any(0 < dim != size for dim, size in fixed):
+        raise UsageError(f"input {value.name!r} has shape {value.shape}, which {list(sizes)} does not fit")
