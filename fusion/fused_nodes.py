@@ -4,12 +4,11 @@ import struct
 from collections.abc import Mapping
 from dataclasses import replace
 
-import numpy as np
 import onnx_ir as ir
 
-from fusion.epilogue import CHANNEL_OPERANDS, Epilogue
+from fusion.emitter import Emitter
+from fusion.epilogue import Epilogue
 from fusion.errors import ModelError
-from fusion.formula import PRIMITIVES, Call, Term, Variable, calls_in
 from fusion.ops import FUSED_CONV_ACTIVATIONS, MICROSOFT_DOMAIN, OWN_DOMAIN, OWN_VERSION
 from fusion.problem import ConvProblem
 
@@ -78,7 +77,7 @@ def _define(model: ir.Model, problem: ConvProblem) -> str:
         function = ir.Function(
             OWN_DOMAIN,
             name,
-            graph=_Body(problem, model.opset_imports[""]).build(),
+            graph=_body(problem, model.opset_imports[""]),
             attributes=[ir.Attr(attribute, kind, None) for attribute, kind in declared.items()],
         )
         model.functions[function.identifier()] = function
@@ -93,61 +92,16 @@ def _function_name(problem: ConvProblem) -> str:
     return "_".join([f"Conv{problem.window.rank}d", *steps, problem.dtype, *parameters])
 
 
-class _Body:
+def _body(problem: ConvProblem, opset: int) -> ir.Graph:
     """A Conv and its epilogue's formula as standard operators, at the model's own opset."""
-
-    def __init__(self, problem: ConvProblem, opset: int) -> None:
-        self._problem = problem
-        self._opset = opset
-        self._nodes: list[ir.Node] = []
-        self._values: dict[Term, ir.Value] = {}
-
-    def build(self) -> ir.Graph:
-        epilogue = self._problem.epilogue
-        inputs = {name: ir.Value(name=name) for name in ("x", "weights", *epilogue.operands)}
-        window = [ir.RefAttr(name, name, kind) for name, kind in CONV_ATTRIBUTES.items()]
-        conv_inputs = [inputs[name] for name in ("x", "weights", "bias") if name in inputs]
-        self._values[Variable("x")] = self._emit("Conv", conv_inputs, window)
-        rest = replace(epilogue, bias=False)
-        for name in rest.operands:
-            operand = inputs[name]
-            self._values[Variable(name)] = (
-                self._along_channels(operand) if name in CHANNEL_OPERANDS else operand
-            )
-        for step in calls_in(rest.formula()):
-            self._values[step] = self._call(step)
-        return ir.Graph(
-            list(inputs.values()),
-            self._nodes[-1].outputs,
-            nodes=self._nodes,
-            opset_imports={"": self._opset},
-            doc_string=f"{epilogue}, fused.",
-        )
-
-    def _call(self, step: Call) -> ir.Value:
-        names = list(PRIMITIVES[step.op].attributes)
-        if step.op == "Clip" and self._opset < 11:
-            names = ["min", "max"]
-        split = len(step.arguments) - len(names)
-        numbers = [each for each in step.arguments[split:] if not isinstance(each, Variable | Call)]
-        attributes = [ir.AttrFloat32(name, number) for name, number in zip(names, numbers, strict=True)]
-        return self._emit(step.op, [self._value(each) for each in step.arguments[:split]], attributes)
-
-    def _value(self, term: Term) -> ir.Value:
-        if term not in self._values:
-            self._values[term] = self._constant(ir.Tensor(np.array(term, self._problem.dtype)))
-        return self._values[term]
-
-    def _along_channels(self, operand: ir.Value) -> ir.Value:
-        """[M] as [M, 1, 1], which broadcasts over the output."""
-        axes = list(range(1, self._problem.window.rank + 1))
-        if self._opset < 13:
-            return self._emit("Unsqueeze", [operand], [ir.AttrInt64s("axes", axes)])
-        return self._emit("Unsqueeze", [operand, self._constant(ir.Tensor(np.array(axes, np.int64)))], [])
-
-    def _constant(self, tensor: ir.Tensor[np.ndarray]) -> ir.Value:
-        return self._emit("Constant", [], [ir.AttrTensor("value", tensor)])
-
-    def _emit(self, op_type: str, inputs: list[ir.Value], attributes: list[ir.Attr]) -> ir.Value:
-        self._nodes.append(ir.Node("", op_type, inputs, attributes))
-        return self._nodes[-1].outputs[0]
+    inputs = {name: ir.Value(name=name) for name in ("x", "weights", *problem.epilogue.operands)}
+    window = [ir.RefAttr(name, name, kind) for name, kind in CONV_ATTRIBUTES.items()]
+    emitter = Emitter(opset)
+    result = emitter.convolution(problem, inputs, window)
+    return ir.Graph(
+        list(inputs.values()),
+        [result],
+        nodes=emitter.nodes,
+        opset_imports={"": opset},
+        doc_string=f"{problem.epilogue}, fused.",
+    )
