@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import logging
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fusion.errors import DeviceError, UnsupportedError, UsageError
 from fusion.kernels import conv
+from fusion.miopen.portable.finder import find_library
 from fusion.problem import ConvProblem
 from fusion.progress import Progress, silent
 from fusion.runtimes import Runtime, find_runtime
@@ -20,6 +23,8 @@ if TYPE_CHECKING:
     from fusion.miopen.verdicts import MiopenVerdict, MiopenVerdicts
 
 KERNELS = ("all", "miopen", "hip")
+
+_logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -64,11 +69,15 @@ class CapabilityTable:
     ) -> None:
         self.target = target
         self.runtime = find_runtime(runtime)
-        self.providers = _providers(target, self.runtime, kernels)
+        self.providers = _providers(self.runtime, kernels)
         """Whose kernels count."""
         if table is not None and via is not None:
             raise UsageError("--table and --via are two sources for MIOpen's answers; give one")
-        self._miopen = self._open_miopen(table, via, progress) if "miopen" in self.providers else None
+        self._miopen_is_optional = "hip" in self.providers and table is None and via is None
+        self._miopen: MiopenVerdicts | None = None
+        if "miopen" in self.providers:
+            with self._consulting_miopen():
+                self._miopen = self._open_miopen(table, via, progress)
         self._verdict = functools.cache(self._decide)
 
     @property
@@ -79,7 +88,8 @@ class CapabilityTable:
     def prepare(self, problems: Iterable[ConvProblem]) -> None:
         """Announce the problems that will be asked, so that they are probed in one batch."""
         if self._miopen:
-            self._miopen.prepare(each for each in problems if self.runtime.refusal(each) is None)
+            with self._consulting_miopen():
+                self._miopen.prepare(each for each in problems if self.runtime.refusal(each) is None)
 
     def ask(self, problem: ConvProblem) -> Verdict:
         """Where both have a kernel, ours is the one that runs."""
@@ -88,6 +98,7 @@ class CapabilityTable:
     def _decide(self, problem: ConvProblem) -> Verdict:
         if refusal := self.runtime.refusal(problem):
             return Verdict(reason=refusal)
+        self.prepare([problem])
         miopen = self._miopen.ask(problem) if self._miopen else None
         if "hip" in self.providers:
             try:
@@ -103,22 +114,32 @@ class CapabilityTable:
     def _open_miopen(
         self, table: str | os.PathLike[str] | None, via: str | None, progress: Progress
     ) -> MiopenVerdicts | None:
+        if self._miopen_is_optional and not (self.target.is_amd and find_library("libMIOpen")):
+            return None
+        from fusion.miopen.probe import Probe
         from fusion.miopen.table_file import load_table
         from fusion.miopen.verdicts import MiopenVerdicts
 
         if table is not None:
             return MiopenVerdicts(load_table(Path(table), self.target), self.runtime)
-        if "hip" in self.providers and via is None:
-            return None
-        raise DeviceError("no MIOpen was found; give --table")
+        return MiopenVerdicts(Probe(self.target, via=via, progress=progress), self.runtime)
+
+    @contextlib.contextmanager
+    def _consulting_miopen(self) -> Iterator[None]:
+        """A broken MIOpen that nobody asked for need not stop our own kernels."""
+        try:
+            yield
+        except DeviceError as error:
+            if not self._miopen_is_optional:
+                raise
+            _logger.warning("going on without MIOpen: %s", error)
+            self._miopen = None
 
 
-def _providers(target: Target, runtime: Runtime, kernels: str) -> tuple[str, ...]:
+def _providers(runtime: Runtime, kernels: str) -> tuple[str, ...]:
     if kernels not in KERNELS:
         raise UsageError(f"unknown kernels {kernels!r}; expected one of {', '.join(KERNELS)}")
     chosen = tuple(each for each in runtime.providers if kernels in ("all", each))
     if runtime.providers and not chosen:
         raise UsageError(f"{runtime.title} cannot call our kernels; leave out --kernels {kernels}")
-    if chosen == ("miopen",) and not target.is_amd:
-        raise UsageError(f"MIOpen runs on AMD GPUs only, and the target is {target.name}")
     return chosen

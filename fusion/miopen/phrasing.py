@@ -85,6 +85,6 @@ def _activation(epilogue: Epilogue) -> tuple[str | None, float, float]:
             return "ELU", scale, 0
         case "Clip", (0, high) if high >= 0:
             return "CLIPPEDRELU", high, 0
-        case "Clip", (low, high) if low <= high:
-            return "CLAMP", low, high
-    raise UnsupportedError(f"MIOpen's fusion API cannot express this {epilogue.activation}")
+        case "Clip", (low, high):
+            return "CLAMP", min(low, high), high  # As in ONNX, crossed bounds give the upper one.
+    raise UnsupportedError(f"MIOpen's fusion API has no {epilogue.activation}")

@@ -15,6 +15,7 @@ _CAUSES = {
     Outcome.INTERRUPTED: "MIOpen gave no answer",
     Outcome.WRONG_RESULT: "MIOpen's {solver} computes it wrongly",
     Outcome.CRASHED: "MIOpen crashed",
+    Outcome.FAILED: "MIOpen's {solver} builds, but fails to execute",
     Outcome.NOT_BUILT: "MIOpen's {solver} applies, but its kernel did not build",
     Outcome.SEVERAL_KERNELS: "MIOpen's {solver} is more than one kernel",
     Outcome.NO_SOLVER: "MIOpen has no solver for it",
@@ -64,9 +65,9 @@ class MiopenVerdicts:
         self.source.learn(question for questions in refused for question in self._synonyms(questions))
 
     def ask(self, problem: ConvProblem) -> MiopenVerdict:
+        """From the rows learned so far."""
         if refusal := self._unaskable(problem):
             return refusal
-        self.prepare([problem])
         questions = self._phrasings(problem)
         if question := self._supported(questions + self._synonyms(questions)):
             row = self.source.rows[question.key]

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import enum
+from ctypes import c_float
 from dataclasses import dataclass
 
-LAYOUTS = ("NHWC", "NCHW")
-"""Our activations are NHWC, so that is the layout to prefer."""
+MARK = "fuse-probe:"
+"""Begins each line that the worker writes."""
 
 
 @dataclass(frozen=True)
@@ -57,15 +58,22 @@ class Question:
         words = [f"{name}={'x'.join(map(str, sizes))}" for name, sizes in geometry.items()]
         activation = self.activation
         if self.alpha or self.beta:
-            activation = f"{activation}({self.alpha:.9g},{self.beta:.9g})"
+            activation = f"{activation}({_shortest(self.alpha)},{_shortest(self.beta)})"
         steps = ("conv", self.bias and "bias", self.z and "z", activation)
         return " ".join([self.dtype, *words, "+".join(step for step in steps if step), self.layout])
+
+
+def _shortest(number: float) -> str:
+    """The fewest digits, from six up, that read back as the same float32."""
+    spellings = [f"{number:.{digits}g}" for digits in range(6, 10)]
+    return next((text for text in spellings if c_float(float(text)).value == number), spellings[-1])
 
 
 class Outcome(enum.Enum):
     SUPPORTED = "supported"
     NO_SOLVER = "no-solver"
     NOT_BUILT = "not-built"
+    FAILED = "failed"
     SEVERAL_KERNELS = "several-kernels"
     WRONG_RESULT = "wrong-result"
     CRASHED = "crashed"

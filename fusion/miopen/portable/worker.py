@@ -1,0 +1,173 @@
+"""The probe's far end. It never loads a library itself: its children do, and it replaces those that die.
+
+A request is `{"task": "identify", ...}` or `{"task": "ask", ...}`. Replies are lines of JSON on standard
+output, each behind `MARK`, since an image's entry point may print there too.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import json
+import multiprocessing
+import os
+import resource
+import signal
+import sys
+import tempfile
+from collections.abc import Callable
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any
+
+from fusion.miopen.portable import finder
+from fusion.miopen.portable.binding import CallError, Hip, Library
+from fusion.miopen.portable.examiner import Examiner, Log, StandIn, isolate
+from fusion.miopen.portable.executor import Handle
+from fusion.miopen.portable.question import MARK, Outcome, Question, Row
+
+_MOST_CHILDREN = 8
+_QUESTIONS_PER_CHILD = 4
+"""At least this many, or loading the library once more is not worth it."""
+
+
+class Child:
+    """A process that runs `work(connection)`, with `seconds` between one `restart_clock` and the next."""
+
+    def __init__(self, work: Callable[[Connection], None], folder: Path, seconds: float) -> None:
+        self.log = Log(folder / "log")
+        self.question: Question | None = None
+        self._seconds = seconds
+        context = multiprocessing.get_context("fork")
+        self.connection, theirs = context.Pipe()
+        self._process = context.Process(target=self._main, args=(work, theirs, folder))
+        self._process.start()
+        theirs.close()
+
+    def _main(self, work: Callable[[Connection], None], connection: Connection, folder: Path) -> None:
+        self.connection.close()
+        os.setpgrp()  # So that a compiler it started ends with it.
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        restart_clock(self._seconds)
+        isolate(folder)
+        self.log.capture()
+        try:
+            work(connection)
+        except (OSError, CallError, AttributeError) as error:
+            connection.send({"error": self.log.complaint() or str(error)})
+
+    def receive(self) -> dict[str, Any]:
+        """Its next message, or else `error` and `interrupted` for the way it died."""
+        try:
+            return dict(self.connection.recv())
+        except (EOFError, ConnectionError):
+            self._process.join(5)
+        code = self._process.exitcode or 0
+        if code == -signal.SIGALRM:
+            return {"error": f"it was stopped after {self._seconds:g} s", "interrupted": True}
+        how = f"it died of {signal.strsignal(-code)}" if code < 0 else f"it exited with status {code}"
+        error = "; ".join(filter(None, [how, self.log.complaint()]))
+        return {"error": error, "interrupted": code in (-signal.SIGKILL, -signal.SIGTERM)}
+
+    def end(self) -> None:
+        assert self._process.pid is not None
+        if not self.connection.closed:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.kill()
+            self._process.join(5)
+            self.connection.close()
+
+
+def restart_clock(seconds: float) -> None:
+    """The alarm ends the process even inside a C call, and even if nobody is left to watch it."""
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+
+
+def reply(**message: Any) -> None:
+    print(f"\n{MARK}{json.dumps(message)}", flush=True)
+
+
+def serve(request: dict[str, Any]) -> None:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+    with tempfile.TemporaryDirectory(prefix="fuse-probe-") as folder, contextlib.ExitStack() as children:
+        {"identify": _identify, "ask": _ask}[request["task"]](request, Path(folder), children)
+    reply(finished=True)
+
+
+def _identify(request: dict[str, Any], folder: Path, children: contextlib.ExitStack) -> None:
+    """Which MIOpen there is, and which GPUs. Quick, since MIOpen is not loaded."""
+    library = Path(request["library"]) if request["library"] else finder.find_library("libMIOpen")
+    if library is None:
+        return
+    gpus = []
+    if hip := finder.find_library("libamdhip64", library.resolve().parent):
+        child = Child(
+            lambda connection: connection.send({"gpus": Hip(ctypes.CDLL(str(hip))).gpus()}),
+            folder,
+            request["seconds"],
+        )
+        children.callback(child.end)
+        gpus = child.receive().get("gpus", [])
+    reply(library=str(library), identity=finder.identity(library), gpus=gpus)
+
+
+def _examine(request: dict[str, Any], folder: Path, connection: Connection) -> None:
+    """In a child: say that the library works, then answer questions until it is ended."""
+    described = request["stand_in"]
+    stand_in = StandIn(str(folder.parent / "standin.so"), *described["chip"]) if described else None
+    library = Library(request["library"], stand_in.library if stand_in else None)
+    library.hip.call("hipSetDevice", request["gpu"])
+    Handle(library)
+    examiner = Examiner(library, stand_in, Log(folder / "log"))
+    connection.send({"version": library.version})
+    while True:
+        question = connection.recv()
+        restart_clock(request["seconds"])
+        connection.send({"row": examiner.answer(question)})
+
+
+def _ask(request: dict[str, Any], folder: Path, children: contextlib.ExitStack) -> None:
+    def start() -> None:
+        own = Path(tempfile.mkdtemp(dir=folder))
+        child = Child(lambda connection: _examine(request, own, connection), own, request["seconds"])
+        children.callback(child.end)
+        working[child.connection] = child
+
+    waiting = [Question(**fields) for fields in reversed(request["questions"])]
+    working: dict[Any, Child] = {}
+    count = 1
+    if request["stand_in"]:
+        (folder / "standin.so").write_bytes(request["stand_in"]["binary"])
+        count = max(
+            1, min(len(os.sched_getaffinity(0)), _MOST_CHILDREN, len(waiting) // _QUESTIONS_PER_CHILD)
+        )
+    for _ in range(count):
+        start()
+    while working:
+        child = working[wait(list(working))[0]]
+        message = child.receive()
+        if child.question is not None:
+            reply(key=child.question.key, row=_row(message, child).to_json())
+        elif "error" in message:
+            reply(error=message["error"])
+            return
+        else:
+            reply(version=message["version"])
+        if waiting and "error" not in message:
+            child.question = waiting.pop()
+            with contextlib.suppress(ConnectionError):  # Its death is the next thing it reports.
+                child.connection.send(child.question)
+            continue
+        del working[child.connection]
+        child.end()
+        if waiting:
+            start()
+
+
+def _row(message: dict[str, Any], child: Child) -> Row:
+    if isinstance(row := message.get("row"), Row):
+        return row
+    outcome = Outcome.INTERRUPTED if message.get("interrupted") else Outcome.CRASHED
+    return Row(outcome, solver=child.log.solver(), message=message["error"])

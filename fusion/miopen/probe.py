@@ -1,0 +1,119 @@
+"""Asking the installed MIOpen, in a child process, whatever the cache does not know."""
+
+import dataclasses
+import logging
+from collections.abc import Iterable
+from typing import Any
+
+from fusion.errors import DeviceError, UsageError
+from fusion.miopen.cache import RowCache
+from fusion.miopen.portable.finder import find_library
+from fusion.miopen.portable.question import Outcome, Question, Row
+from fusion.miopen.remote import call_worker
+from fusion.miopen.standin import build_stand_in, describe_chip
+from fusion.miopen.table_file import TableFile, same_chip, target_id
+from fusion.miopen.verdicts import explain
+from fusion.progress import Progress, silent
+from fusion.targets import Target
+
+TIME_LIMIT = 120.0
+"""Seconds for one row."""
+PLACES = "ROCM_PATH, /opt/rocm, the system's library path, AMD's Python wheels or PyTorch"
+
+_logger = logging.getLogger(__name__)
+
+
+class Probe:
+    """Raises `DeviceError` if there is no MIOpen, and from `learn` if it cannot be started."""
+
+    def __init__(
+        self,
+        target: Target,
+        *,
+        via: str | None = None,
+        progress: Progress = silent,
+        time_limit: float = TIME_LIMIT,
+        refresh: bool = False,
+    ) -> None:
+        if not target.is_amd:
+            raise UsageError(f"MIOpen runs on AMD GPUs only, and the target is {target.name}")
+        self._target, self._via, self._progress, self._time_limit = target, via, progress, time_limit
+        found = self._identify()
+        self.library: str = found["library"]
+        self._gpu = next((i for i, gpu in enumerate(found["gpus"]) if _is_target(gpu["arch"], target)), None)
+        device = "stand-in" if self._gpu is None else f"gpu{found['gpus'][self._gpu]['units']}"
+        self._cache = RowCache(found["identity"], target, device)
+        cached = None if refresh else self._cache.load()
+        self._known = cached or TableFile(target_id(target), {"identity": found["identity"]})
+        self.rows = self._known.rows
+        self._asked: set[str] = set()
+        self.probed = 0
+        """The rows that did not come from the cache."""
+
+    @property
+    def has_gpu(self) -> bool:
+        return self._gpu is not None
+
+    def describe(self) -> str:
+        name = f"MIOpen {self._known.miopen.get('version', '')}".rstrip()
+        return f"{name}, {'run on the GPU' if self.has_gpu else 'compiled on a stand-in device'}"
+
+    def learn(self, questions: Iterable[Question]) -> None:
+        asked = {question.key: question for question in questions}
+        self._asked.update(asked)
+        missing = {key: question for key, question in asked.items() if key not in self.rows}
+        if not missing:
+            return
+        before = self.probed
+        task = f"Asking MIOpen about {self._target.name}"
+        self._progress(task, 0, len(missing))
+        try:
+            for message in self._call("ask", **self._request(missing.values())):
+                self._take(message)
+                self._progress(task, self.probed - before, len(missing))
+        finally:
+            if self.probed > before:  # Even after Ctrl-C.
+                self._cache.add(self._known)
+
+    def answers(self) -> TableFile:
+        """The rows that were asked for, without whatever else the cache holds."""
+        return dataclasses.replace(self._known, rows={key: self.rows[key] for key in self._asked})
+
+    def _call(self, task: str, **request: Any) -> Iterable[dict[str, Any]]:
+        return call_worker({"task": task, "seconds": self._time_limit, **request}, self._via)
+
+    def _identify(self) -> dict[str, Any]:
+        here = find_library("libMIOpen") if self._via is None else None
+        if here or self._via is not None:
+            for found in list(self._call("identify", library=here and str(here))):
+                return found
+        where = "" if self._via is None else f" under `{self._via}`"
+        raise DeviceError(
+            f"no MIOpen was found{where} in {PLACES}; install ROCm's miopen-hip package, "
+            "probe an image that has it with --via, or give a --table"
+        )
+
+    def _request(self, questions: Iterable[Question]) -> dict[str, Any]:
+        stand_in = None if self.has_gpu else {"binary": build_stand_in(), "chip": describe_chip(self._target)}
+        return {
+            "library": self.library,
+            "gpu": self._gpu or 0,
+            "stand_in": stand_in,
+            "questions": [dataclasses.asdict(question) for question in questions],
+        }
+
+    def _take(self, message: dict[str, Any]) -> None:
+        if "error" in message:
+            raise DeviceError(f"MIOpen at {self.library} does not start: {message['error']}")
+        if "version" in message:
+            self._known.miopen["version"] = message["version"]
+            return
+        row = self.rows[message["key"]] = Row.from_json(message["row"])
+        self.probed += 1
+        if row.outcome in (Outcome.CRASHED, Outcome.INTERRUPTED, Outcome.WRONG_RESULT):
+            _logger.warning("%s: %s", message["key"], explain(row))
+
+
+def _is_target(arch: str, target: Target) -> bool:
+    name, *features = arch.split(":")
+    return same_chip(dataclasses.replace(target, name=name, features=tuple(features)), target)
