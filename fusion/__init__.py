@@ -14,13 +14,23 @@ if TYPE_CHECKING:
     from fusion.errors import MissingDependencyError as MissingDependencyError
     from fusion.errors import ModelError as ModelError
     from fusion.errors import UsageError as UsageError
+    from fusion.errors import VerificationError as VerificationError
+    from fusion.optimizer import Result as Result
+    from fusion.optimizer import list_passes as list_passes
+    from fusion.optimizer import optimize as optimize
+    from fusion.report import Report as Report
 
 _HOMES = {
     "DeviceError": "errors",
     "FusionError": "errors",
     "MissingDependencyError": "errors",
     "ModelError": "errors",
+    "Report": "report",
+    "Result": "optimizer",
     "UsageError": "errors",
+    "VerificationError": "errors",
+    "list_passes": "optimizer",
+    "optimize": "optimizer",
 }
 
 __all__ = sorted(_HOMES)

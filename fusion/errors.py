@@ -23,3 +23,7 @@ class MissingDependencyError(FusionError, ImportError):
 
 class UnsupportedError(FusionError):
     """A node is valid, but beyond what we fuse or execute. The message is the reason."""
+
+
+class VerificationError(FusionError):
+    """The optimized model does not compute what the original does."""

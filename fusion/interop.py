@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import onnx
@@ -34,15 +35,21 @@ def to_ir(model: object) -> ir.Model:
 
 def from_ir(model: ir.Model, like: object) -> Any:
     """`model` as the same kind of object as `like`; for a path, the ir.Model itself."""
+    return converter_to_kind_of(like)(model)
+
+
+def converter_to_kind_of(like: object) -> Callable[[ir.Model], Any]:
+    """`from_ir` for later, without keeping `like` and its weights alive."""
     if isinstance(like, bytes | bytearray | memoryview):
-        return saving.to_bytes(model)
+        return saving.to_bytes
     if isinstance(like, onnx.ModelProto):
-        return saving.to_proto(model)
+        return saving.to_proto
     if _is_instance(like, "onnx_graphsurgeon", "Graph"):
-        return sys.modules["onnx_graphsurgeon"].import_onnx(saving.to_proto(model))
+        return lambda model: sys.modules["onnx_graphsurgeon"].import_onnx(saving.to_proto(model))
     if _is_instance(like, "torch.onnx", "ONNXProgram"):
-        return sys.modules["torch.onnx"].ONNXProgram(model, vars(like)["exported_program"])
-    return model
+        exported = vars(like)["exported_program"]
+        return lambda model: sys.modules["torch.onnx"].ONNXProgram(model, exported)
+    return lambda model: model
 
 
 def _is_instance(model: object, module: str, class_name: str) -> bool:

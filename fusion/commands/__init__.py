@@ -40,6 +40,17 @@ class FuseGroup(click.Group):
             args = [DEFAULT_COMMAND, *args]
         return super().parse_args(ctx, args)
 
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        """The default command's options too, since most people never type its name."""
+        parameters = [*self.get_command(ctx, DEFAULT_COMMAND).params, *self.get_params(ctx)]
+        with formatter.section("Options"):
+            formatter.write_dl([record for each in parameters if (record := each.get_help_record(ctx))])
+        self.format_commands(ctx, formatter)
+
+    def format_usage(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        formatter.write_usage(ctx.command_path, "MODEL [-o OUT.onnx] [OPTIONS]")
+        formatter.write_usage(ctx.command_path, "COMMAND [ARGS]...", prefix="       ")
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             with show_warnings():
@@ -48,6 +59,10 @@ class FuseGroup(click.Group):
             message = error.format_message()
         except FusionError as error:
             message = str(error)
+        except KeyboardInterrupt:
+            # Click would exit 1, which here means that something was found.
+            click.echo("fuse: interrupted", err=True)
+            sys.exit(130)
         click.echo(f"fuse: error: {printable(message)}", err=True)
         sys.exit(2)
 
@@ -58,6 +73,7 @@ def main() -> None:
     """Fuse ONNX convolutions only where one real kernel will execute them, and run the result.
 
     \b
-    fuse model.onnx -o out.onnx --target gfx1102
-    is short for `fuse optimize ...`.
+    fuse model.onnx -o fused.onnx --target gfx1102 --verify
+    fuse check fused.onnx --target gfx1102
+    fuse run fused.onnx --input input=x.npy -o y.npz
     """

@@ -27,7 +27,7 @@ def check_writable(path: Path) -> None:
 
 
 def write_file(path: Path, content: Iterable[bytes]) -> None:
-    with _naming_failures(path), _Drafts() as drafts:
+    with _drafting(path) as drafts:
         drafts.write(path, content).replace(path)
 
 
@@ -40,7 +40,7 @@ def write_pair(
     offsets. So a stopgap model, which reads the new data under another name, bridges the exchange.
     """
     check_writable(data_path)
-    with _naming_failures(path), _Drafts() as drafts:
+    with _drafting(path) as drafts:
         new_data = drafts.write(data_path, data)
         new_model = drafts.write(path, content(data_path.name))
         if not (path.exists() and data_path.exists()):
@@ -60,13 +60,13 @@ def write_pair(
             spare_data.unlink()
 
 
-class _Drafts(contextlib.AbstractContextManager["_Drafts"]):
-    """Hidden files beside the outputs. Those that were not renamed are removed at the end."""
+class _Drafts:
+    """Hidden files beside the outputs."""
 
     def __init__(self) -> None:
         self.paths: set[Path] = set()
 
-    def __exit__(self, *_: object) -> None:
+    def remove(self) -> None:
         for path in self.paths:
             path.unlink(missing_ok=True)
 
@@ -99,6 +99,23 @@ class _Drafts(contextlib.AbstractContextManager["_Drafts"]):
 
 
 @contextlib.contextmanager
+def _drafting(path: Path) -> Iterator[_Drafts]:
+    """Drafts that were not renamed are removed at the end, also if the process is told to terminate."""
+    drafts = _Drafts()
+
+    def terminate(number: int) -> None:
+        drafts.remove()
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+    with _naming_failures(path), contextlib.ExitStack() as stack:
+        if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            stack.enter_context(_handling(signal.SIGTERM, terminate))
+        stack.callback(drafts.remove)
+        yield drafts
+
+
+@contextlib.contextmanager
 def _naming_failures(path: Path) -> Iterator[None]:
     try:
         yield
@@ -110,16 +127,22 @@ def _naming_failures(path: Path) -> Iterator[None]:
 def _uninterrupted() -> Iterator[None]:
     """Put off Ctrl-C and termination to the end of the block."""
     received: list[int] = []
-
-    def deliver() -> None:
+    try:
+        with _handling(signal.SIGINT, received.append), _handling(signal.SIGTERM, received.append):
+            yield
+    finally:
         if received:
             signal.raise_signal(received[0])
 
-    with contextlib.ExitStack() as restore:
-        restore.callback(deliver)
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
-                if signal.getsignal(number) is not None:
-                    previous = signal.signal(number, lambda number, _frame: received.append(number))
-                    restore.callback(signal.signal, number, previous)
+
+@contextlib.contextmanager
+def _handling(number: int, handler: Callable[[int], None]) -> Iterator[None]:
+    """Only the main thread can have a handler, and only one that Python installed can be put back."""
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(number) is None:
         yield
+        return
+    previous = signal.signal(number, lambda number, _frame: handler(number))
+    try:
+        yield
+    finally:
+        signal.signal(number, previous)

@@ -1,0 +1,119 @@
+"""A report as text."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+import click
+
+from fusion.commands.terminal import printable
+from fusion.report import ConvReport, MiopenAnswer, Report, Verification
+
+_PROVIDERS = {"hip": "ours:", "miopen": "MIOpen:", None: "no kernel"}
+_MOST_REASONS = 8
+
+
+def summarize(report: Report) -> list[str]:
+    left = [each for each in report.convolutions if not each.fused]
+    cut_short = [each for each in report.fused if each.refused or not each.provider]
+    sections = [
+        [_heading(f"{report.nodes_before:,} nodes -> {report.nodes_after:,}, for {report.target}")],
+        _fused(report),
+        _reasons("Fused, but not wholly on one kernel", cut_short),
+        _reasons("Not fused", left),
+        _runtimes(report),
+        _verification(report.verification),
+    ]
+    return [line for lines in map(list, sections) if lines for line in ("", *lines)][1:]
+
+
+def explain(report: Report) -> Iterator[str]:
+    """A paragraph per convolution."""
+    for each in report.convolutions:
+        yield _heading(each.node) + (f"  {each.problem}" if each.problem else "")
+        rows = [("not fused", each.reason)]
+        if each.fused:
+            rows = [("kernel", f"{_PROVIDERS[each.provider]} {each.kernel or ''}"), ("ends", each.reason)]
+        if each.absorbed:
+            rows.insert(0, ("absorbed", ", ".join(each.absorbed)))
+        if each.miopen is not None:
+            rows.append(("MIOpen", _miopen_answer(each.miopen)))
+        yield from _table((label.ljust(len("not fused")), text) for label, text in rows)
+        yield ""
+
+
+def _fused(report: Report) -> Iterator[str]:
+    if not report.convolutions:
+        yield "The model has no convolution to fuse."
+        return
+    yield _heading(f"Fused {len(report.fused):,} of {_counted(len(report.convolutions), 'convolution')}")
+    kernels: defaultdict[tuple[str, str | None], list[str]] = defaultdict(list)
+    for each in report.fused:
+        kernels[each.chain or "unreadable", each.provider].append(each.kernel or "")
+    yield from _table(
+        (f"{len(names):4,}", chain, f"{_PROVIDERS[provider]} {', '.join(sorted(set(names)))}")
+        for (chain, provider), names in sorted(kernels.items(), key=lambda item: -len(item[1]))
+    )
+    if report.fused and "miopen" in report.providers:
+        yield f"  {printable(_miopen_share(report))}"
+
+
+def _miopen_share(report: Report) -> str:
+    if report.miopen_source is None:
+        return "MIOpen was not asked; to ask it, install it or give --table or --via."
+    answers = Counter(each.miopen.fuses for each in report.fused if each.miopen is not None)
+    unknown = f", and {answers[None]:,} are unknown" if answers[None] else ""
+    return f"MIOpen fuses {answers[True]:,} of these{unknown} ({report.miopen_source})."
+
+
+def _reasons(title: str, convolutions: Sequence[ConvReport]) -> Iterator[str]:
+    if not convolutions:
+        return
+    counts = Counter(each.reason for each in convolutions).most_common()
+    rows = [(f"{count:4,}", reason) for reason, count in counts[:_MOST_REASONS]]
+    if others := sum(count for _, count in counts[_MOST_REASONS:]):
+        rows.append((f"{others:4,}", "other reasons, which --explain gives"))
+    yield _heading(f"{title}: {len(convolutions):,}")
+    yield from _table(rows)
+
+
+def _runtimes(report: Report) -> Iterator[str]:
+    yield _heading("Runtimes that can execute it")
+    yield from _table((each.name, "yes" if each.loads else "no", each.note or "") for each in report.runtimes)
+
+
+def _verification(verification: Verification | None) -> Iterator[str]:
+    if verification is None:
+        return
+    shapes = ", ".join(f"{name} {list(shape)}" for name, shape in verification.input_shapes.items())
+    yield _heading("Verified against the original on ONNX Runtime's CPU")
+    yield (
+        f"  largest error {verification.error:.1e} in {_counted(verification.values_compared, 'value')}, "
+        f"tolerance {verification.tolerance:.0e}"
+    )
+    if shapes:
+        yield f"  on {printable(shapes)}"
+    if verification.judged_before:
+        operators = " and ".join(verification.judged_before)
+        amount = f" by {verification.output_error:.1e}" if verification.output_error < 1 else ""
+        yield f"  judged before {operators}, which magnifies rounding; after it the outputs differ{amount}"
+
+
+def _miopen_answer(answer: MiopenAnswer) -> str:
+    if answer.fuses:
+        return f"fuses it with {answer.solver} in {answer.layout} ({answer.evidence})"
+    return answer.reason or "does not fuse it"
+
+
+def _table(rows: Iterable[tuple[str, ...]]) -> Iterator[str]:
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        yield "  " + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
+
+
+def _heading(text: str) -> str:
+    return click.style(printable(text), bold=True)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,162 @@
+"""`fusion.optimize`, which is all that `fuse MODEL` does."""
+
+import functools
+import logging
+import os
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Generic, TypedDict, TypeVar, Unpack, overload
+
+import onnx_ir as ir
+
+from fusion import interop, pipeline
+from fusion.capability import CapabilityTable
+from fusion.errors import UsageError
+from fusion.files import save_model
+from fusion.files.loading import copy_model
+from fusion.passes.editing import Array
+from fusion.progress import Progress, silent
+from fusion.report import Report
+from fusion.reporting import count_nodes, make_report
+from fusion.targets import Target, find_target
+from fusion.verify import comparison, execution
+
+logger = logging.getLogger(__name__)
+
+M = TypeVar("M")
+
+
+class Result(Generic[M]):
+    """An optimized model, and the report on it."""
+
+    def __init__(self, optimized: ir.Model, report: Report, convert: Callable[[ir.Model], M]) -> None:
+        self._optimized = optimized
+        self._convert = convert
+        self.report = report
+
+    @functools.cached_property
+    def model(self) -> M:
+        """Of the kind that `optimize` was given; an `onnx_ir.Model` for a path."""
+        return self._convert(self._optimized)
+
+    def save(self, path: str | os.PathLike[str], *, external_data: bool | None = None) -> None:
+        """Write `model`, whole or not at all.
+
+        With `external_data`, the weights go to `<path>.data`. The default is to do so if the model came
+        with external data or is over 2 GiB.
+        """
+        # Once the caller has had a model of their own kind, they may have edited it.
+        handed_out = vars(self).get("model", self._optimized)
+        model = handed_out if handed_out is self._optimized else interop.to_ir(handed_out)
+        save_model(model, path, external_data=external_data)
+        logger.info("saved %s", path)
+
+
+class Options(TypedDict, total=False):
+    """The keyword arguments of `optimize`, for its overloads."""
+
+    target: str | None
+    runtime: str
+    kernels: str
+    table: str | os.PathLike[str] | None
+    via: str | None
+    input_shapes: Mapping[str, Sequence[int]] | None
+    fp16: bool
+    skip: Collection[str]
+    extra_passes: Sequence[Any]
+    verify: bool
+    inputs: Mapping[str, Array] | None
+    progress: Progress
+
+
+@overload
+def optimize(model: str | os.PathLike[str], **options: Unpack[Options]) -> Result[ir.Model]: ...
+@overload
+def optimize(model: M, **options: Unpack[Options]) -> Result[M]: ...
+def optimize(
+    model: Any,
+    *,
+    target: str | None = None,
+    runtime: str = "fusion",
+    kernels: str = "all",
+    table: str | os.PathLike[str] | None = None,
+    via: str | None = None,
+    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    fp16: bool = False,
+    skip: Collection[str] = (),
+    extra_passes: Sequence[Any] = (),
+    verify: bool = False,
+    inputs: Mapping[str, Array] | None = None,
+    progress: Progress = silent,
+) -> Result[Any]:
+    """Simplify a model, and fuse each convolution for which one real kernel exists.
+
+    Args:
+        model: A path, bytes, `onnx.ModelProto`, `onnx_ir.Model`, graphsurgeon `Graph` or PyTorch's
+            `ONNXProgram`. It is left as it was.
+        target: The chip, such as `"gfx1102"` or `"RX 7600"`. By default, the GPU present.
+        runtime: Who will execute the result: `"fusion"`, `"ort-rocm"` or `"migraphx"`.
+        kernels: Whose kernels count: `"all"`, `"miopen"` or `"hip"`.
+        table: A file that `fuse probe` wrote, to take MIOpen's answers from.
+        via: A command prefix under which to probe MIOpen, such as `"docker run --rm -i IMAGE"`.
+        input_shapes: Sizes to fix, by input name.
+        fp16: Compute in float16. Inputs and outputs keep their types.
+        skip: Names from `list_passes()`.
+        extra_passes: onnx-ir passes or onnxscript rules, for the simplified graph before it is fused.
+        verify: Compare the result with the original on ONNX Runtime.
+        inputs: Arrays to verify on, by input name. The others are seeded random values.
+        progress: Called with a task, the steps done and the steps in all, while MIOpen is probed.
+
+    Raises:
+        FusionError: One of its subclasses; `VerificationError` if the two models disagree.
+    """
+    if inputs and not verify:
+        raise UsageError("inputs are only used to verify; add --verify")
+    if verify:
+        execution.require_onnxruntime()
+    capabilities = CapabilityTable(
+        _choose_target(target), runtime=runtime, kernels=kernels, table=table, via=via, progress=progress
+    )
+    options = pipeline.Options(
+        input_shapes=input_shapes or {},
+        fp16=fp16,
+        skip=[skip] if isinstance(skip, str) else skip,
+        extra_passes=extra_passes,
+    )
+    optimized = interop.to_ir(model)
+    original = copy_model(optimized) if verify else None
+    nodes_before = count_nodes(optimized)
+    decisions = pipeline.run(optimized, capabilities, options)
+    report = make_report(optimized, capabilities, decisions, nodes_before)
+    _log(report)
+    if original is not None:
+        report = replace(report, verification=comparison.verify(original, optimized, inputs or {}))
+    return Result(optimized, report, interop.converter_to_kind_of(model))
+
+
+def list_passes() -> dict[str, str]:
+    """What each pass does, by its name, in the order in which they run."""
+    return {each.name: each.summary for each in pipeline.PASSES}
+
+
+def _choose_target(name: str | None) -> Target:
+    if name is not None:
+        return find_target(name)
+    from fusion.runtime.devices import present_target
+
+    return present_target()
+
+
+def _log(report: Report) -> None:
+    for each in report.convolutions:
+        logger.debug(
+            "%r is %s on %s: %s", each.node, each.chain, each.kernel or "no fused kernel", each.reason
+        )
+    logger.info(
+        "fused %d of %d convolutions for %s; %d nodes became %d",
+        len(report.fused),
+        len(report.convolutions),
+        report.target,
+        report.nodes_before,
+        report.nodes_after,
+    )

@@ -1,0 +1,99 @@
+"""What `optimize` did, as plain values. docs/cli.md describes their JSON form."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+FORMAT = "fuse-report"
+VERSION = 1
+"""Raised when a key goes or changes its meaning. New keys may appear at any time."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class MiopenAnswer:
+    """Whether MIOpen itself fuses a chain, whoever's kernel runs it."""
+
+    fuses: bool | None
+    """None if the table cannot tell."""
+    solver: str | None
+    layout: str | None
+    evidence: str | None
+    """`compiled` or `run`."""
+    reason: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvReport:
+    """What became of one convolution."""
+
+    node: str
+    fused: bool
+    chain: str | None
+    """What the node now computes, such as `Conv+bias+Z+Relu`."""
+    problem: str | None
+    """The same with its type and sizes."""
+    absorbed: tuple[str, ...]
+    provider: str | None
+    """Whose kernel runs the fused node: `hip` or `miopen`."""
+    kernel: str | None
+    refused: str | None
+    """A longer chain that the graph allows, and that has no kernel."""
+    reason: str
+    """Why it was not fused, or why its chain goes no further."""
+    miopen: MiopenAnswer | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class RuntimeReport:
+    """Whether a runtime can execute the optimized model."""
+
+    name: str
+    loads: bool
+    note: str | None
+    """Why it does not, or what to know if it does."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verification:
+    """How closely the optimized model agrees with the original."""
+
+    error: float
+    """The largest relative error among the values compared."""
+    tolerance: float
+    values_compared: int
+    input_shapes: Mapping[str, tuple[int, ...]]
+    judged_before: tuple[str, ...]
+    """Operators that magnified rounding past the tolerance, and were judged by their inputs."""
+    output_error: float
+    """Of the outputs, with no such allowance. Infinite if a shape or an integer differs."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    target: str
+    runtime: str
+    providers: tuple[str, ...]
+    """Whose kernels counted."""
+    miopen_source: str | None
+    """Where MIOpen's answers came from. None if it was not consulted."""
+    nodes_before: int
+    """Constant nodes are not counted; those of subgraphs are."""
+    nodes_after: int
+    convolutions: tuple[ConvReport, ...]
+    runtimes: tuple[RuntimeReport, ...]
+    verification: Verification | None = None
+
+    @property
+    def fused(self) -> tuple[ConvReport, ...]:
+        return tuple(each for each in self.convolutions if each.fused)
+
+    def to_json(self) -> str:
+        """What `--report` writes."""
+        content: dict[str, Any] = {"format": FORMAT, "version": VERSION, **asdict(self)}
+        if self.verification is not None and math.isinf(self.verification.output_error):
+            content["verification"]["output_error"] = None
+        return json.dumps(content, indent=2, allow_nan=False) + "\n"
