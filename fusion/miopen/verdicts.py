@@ -20,6 +20,11 @@ _CAUSES = {
     Outcome.SEVERAL_KERNELS: "MIOpen's {solver} is more than one kernel",
     Outcome.NO_SOLVER: "MIOpen has no solver for it",
 }
+# The solver passes the group count to a kernel that never reads it: see docs/capability-table.md.
+_IGNORES_GROUPS = (
+    "MIOpen's direct fused kernel builds, but in 3.4.0 it ignores groups and gives wrong numbers; "
+    "only a probe on the GPU can clear it"
+)
 
 
 class RowSource(Protocol):
@@ -72,6 +77,8 @@ class MiopenVerdicts:
         if question := self._supported(questions + self._synonyms(questions)):
             row = self.source.rows[question.key]
             return MiopenVerdict(question, row.solver or "an unnamed solver", row.evidence)
+        if any(self._is_suspect(each) for each in questions + self._synonyms(questions)):
+            return MiopenVerdict(reason=_IGNORES_GROUPS)
         if any(question.key not in self.source.rows for question in questions):
             reason = "unknown: the table has no row for it; run `fuse probe` on this model"
             return MiopenVerdict(reason=reason, certain=False)
@@ -102,7 +109,15 @@ class MiopenVerdicts:
 
     def _supported(self, questions: list[Question]) -> Question | None:
         rows = self.source.rows
-        return next((each for each in questions if each.key in rows and rows[each.key].supported), None)
+        built = (each for each in questions if each.key in rows and rows[each.key].supported)
+        return next((each for each in built if not self._is_suspect(each)), None)
+
+    def _is_suspect(self, question: Question) -> bool:
+        """Whether it built a kernel that is known to be wrong. A run on a GPU overrules this."""
+        row = self.source.rows.get(question.key)
+        if row is None or not row.supported or row.evidence == "run":
+            return False
+        return question.groups > 1 and row.solver.endswith("DirectFwdFused")
 
 
 def explain(row: Row) -> str:

@@ -1,0 +1,52 @@
+"""The MIOpen double, and problems to put to it."""
+
+import enum
+import subprocess
+from pathlib import Path
+
+from fusion.epilogue import Epilogue
+from fusion.problem import ConvProblem, Window
+
+DOUBLES = Path(__file__).with_name("doubles")
+RELU = Epilogue(bias=True, activation="Relu")
+
+
+class Filters(enum.IntEnum):
+    """The filter counts at which the double misbehaves."""
+
+    CRASHES = 13
+    HANGS = 17
+    WRONG = 19
+    NOT_BUILT = 23
+    NO_SOLVER = 29
+    TWO_LAUNCHES = 31
+    SKIPS_ONE = 37
+    LEAKY_ONLY = 41
+    DIRECT = 44
+
+
+def build_rocm(root, *flags):
+    """A ROCm installation of doubles. Its HIP has a soname of its own, so it displaces no other."""
+    lib = root / "lib"
+    lib.mkdir()
+    shared = ["c++", "-std=c++17", "-shared", "-fPIC"]
+    hip = lib / "libamdhip64.so.double"
+    subprocess.run([*shared, DOUBLES / "hip.cpp", f"-Wl,-soname,{hip.name}", "-o", hip], check=True)
+    linking = ["-Wl,--no-as-needed,-rpath,$ORIGIN", hip, "-ldl", "-o", lib / "libMIOpen.so.1"]
+    subprocess.run([*shared, *flags, DOUBLES / "miopen.cpp", *linking], check=True)
+    return root
+
+
+def problem(
+    filters=8, epilogue=RELU, *, dtype="float32", batch=1, channels=4, size=(6, 7), groups=1, **window
+):
+    rank = len(size)
+    defaults = {
+        "kernel": (3,) * rank,
+        "strides": (1,) * rank,
+        "dilations": (1,) * rank,
+        "pads": (1, 1) * rank,
+    }
+    return ConvProblem(
+        dtype, batch, channels, size, int(filters), Window(**defaults | window), groups, epilogue
+    )

@@ -1,0 +1,226 @@
+"""The probe, against a library that misbehaves on request."""
+
+import ast
+import os
+import shlex
+import shutil
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+
+from fusion.capability import CapabilityTable
+from fusion.epilogue import Epilogue
+from fusion.errors import DeviceError, UsageError
+from fusion.miopen import portable
+from fusion.miopen.phrasing import phrase
+from fusion.miopen.portable.question import Outcome
+from fusion.miopen.probe import Probe
+from fusion.miopen.standin import build_stand_in
+from fusion.targets import find_target
+from tests.miopen.support import Filters, problem
+
+pytestmark = pytest.mark.usefixtures("compilations")
+GFX1030 = find_target("gfx1030")
+CLAMP = Epilogue(bias=True, activation="Clip", parameters=(-1.0, 2.0))
+
+
+def probe_rows(*problems, target=GFX1030, layout="NCHW", **options):
+    questions = [phrase(each, layout) for each in problems]
+    probe = Probe(target, **options)
+    probe.learn(questions)
+    return [probe.rows[question.key] for question in questions]
+
+
+def test_a_row_holds_the_cause():
+    built, unsolved, unbuilt, double = probe_rows(
+        *map(problem, (8, Filters.NO_SOLVER, Filters.NOT_BUILT, Filters.TWO_LAUNCHES))
+    )
+    assert (built.outcome, built.solver, built.evidence) == (Outcome.SUPPORTED, "DoubleFused", "compiled")
+    assert unsolved.outcome is Outcome.NO_SOLVER
+    assert (unbuilt.outcome, unbuilt.message) == (
+        Outcome.NOT_BUILT,
+        "Failed to load kernel source: Winograd.s",
+    )
+    assert (double.outcome, double.message) == (Outcome.SEVERAL_KERNELS, "it makes 2 launches")
+
+
+def test_a_crash_or_a_hang_costs_one_row(caplog):
+    rows = probe_rows(*map(problem, (2, Filters.CRASHES, 3, Filters.HANGS, 4)), time_limit=2)
+    assert [row.outcome.value for row in rows] == [
+        "supported",
+        "crashed",
+        "supported",
+        "interrupted",
+        "supported",
+    ]
+    assert "MIOpen crashed: it died of Segmentation fault" in caplog.text
+    assert "MIOpen gave no answer: it was stopped after 2 s" in caplog.text
+    cached = Probe(GFX1030).rows.values()
+    assert {row.outcome for row in cached} == {Outcome.SUPPORTED, Outcome.CRASHED}
+
+
+def test_a_library_that_cannot_start_is_an_error_only_if_it_was_asked_for(monkeypatch, caplog):
+    monkeypatch.setenv("DOUBLE_DIES_AT_START", "1")
+    with pytest.raises(DeviceError, match=r"libMIOpen\.so\.1 does not start: it died of Abort"):
+        CapabilityTable(GFX1030, kernels="miopen").ask(problem())
+    table = CapabilityTable(GFX1030)
+    verdicts = [table.ask(problem(filters)) for filters in (2, 3)]
+    assert [(each.provider, each.miopen) for each in verdicts] == [("hip", None)] * 2
+    assert caplog.text.count("going on without MIOpen") == 1
+
+
+def test_a_file_that_is_no_library(tmp_path, monkeypatch):
+    (tmp_path / "lib").mkdir()
+    (tmp_path / "lib/libMIOpen.so").write_text("not a library")
+    monkeypatch.setenv("ROCM_PATH", str(tmp_path))
+    with pytest.raises(DeviceError, match=r"does not start: .*file too short"):
+        probe_rows(problem())
+
+
+def test_with_the_gpu_numbers_are_compared(monkeypatch):
+    monkeypatch.setenv("DOUBLE_GPU", "gfx1030")
+    right, wrong, holed = probe_rows(*map(problem, (8, Filters.WRONG, Filters.SKIPS_ONE)))
+    assert (right.outcome, right.evidence) == (Outcome.SUPPORTED, "run")
+    assert wrong.outcome is holed.outcome is Outcome.WRONG_RESULT
+    assert "1.0e-02" in wrong.message and "never written" in holed.message
+
+
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_the_comparison_accepts_right_numbers(monkeypatch, rocm_7, layout, dtype):
+    monkeypatch.setenv("DOUBLE_GPU", "gfx1030")
+    monkeypatch.setenv("ROCM_PATH", str(rocm_7))
+    epilogues = [
+        Epilogue(),
+        Epilogue(z=True, activation="Relu"),
+        Epilogue(activation="Sigmoid"),
+        Epilogue(bias=True, activation="Tanh"),
+        Epilogue(bias=True, activation="Elu", parameters=(0.7,)),
+        Epilogue(bias=True, activation="LeakyRelu", parameters=(0.1,)),
+        Epilogue(bias=True, activation="Clip", parameters=(0.0, float("inf"))),
+        CLAMP,
+    ]
+    shape = {"batch": 2, "groups": 2, "strides": (2, 1), "dilations": (1, 2), "pads": (0, 2, 0, 2)}
+    rows = probe_rows(*(problem(6, each, dtype=dtype, **shape) for each in epilogues), layout=layout)
+    assert [(row.outcome, row.evidence) for row in rows] == [(Outcome.SUPPORTED, "run")] * len(epilogues)
+
+
+def test_rows_from_the_stand_in_do_not_answer_for_the_gpu(monkeypatch):
+    monkeypatch.setenv("DOUBLE_GPU", "gfx1100")
+    assert probe_rows(problem(Filters.WRONG))[0].supported
+    monkeypatch.setenv("DOUBLE_GPU", "gfx1030:xnack-")
+    assert not probe_rows(problem(Filters.WRONG))[0].supported
+
+
+def test_a_solver_that_builds_any_activation_proves_nothing_about_a_new_one(monkeypatch, rocm_7):
+    (row,) = probe_rows(problem(8, CLAMP))
+    assert not row.supported and "any activation code" in row.message
+    monkeypatch.setenv("ROCM_PATH", str(rocm_7))
+    clamp, transposing = probe_rows(problem(8, CLAMP), problem(Filters.TWO_LAUNCHES))
+    assert clamp.supported
+    assert transposing.outcome is Outcome.SEVERAL_KERNELS
+
+
+def test_a_second_probe_compiles_nothing(compilations):
+    first = probe_rows(problem(2), problem(3))
+    assert probe_rows(problem(2), problem(3)) == first
+    assert len(compilations()) == 2
+    probe_rows(problem(2), refresh=True)
+    probe_rows(problem(2), target=find_target("gfx1102"))
+    assert len(compilations()) == 4
+
+
+def test_another_build_of_one_version_is_asked_again(compilations, rocm_6, rocm_7, tmp_path, monkeypatch):
+    installation = shutil.copytree(rocm_6, tmp_path / "rocm")
+    monkeypatch.setenv("ROCM_PATH", str(installation))
+    probe_rows(problem())
+    shutil.copy(rocm_7 / "lib/libMIOpen.so.1", installation / "lib")
+    probe_rows(problem())
+    monkeypatch.setenv("MIOPEN_DEBUG_CONV_WINOGRAD", "0")
+    probe_rows(problem())
+    assert len(compilations()) == 3
+
+
+def test_parallel_runs_share_the_cache():
+    probes = [Probe(GFX1030) for _ in range(4)]
+    threads = [
+        threading.Thread(target=probe.learn, args=([phrase(problem(filters), "NCHW")],))
+        for filters, probe in enumerate(probes, 1)
+    ]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert len(Probe(GFX1030).rows) == 4
+
+
+@pytest.mark.parametrize("damage", [lambda text: text[:-20], lambda text: text.replace("no-solver", "yes")])
+def test_a_damaged_cache_is_reported_and_replaced(tmp_path, caplog, damage):
+    probe_rows(problem(Filters.NO_SOLVER))
+    (path,) = tmp_path.glob("cache/*/*.json")
+    path.write_text(damage(path.read_text()))
+    for _ in range(2):
+        assert probe_rows(problem(Filters.NO_SOLVER))[0].outcome is Outcome.NO_SOLVER
+    assert caplog.text.count("the cache is damaged") == 1
+
+
+def test_a_cache_that_cannot_be_written_is_skipped(tmp_path, caplog):
+    (tmp_path / "cache").write_text("a file")
+    assert probe_rows(problem())[0].supported
+    assert "cannot be cached" in caplog.text
+
+
+def test_the_users_database_is_not_touched(compilations, tmp_path, monkeypatch):
+    monkeypatch.setenv("MIOPEN_USER_DB_PATH", str(tmp_path / "mine"))
+    probe_rows(problem())
+    database = Path(compilations()[0].split()[-1])
+    assert database.parent.name.startswith("fuse-probe-") and not database.parent.exists()
+
+
+def test_progress_is_shown():
+    steps = []
+    probe_rows(problem(2), problem(3), progress=lambda *step: steps.append(step))
+    assert steps[0] == ("Asking MIOpen about gfx1030", 0, 2) and steps[-1][1:] == (2, 2)
+
+
+def test_via_needs_only_python_and_its_standard_library(tmp_path, rocm_6):
+    """The "image" has no compiler and no packages, prints a banner, and starts beside a json.py."""
+    (tmp_path / "json.py").write_text("raise SystemExit('the wrong json')")
+    python = tmp_path / "python3"
+    python.write_text(f'#!/bin/sh\nprintf Welcome\nexec {shlex.quote(sys.executable)} -S "$@"\n')
+    python.chmod(0o755)
+    via = shlex.join(["env", "-i", "-C", str(tmp_path), f"PATH={tmp_path}", f"ROCM_PATH={rocm_6}"])
+    assert probe_rows(problem(), via=via)[0].supported
+
+
+@pytest.mark.parametrize(
+    ("via", "error", "message"),
+    [
+        ("no-such-command", UsageError, "cannot run no-such-command"),
+        ("sh -c 'unclosed", UsageError, "cannot read --via"),
+        ("sh -c 'echo no such image >&2; exit 125'", DeviceError, "no such image"),
+        ("""sh -c '"$0" "$1" </dev/null'""", DeviceError, "docker run -i"),
+    ],
+)
+def test_a_prefix_that_fails(via, error, message):
+    with pytest.raises(error, match=message):
+        Probe(GFX1030, via=via)
+
+
+def test_a_prefix_that_hangs(monkeypatch):
+    monkeypatch.setattr("fusion.miopen.remote._GRACE_SECONDS", 0)
+    with pytest.raises(DeviceError, match="said nothing for"):
+        Probe(GFX1030, via="sh -c 'exec sleep 60'", time_limit=0.2)
+
+
+def test_without_a_compiler(monkeypatch):
+    monkeypatch.setenv("CC", os.devnull)
+    with pytest.raises(DeviceError, match="needs a C compiler"):
+        build_stand_in.__wrapped__()
+
+
+def test_the_worker_parses_as_python_3_8():
+    for path in Path(portable.__file__).parent.glob("*.py"):
+        assert ast.parse(path.read_text(), feature_version=(3, 8)).body
