@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from fusion.capability import CapabilityTable
     from fusion.miopen.verdicts import MiopenVerdict
     from fusion.problem import ConvProblem
+    from fusion.targets import Target
 
 _logger = logging.getLogger(__name__)
 
@@ -62,9 +63,7 @@ def command(
     from fusion.runtimes import RUNTIMES
     from fusion.targets import find_target
 
-    if target is None:
-        raise UsageError("give --target")
-    chip = find_target(target)
+    chip = find_target(target) if target is not None else _present_target()
     if output is not None:
         _check_output(output, models)
     problems = _problems_of(models, input_shapes, fp16)
@@ -94,6 +93,12 @@ def command(
         except OSError as error:
             raise UsageError(f"cannot write {output}: {error.strerror}") from error
         click.echo(printable(f"Wrote {output}"))
+
+
+def _present_target() -> Target:
+    from fusion.runtime.devices import present_target
+
+    return present_target()
 
 
 def _check_output(output: Path, models: tuple[Path, ...]) -> None:

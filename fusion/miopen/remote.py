@@ -16,21 +16,22 @@ from fusion.errors import DeviceError, UsageError
 from fusion.miopen.portable.question import MARK
 
 _PORTABLE = Path(__file__).with_name("portable")
+_IMPORTS = "from math import inf, nan\nfrom fusion.miopen.portable.worker import serve"
 _GRACE_SECONDS = 30
 """The worker enforces the time limit itself. This much later, it is the worker that hangs."""
 
 
-def script(request: dict[str, Any]) -> bytes:
-    """A whole program for `python3 -`: the portable package, and a call that serves `request`."""
+def bundle(main: str) -> bytes:
+    """A whole program for `python3 -`: the portable package, then the statements `main`."""
     sources = {path.stem: path.read_text(encoding="utf-8") for path in _PORTABLE.glob("*.py")}
-    return f"{sources.pop('bootstrap')}\ninf = float('inf')\nstart({sources!a}, {request!a})\n".encode()
+    return f"{sources.pop('bootstrap')}\ninstall({sources!a})\n{main}\n".encode()
 
 
 def call_worker(request: dict[str, Any], via: str | None) -> Iterator[dict[str, Any]]:
     """Each reply as it comes. Raises `DeviceError` unless the worker gets to its end."""
     command = _command(via)
     with tempfile.TemporaryFile() as program, tempfile.TemporaryFile() as errors:
-        program.write(script(request))
+        program.write(bundle(f"{_IMPORTS}\nserve({request!a})"))
         program.seek(0)
         try:
             process = subprocess.Popen(command, stdin=program, stdout=subprocess.PIPE, stderr=errors)

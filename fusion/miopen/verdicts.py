@@ -83,7 +83,7 @@ class MiopenVerdicts:
             reason = "unknown: the table has no row for it; run `fuse probe` on this model"
             return MiopenVerdict(reason=reason, certain=False)
         rows = [self.source.rows[question.key] for question in questions]
-        row = min(rows, key=lambda row: list(_CAUSES).index(row.outcome))
+        row = min(rows, key=lambda row: (list(_CAUSES).index(row.outcome), not row.message))
         return MiopenVerdict(reason=explain(row), certain=row.outcome is not Outcome.INTERRUPTED)
 
     def _unaskable(self, problem: ConvProblem) -> MiopenVerdict | None:

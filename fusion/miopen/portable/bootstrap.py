@@ -1,4 +1,4 @@
-"""The head of the script that `python3 -` reads. A call of `start` is appended to it."""
+"""The head of the script that `python3 -` reads. It makes the sources that follow it importable."""
 
 from __future__ import annotations
 
@@ -30,6 +30,5 @@ class _SentModules:
         exec(compile(self._sources.get(module.__name__, ""), module.__name__, "exec"), vars(module))
 
 
-def start(sources: dict[str, str], request: dict[str, object]) -> None:
+def install(sources: dict[str, str]) -> None:
     sys.meta_path.insert(0, _SentModules(sources))
-    importlib.import_module(f"{_PACKAGE}.worker").serve(request)
