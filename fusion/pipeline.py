@@ -12,9 +12,18 @@ from fusion.capability import CapabilityTable
 from fusion.errors import FusionError, ModelError, UsageError
 from fusion.passes import fuse_convs, shapes
 from fusion.passes.dead_code import remove_dead_code
+from fusion.passes.duplicates import merge_duplicates
+from fusion.passes.editing import opset
+from fusion.passes.extra import as_ir_pass, run_in_place
 from fusion.passes.fold_affine import fold_affine
+from fusion.passes.fold_constants import fold_constants
+from fusion.passes.fold_pads import fold_pads
 from fusion.passes.fuse_convs import Decision as Decision
-from fusion.passes.inputs import fix_input_shapes, separate_weights_from_inputs
+from fusion.passes.half_precision import convert_to_half
+from fusion.passes.inline_functions import inline_functions
+from fusion.passes.inputs import fix_input_shapes, fix_output_shapes, separate_weights_from_inputs
+from fusion.passes.lift_constants import lift_constants
+from fusion.passes.no_ops import remove_no_ops
 from fusion.problem import ConvProblem
 
 
@@ -51,19 +60,45 @@ class Pass:
     """Returns something true if it changed the model."""
 
 
+def _on_model(rewrite: Callable[[ir.Model], bool]) -> Callable[[Job], bool]:
+    return lambda job: rewrite(job.model)
+
+
+def _halve(job: Job) -> bool:
+    return job.options.fp16 and convert_to_half(job.model)
+
+
 def _fuse(job: Job) -> None:
     if job.table is not None:
         job.decisions = fuse_convs.fuse_convs(job.model, job.table, z_needs_bias=job.runtime == "ort-rocm")
-        remove_dead_code(job.model)
 
 
-PASSES = (
-    Pass(
-        "fold-affine", "Fold BatchNormalization into the layer before it.", lambda job: fold_affine(job.model)
-    ),
-    Pass("remove-dead-code", "Remove what no output depends on.", lambda job: remove_dead_code(job.model)),
-    Pass("fuse-convs", "Fuse each Conv with its epilogue, where a kernel exists.", _fuse),
+_DEAD_CODE = Pass("remove-dead-code", "Remove what no output depends on.", _on_model(remove_dead_code))
+
+_PREPARATION = (
+    Pass("inline-functions", "Inline the functions that hold a convolution.", _on_model(inline_functions)),
+    Pass("lift-constants", "Turn Constant nodes into initializers.", _on_model(lift_constants)),
 )
+# Each of these makes work for the others, so they repeat until the model stays as it is. Dead readers
+# go before the folds that want a sole reader, and merging, which adds readers, comes after them.
+_SIMPLIFICATION = (
+    Pass("fold-constants", "Compute what depends only on constants and sizes.", _on_model(fold_constants)),
+    Pass("remove-no-ops", "Remove Identity, Dropout and their like.", _on_model(remove_no_ops)),
+    _DEAD_CODE,
+    Pass("fold-pads", "Fold a Pad into the Conv after it.", _on_model(fold_pads)),
+    Pass("fold-affine", "Fold BatchNormalization and per-channel arithmetic.", _on_model(fold_affine)),
+    Pass("merge-duplicates", "Merge nodes that compute the same thing.", _on_model(merge_duplicates)),
+)
+# After the folds, which are more exact in float32, and before the table is asked, whose rows have a type.
+_HALF_PRECISION = Pass("convert-to-fp16", "Convert to float16, if that is asked for.", _halve)
+_FUSION = Pass("fuse-convs", "Fuse each Conv with its epilogue, where a kernel exists.", _fuse)
+
+PASSES = (*_PREPARATION, *_SIMPLIFICATION, _HALF_PRECISION, _FUSION)
+
+_MAX_ROUNDS = 12
+"""Of simplification. Real models need two to four."""
+_OLDEST_OPSET = 7
+"""Before it, operators broadcast by other rules."""
 
 
 def run(model: ir.Model, table: CapabilityTable, options: Options | None = None) -> list[Decision]:
@@ -76,33 +111,81 @@ def run(model: ir.Model, table: CapabilityTable, options: Options | None = None)
 def candidate_problems(model: ir.Model, options: Options | None = None) -> list[ConvProblem]:
     """The distinct problems that `run` would ask the table about. Simplifies `model` in place."""
     _run(Job(model, options or Options(), None))
-    return fuse_convs.candidates(model)
+    with np.errstate(all="ignore"):
+        return fuse_convs.candidates(model)
 
 
 def infer_shapes(model: ir.Model, input_shapes: Mapping[str, Sequence[int]] | None = None) -> None:
     """Put types and shapes on the values of `model`, changing no node and reading no large weights."""
     fix_input_shapes(model, input_shapes or {})
-    shapes.infer_shapes(model)
+    _infer(model)
+    if input_shapes:
+        fix_output_shapes(model)
 
 
 def _run(job: Job) -> None:
+    _check(job)
+    extras = [as_ir_pass(each) for each in job.options.extra_passes]
+    separate_weights_from_inputs(job.model)
+    fix_input_shapes(job.model, job.options.input_shapes)
+    _apply(job, *_PREPARATION)
+    _simplify(job)
+    for name, extra in extras:
+        with _blaming(f"the extra pass {name!r}", UsageError):
+            run_in_place(extra, job.model)
+    if extras:
+        _apply(job, *_PREPARATION)
+        _simplify(job)
+    if _apply(job, _HALF_PRECISION):
+        _simplify(job)
+    _apply(job, _FUSION, _DEAD_CODE)
+    if job.options.input_shapes:
+        fix_output_shapes(job.model)
+
+
+def _check(job: Job) -> None:
     names = [each.name for each in PASSES]
     for name in job.options.skip:
         if name not in names:
             raise UsageError(f"there is no pass {name!r}; the passes are {', '.join(names)}")
-    separate_weights_from_inputs(job.model)
-    infer_shapes(job.model, job.options.input_shapes)
-    for each in PASSES:
+    if 0 < opset(job.model) < _OLDEST_OPSET:
+        raise ModelError(
+            f"the model has opset {opset(job.model)}, and the oldest supported is {_OLDEST_OPSET}; "
+            "convert it with onnx.version_converter"
+        )
+
+
+def _simplify(job: Job) -> None:
+    """Leaves the shapes up to date."""
+    _infer(job.model)
+    for _ in range(_MAX_ROUNDS):
+        if not _apply(job, *_SIMPLIFICATION):
+            return
+        _infer(job.model)
+
+
+def _infer(model: ir.Model) -> None:
+    with _blaming("shape inference"):
+        shapes.infer_shapes(model)
+
+
+def _apply(job: Job, *passes: Pass) -> bool:
+    changed = False
+    for each in passes:
         if each.name not in job.options.skip:
-            with _blaming(each.name), np.errstate(all="ignore"):
-                each.run(job)
+            with _blaming(f"the pass {each.name!r}"):
+                changed |= bool(each.run(job))
+    return changed
 
 
 @contextlib.contextmanager
-def _blaming(name: str) -> Iterator[None]:
+def _blaming(step: str, kind: type[FusionError] = ModelError) -> Iterator[None]:
     try:
-        yield
+        # Folds look at their results for overflow; NumPy need not warn of it.
+        with np.errstate(all="ignore"):
+            yield
     except FusionError:
         raise
     except Exception as error:
-        raise ModelError(f"the pass {name!r} failed: {type(error).__name__}: {error}") from error
+        summary = str(error).partition("\n")[0]
+        raise kind(f"{step} failed: {type(error).__name__}: {summary}") from error

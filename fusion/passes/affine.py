@@ -53,6 +53,12 @@ def narrowed(array: Array, dtype: ir.DataType) -> Array | None:
     return result if np.isfinite(result).all() else None
 
 
+def vanishes(array: Array, dtype: ir.DataType) -> bool:
+    """Whether even its largest number is too small for the type to hold at full precision."""
+    largest = max(array.max(initial=0), -array.min(initial=0))
+    return bool(0 < largest < np.finfo(dtype.numpy()).smallest_normal)
+
+
 def affine_run(value: ir.Value, channels: Channels) -> list[tuple[ir.Node, Affine]]:
     """The affine nodes that follow `value` in a row, each with the effect of the row up to it."""
     run: list[tuple[ir.Node, Affine]] = []

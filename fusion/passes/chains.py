@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from fusion.ops import Convolution
 from fusion.passes.activations import match_activation
-from fusion.passes.affine import Channels, affine_run, narrowed
+from fusion.passes.affine import Channels, affine_run, narrowed, vanishes
 from fusion.passes.editing import Array, constant_tensor, is_op, sole_reader
 from fusion.passes.sizes import same_shape
 from fusion.problem import ConvProblem
@@ -119,7 +119,7 @@ def _take_scale_and_shift(chain: Chain) -> None:
         return
     _, affine = run[-1]
     scale, shift = narrowed(affine.scale, chain.dtype), narrowed(affine.shift, chain.dtype)
-    if scale is None or shift is None:
+    if scale is None or shift is None or vanishes(affine.scale, chain.dtype):
         return
     operands = {"scale": scale} if affine.scales else {}
     if affine.shifts or not operands:

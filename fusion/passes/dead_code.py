@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from fusion.passes.editing import remove, subgraphs
+from fusion.passes.editing import constant_tensor, remove, subgraphs
 
 
 def remove_dead_code(model: ir.Model) -> bool:
@@ -24,6 +24,6 @@ def _sweep(graph: ir.Graph) -> int:
             remove(node)
             removed += 1
     for name, value in list(graph.initializers.items()):
-        if not is_read(value) and not value.is_graph_input():
+        if constant_tensor(value) is not None and not is_read(value):
             del graph.initializers[name]
     return removed

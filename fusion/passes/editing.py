@@ -8,6 +8,8 @@ from typing import Any, TypeAlias
 import numpy.typing as npt
 import onnx_ir as ir
 
+from fusion.files.tensors import SparseTensor
+
 Array: TypeAlias = npt.NDArray[Any]
 
 _GRAPH_TYPES = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
@@ -50,10 +52,10 @@ def input_at(node: ir.Node, index: int) -> ir.Value | None:
 
 
 def constant_tensor(value: ir.Value | None) -> ir.TensorProtocol | None:
-    """The tensor of an initializer that no caller can override. Its data is not read."""
+    """The tensor of an initializer that no caller can override, unless it is sparse. Its data is not read."""
     if value is None or not value.is_initializer() or value.is_graph_input():
         return None
-    return value.const_value
+    return None if isinstance(value.const_value, SparseTensor) else value.const_value
 
 
 def constant(value: ir.Value | None) -> Array | None:
@@ -106,7 +108,7 @@ def bypass(node: ir.Node, source: ir.Value) -> bool:
 
 
 class Names:
-    """Hands out value names that nothing in a model has yet."""
+    """Hands out names that no value or node in a model has yet."""
 
     def __init__(self, model: ir.Model) -> None:
         self._model = model
@@ -117,7 +119,8 @@ class Names:
         taken: set[str | None] = set()
         for graph in graphs(self._model.graph):
             taken.update(graph.initializers, (value.name for value in graph.inputs))
-            taken.update(value.name for node in graph for value in (*node.inputs, *node.outputs) if value)
+            taken.update(value.name for node in graph for value in node.outputs)
+            taken.update(node.name for node in graph)
         return taken
 
     def fresh(self, stem: str) -> str:

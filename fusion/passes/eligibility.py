@@ -13,7 +13,7 @@ def why_left_alone(layer: ir.Node) -> str | None:
     x, weights = input_at(layer, 0), input_at(layer, 1)
     if x is None or weights is None or len(layer.outputs) != 1:
         return "it is malformed"
-    if layer.op_type in QUANTIZED_CONVS or _is_dequantized(x) or _is_dequantized(weights):
+    if is_quantized(layer):
         return "it is quantized"
     dtype = weights.dtype or x.dtype
     if dtype is None or weights.shape is None or not weights.shape.is_static():
@@ -25,9 +25,10 @@ def why_left_alone(layer: ir.Node) -> str | None:
     return None
 
 
-def _is_dequantized(value: ir.Value) -> bool:
-    producer = value.producer()
-    return producer is not None and producer.op_type == "DequantizeLinear"
+def is_quantized(layer: ir.Node) -> bool:
+    """Whether it reads a DequantizeLinear, together with which runtimes execute it on integers."""
+    producers = (value.producer() for value in layer.inputs[:2] if value is not None)
+    return any(each is not None and each.op_type == "DequantizeLinear" for each in producers)
 
 
 def is_layer(node: ir.Node, *op_types: str) -> bool:

@@ -6,7 +6,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from fusion.passes.affine import Affine, Channels, affine_run, narrowed
+from fusion.passes.affine import Affine, Channels, affine_run, narrowed, vanishes
 from fusion.passes.budget import MAX_WEIGHT_GROWTH, Budget
 from fusion.passes.editing import (
     Array,
@@ -14,17 +14,50 @@ from fusion.passes.editing import (
     constant,
     constant_tensor,
     input_at,
+    is_op,
     remove,
     take_over,
     walk,
 )
-from fusion.passes.eligibility import is_layer
+from fusion.passes.eligibility import FLOAT_TYPES, is_layer
+from fusion.passes.sizes import dims_of
 
 
 def fold_affine(model: ir.Model) -> bool:
     names, budget = Names(model), Budget(model)
     layers = [node for node in walk(model.graph) if is_layer(node, "Conv", "ConvTranspose", "Gemm")]
-    return sum(_fold_into(layer, names, budget) for layer in layers) > 0
+    folded = sum(_fold_into(layer, names, budget) for layer in layers)
+    # A BatchNormalization that follows no layer takes in what follows it instead.
+    return (
+        folded + sum(_fold_into_norm(n, names) for n in walk(model.graph) if is_op(n, "BatchNormalization"))
+        > 0
+    )
+
+
+def _fold_into_norm(norm: ir.Node, names: Names) -> bool:
+    gamma, beta, dims = constant(input_at(norm, 1)), constant(input_at(norm, 2)), dims_of(norm.inputs[0])
+    if gamma is None or beta is None or dims is None or len(dims) < 2 or len(norm.outputs) != 1:
+        return False
+    dtype = ir.DataType.from_numpy(gamma.dtype)
+    if dtype not in FLOAT_TYPES or not gamma.shape == beta.shape == dims[1:2]:
+        return False
+    run = affine_run(norm.outputs[0], Channels(len(gamma), len(dims)))
+    if not run:
+        return False
+    whole = Affine(gamma.astype(np.float64), beta.astype(np.float64)).then(run[-1][1])
+    scale, shift = narrowed(whole.scale, dtype), narrowed(whole.shift, dtype)
+    if scale is None or shift is None or vanishes(whole.scale, dtype):
+        return False
+    norm.replace_input_with(1, names.add_constant(norm, f"{norm.outputs[0].name}_scale", scale))
+    norm.replace_input_with(2, names.add_constant(norm, f"{norm.outputs[0].name}_shift", shift))
+    _absorb(norm, run)
+    return True
+
+
+def _absorb(layer: ir.Node, run: list[tuple[ir.Node, Affine]]) -> None:
+    take_over(layer.outputs[0], run[-1][0].outputs[0])
+    for node, _ in run:
+        remove(node)
 
 
 def _fold_into(layer: ir.Node, names: Names, budget: Budget) -> bool:
@@ -37,7 +70,7 @@ def _fold_into(layer: ir.Node, names: Names, budget: Budget) -> bool:
     if not run or channels is None or (bias := _read_bias(layer, channels)) is None:
         return False
 
-    last, affine = run[-1]
+    _, affine = run[-1]
     new_bias = narrowed(bias * affine.scale + affine.shift, weights.dtype)
     if new_bias is None or (affine.scales and not _scale_weights(layer, weights, affine, names, budget)):
         return False
@@ -45,9 +78,7 @@ def _fold_into(layer: ir.Node, names: Names, budget: Budget) -> bool:
         layer.resize_inputs(3)
         layer.replace_input_with(2, names.add_constant(layer, f"{weights.name}_bias", new_bias))
         layer.attributes.pop("beta", None)
-    take_over(layer.outputs[0], last.outputs[0])
-    for node, _ in run:
-        remove(node)
+    _absorb(layer, run)
     return True
 
 
@@ -79,7 +110,11 @@ def _scale_weights(layer: ir.Node, weights: ir.Value, affine: Affine, names: Nam
         return False
     # NumPy multiplies in float64 a buffer at a time, so no wide copy of the weights is made.
     new = np.multiply(old, _per_weight(layer, old, affine.scale), out=np.empty_like(old), casting="same_kind")
-    if not np.isfinite(new).all():
+    if (
+        not np.isfinite(new).all()
+        or vanishes(new, ir.DataType.from_numpy(new.dtype))
+        or new.any() != old.any()
+    ):
         return False
     if budget.is_private(weights):
         weights.const_value = ir.Tensor(new, name=weights.name)

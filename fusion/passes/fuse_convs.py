@@ -9,10 +9,11 @@ import onnx_ir as ir
 from fusion.capability import CapabilityTable, Verdict
 from fusion.errors import ModelError, UnsupportedError
 from fusion.fused_nodes import make_fused_node
-from fusion.ops import is_fused_conv, is_plain_conv, read_conv
+from fusion.ops import OWN_DOMAIN, Convolution, is_fused_conv, is_plain_conv, read_conv
 from fusion.passes.chains import Chain, follow, why_it_ends
 from fusion.passes.editing import Names, is_op, remove, take_over, walk
 from fusion.passes.eligibility import QUANTIZED_CONVS, why_left_alone
+from fusion.passes.sizes import dims_of
 from fusion.problem import ConvProblem
 
 
@@ -73,9 +74,21 @@ def fuse_convs(model: ir.Model, table: CapabilityTable, *, z_needs_bias: bool = 
 
 def _survey(model: ir.Model) -> list[Chain | Decision]:
     """The chain of each convolution that may be fused, and the decision on each other one."""
+    found = [_examine(node) for node in _convolutions(model.graph)]
+    for function in model.functions.values():
+        if function.domain != OWN_DOMAIN:
+            reason = f"it is in the function {function.name!r}, which was not inlined"
+            found += [
+                Decision(_label(node), None, reason, is_fused_conv(node))
+                for node in _convolutions(function.graph)
+            ]
+    return found
+
+
+def _convolutions(graph: ir.Graph) -> list[ir.Node]:
     return [
-        _examine(node)
-        for node in walk(model.graph)
+        node
+        for node in walk(graph)
         if is_plain_conv(node) or is_fused_conv(node) or is_op(node, *QUANTIZED_CONVS)
     ]
 
@@ -85,11 +98,20 @@ def _examine(node: ir.Node) -> Chain | Decision:
     if node.op_type in QUANTIZED_CONVS:
         return Decision(_label(node), None, "it is quantized")
     try:
-        conv = read_conv(node)
+        conv = _with_proven_sizes(read_conv(node))
     except (ModelError, UnsupportedError) as error:
         return Decision(_label(node), None, str(error), fused)
     reason = "it was fused already" if fused else why_left_alone(node)
     return Decision(_label(node), conv.problem, reason, fused) if reason else follow(node, conv)
+
+
+def _with_proven_sizes(conv: Convolution) -> Convolution:
+    """An output of the graph keeps its declared shape, which may say less than inference has proven."""
+    dims = dims_of(conv.x)
+    if not conv.x.is_graph_output() or dims is None or len(dims) != len(conv.problem.size) + 2:
+        return conv
+    batch, _, *size = (dim if isinstance(dim, int) else None for dim in dims)
+    return replace(conv, problem=replace(conv.problem, batch=batch, size=tuple(size)))
 
 
 def _label(node: ir.Node) -> str:

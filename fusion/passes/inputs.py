@@ -1,11 +1,13 @@
 """The model's inputs: which of them a caller supplies, and at what size."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
 from fusion.errors import UsageError
 from fusion.passes.editing import graphs
+from fusion.passes.sizes import dims_of
 
 _FIRST_IR_WITH_OVERRIDES = 4
 
@@ -22,17 +24,17 @@ def separate_weights_from_inputs(model: ir.Model) -> None:
 
 
 def fix_input_shapes(model: ir.Model, shapes: Mapping[str, Sequence[int]]) -> None:
-    """Write sizes into the inputs. A named dimension takes its size in every input that has it."""
+    """Write sizes into the inputs. A name that is given one size takes it in every input."""
     inputs = {value.name: value for value in model.graph.inputs}
-    named: dict[str, int] = {}
+    given: defaultdict[str | None, set[int]] = defaultdict(set)
     for name, sizes in shapes.items():
         if name not in inputs:
             supplied = ", ".join(repr(each.name) for each in inputs.values() if not each.is_initializer())
             raise UsageError(f"the model has no input {name!r}; its inputs are {supplied}")
         _check_fit(inputs[name], sizes)
         for dim, size in zip(inputs[name].shape or (), sizes, strict=False):
-            if (symbol := symbol_of(dim)) and named.setdefault(symbol, size) != size:
-                raise UsageError(f"the dimension {symbol!r} cannot be both {named[symbol]} and {size}")
+            given[symbol_of(dim)].add(size)
+    named = {symbol: min(sizes) for symbol, sizes in given.items() if symbol and len(sizes) == 1}
     for value in model.graph.inputs:
         if value.name is not None and value.name in shapes:
             value.shape = ir.Shape(shapes[value.name])
@@ -40,8 +42,21 @@ def fix_input_shapes(model: ir.Model, shapes: Mapping[str, Sequence[int]]) -> No
             value.shape = ir.Shape(named.get(symbol_of(dim) or "", dim) for dim in value.shape)
 
 
+def fix_output_shapes(model: ir.Model) -> None:
+    """Write into the outputs the sizes that follow from those of the inputs."""
+    for value in model.graph.outputs:
+        if (dims := dims_of(value)) is None:
+            continue
+        declared = (
+            value.shape if value.shape is not None and len(value.shape) == len(dims) else [None] * len(dims)
+        )
+        value.shape = ir.Shape(
+            new if isinstance(new, int) else old for new, old in zip(dims, declared, strict=True)
+        )
+
+
 def symbol_of(dim: int | ir.SymbolicDim) -> str | None:
-    """The name that a dimension shares with its equals. Exporters write `?` and the like for no name."""
+    """The name that a declared dimension shares with its equals. Exporters write `?` and such for none."""
     name = None if isinstance(dim, int) else dim.value
     return None if name in ("", "?", "-1", "*", "None") else name
 

@@ -1,9 +1,97 @@
-"""What is proven about the shape of a value."""
+"""What is proven about the shape of a value.
+
+A shape in a file proves little: `-1`, `?` and unnamed dimensions are equal to nothing, and the names
+that exporters make up hide what is equal. So inference keeps its own record beside `value.shape`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import TypeAlias
 
 import onnx_ir as ir
 
+_DIMS = "fusion.dims"
+_MAX_STRIDE = 1 << 32
 
-def same_shape(a: ir.Value, b: ir.Value) -> bool:
-    if a.shape is None or a.shape != b.shape:
-        return False
-    return all(dim >= 0 if isinstance(dim, int) else dim.value not in (None, "", "?") for dim in a.shape)
+
+class Size:
+    """A length known only at run time. Two lengths are provably equal if they are the same object."""
+
+    def __init__(self, name: str | None = None, nominal: Size | None = None) -> None:
+        self.name = name
+        self.nominal = nominal or self
+        """One object for all the lengths that are equal if input dimensions of one name are.
+
+        ONNX says that they are, but runtimes do not check, and models do call both height and width
+        `dynamic`. So a name may admit an addend, whose size is checked at run time, and never a fold.
+        """
+        self._origin, self._offset, self._stride = self, 0, 1
+        self._derived: dict[Hashable, Size] = {(0, 1): self}
+
+    def derive(self, how: Hashable) -> Size:
+        """The length that some fixed function, which `how` stands for, makes of this one."""
+        if how not in self._derived:
+            self._derived[how] = Size(nominal=None if self.nominal is self else self.nominal.derive(how))
+        return self._derived[how]
+
+    def slide(self, offset: int, stride: int) -> Size:
+        """(self + offset) // stride.
+
+        Slides compose into one, so two paths that shrink a length alike arrive at the same object.
+        """
+        whole = (self._offset + offset * self._stride, self._stride * stride)
+        known = self._origin._derived
+        if whole not in known:
+            result = Size(nominal=None if self.nominal is self else self.nominal.slide(offset, stride))
+            if whole[1] < _MAX_STRIDE:
+                result._origin, (result._offset, result._stride) = self._origin, whole
+            known[whole] = result
+        return known[whole]
+
+
+Dim: TypeAlias = int | Size
+Dims: TypeAlias = tuple[Dim, ...]
+
+
+def dims_of(value: ir.Value | None) -> Dims | None:
+    """As of the last shape inference. None if not even the rank is known."""
+    if value is None:
+        return None
+    if value.is_initializer() and not value.is_graph_input() and value.const_value is not None:
+        return tuple(value.const_value.shape.numpy())
+    dims: Dims | None = value.meta.get(_DIMS)
+    return dims
+
+
+def set_dims(value: ir.Value, dims: Dims | None) -> None:
+    """What a graph declares of its own inputs and outputs stays as it is."""
+    value.meta[_DIMS] = dims
+    if not value.is_graph_input() and not value.is_graph_output():
+        value.shape = as_shape(dims)
+
+
+def as_shape(dims: Dims | None) -> ir.Shape | None:
+    return None if dims is None else ir.Shape([dim.name if isinstance(dim, Size) else dim for dim in dims])
+
+
+def static(dims: Dims | None) -> tuple[int, ...] | None:
+    """The same dimensions, if all are numbers."""
+    numbers = tuple(dim for dim in dims or () if isinstance(dim, int))
+    return numbers if numbers == dims else None
+
+
+def identical_shape(a: ir.Value | None, b: ir.Value | None) -> bool:
+    """Whether two values have one shape, whatever the model is given."""
+    dims = dims_of(a)
+    return dims is not None and dims == dims_of(b)
+
+
+def same_shape(a: ir.Value | None, b: ir.Value | None) -> bool:
+    """Whether two values have one shape, given inputs whose dimensions of one name are equal."""
+    these, those = dims_of(a), dims_of(b)
+    return these is not None and those is not None and nominal(these) == nominal(those)
+
+
+def nominal(dims: Dims) -> list[Dim]:
+    return [dim.nominal if isinstance(dim, Size) else dim for dim in dims]

@@ -1,0 +1,135 @@
+"""Inline the model's own functions that hold a convolution. The others stay.
+
+Each call has its own weights and sizes, and so its own folds and its own answer from the table.
+onnx-ir's inliner takes quadratic time to name the values of a function that is called often.
+"""
+
+import functools
+from collections.abc import Mapping
+
+import onnx_ir as ir
+
+from fusion.files.tensors import alias
+from fusion.ops import is_fused_conv, is_plain_conv
+from fusion.passes.editing import Names, add_initializer, graphs, remove, take_over, walk
+from fusion.passes.onnx_inference import find_schema
+
+
+def inline_functions(model: ir.Model) -> bool:
+    @functools.cache
+    def is_wanted(identifier: ir.OperatorIdentifier) -> bool:
+        function = model.functions.get(identifier)
+        if function is None or not _fits_opsets(function, model):
+            return False
+        return any(
+            is_plain_conv(n) or is_fused_conv(n) or is_wanted(n.op_identifier()) for n in walk(function)
+        )
+
+    if not model.functions:
+        return False
+    names = Names(model)
+    inlined: set[ir.OperatorIdentifier] = set()
+    for graph in graphs(model.graph):
+        # The copies go after the call, so this loop comes to the calls among them too.
+        for node in graph:
+            if not is_fused_conv(node) and is_wanted(node.op_identifier()):
+                inlined.add(node.op_identifier())
+                _inline(node, model, names)
+    remove_uncalled(model, inlined)
+    return bool(inlined)
+
+
+def remove_uncalled(model: ir.Model, candidates: set[ir.OperatorIdentifier]) -> None:
+    """Remove those of some functions that neither the graph nor any function that stays calls."""
+    uncalled = set(candidates)
+    callers = [model.graph, *(each.graph for key, each in model.functions.items() if key not in candidates)]
+    while callers and uncalled:
+        called = uncalled.intersection(node.op_identifier() for node in walk(callers.pop()))
+        uncalled -= called
+        callers += [model.functions[key].graph for key in called]
+    for key in uncalled:
+        del model.functions[key]
+
+
+def _fits_opsets(function: ir.Function, model: ir.Model) -> bool:
+    """Whether its operators mean the same at the model's opsets as at its own."""
+
+    def revision(node: ir.Node, version: int) -> int:
+        schema = find_schema(node.op_type, version, node.domain)
+        return version if schema is None else schema.since_version
+
+    return all(
+        revision(node, version) == revision(node, model.opset_imports.get(node.domain, version))
+        for node in walk(function)
+        if (version := function.opset_imports.get(node.domain)) is not None
+    )
+
+
+def _inline(call: ir.Node, model: ir.Model, names: Names) -> None:
+    function = model.functions[call.op_identifier()]
+    for domain, version in function.opset_imports.items():
+        model.opset_imports.setdefault(domain, version)
+    defaults = {name: each for name, each in function.attributes.items() if each.value is not None}
+    copier = _Copier(call.name or function.name, {**defaults, **call.attributes}, names)
+    copier.values.update(zip(function.inputs, call.inputs, strict=False))
+    nodes = [copier.node(node) for node in function]
+    for result, output in zip(function.outputs, call.outputs, strict=False):
+        if output.name:
+            # The result may be one of the inputs, or stand twice. The Identity goes with the other no-ops.
+            nodes.append(ir.Node("", "Identity", [copier.values.get(result)]))
+            take_over(nodes[-1].outputs[0], output)
+    call.append(nodes)
+    remove(call)
+
+
+class _Copier:
+    """Copies the body of a function for one call."""
+
+    def __init__(self, prefix: str, arguments: Mapping[str, ir.Attr], names: Names) -> None:
+        self.values: dict[ir.Value | None, ir.Value | None] = {}
+        self._prefix = prefix
+        self._arguments = arguments
+        self._names = names
+
+    def node(self, node: ir.Node) -> ir.Node:
+        return ir.Node(
+            node.domain,
+            node.op_type,
+            [self.values.get(value) for value in node.inputs],
+            [copy for each in node.attributes.values() if (copy := self._attribute(each)) is not None],
+            overload=node.overload,
+            outputs=[self._value(output) for output in node.outputs],
+            name=self._names.fresh(f"{self._prefix}/{node.name or node.op_type}"),
+            doc_string=node.doc_string,
+            metadata_props=dict(node.metadata_props),
+        )
+
+    def _value(self, value: ir.Value) -> ir.Value:
+        copy = ir.Value(name=value.name and self._names.fresh(f"{self._prefix}/{value.name}"))
+        if value.is_graph_input() or value.is_graph_output():
+            copy.type, copy.shape = value.type, value.shape
+        self.values[value] = copy
+        return copy
+
+    def _attribute(self, attribute: ir.Attr) -> ir.Attr | None:
+        source = self._arguments.get(attribute.ref_attr_name) if attribute.ref_attr_name else attribute
+        if source is None:
+            return None
+        value = source.value
+        if source.type == ir.AttributeType.TENSOR:
+            value = alias(value)
+        elif source.type == ir.AttributeType.GRAPH:
+            value = self._graph(value)
+        elif source.type == ir.AttributeType.GRAPHS:
+            value = [self._graph(each) for each in value]
+        return ir.Attr(attribute.name, source.type, value)
+
+    def _graph(self, graph: ir.Graph) -> ir.Graph:
+        copy = ir.Graph([self._value(value) for value in graph.inputs], [], nodes=[], name=graph.name)
+        for name, value in graph.initializers.items():
+            assert value.const_value is not None
+            fresh = self._names.fresh(f"{self._prefix}/{name}")
+            self.values[value] = add_initializer(copy, fresh, alias(value.const_value))
+        copy.extend([self.node(node) for node in graph])
+        copy.outputs.extend(self.values[value] or value for value in graph.outputs)
+        return copy

@@ -1,0 +1,250 @@
+"""The operators through which we carry sizes ourselves, since ONNX's inference forgets symbolic ones.
+
+A rule gives the dimensions of its node's one output.
+Where a rule gives None, ONNX's own inference is asked.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from itertools import zip_longest
+
+import onnx_ir as ir
+
+from fusion.errors import ModelError
+from fusion.ops import MICROSOFT_DOMAIN, is_fused_conv, is_plain_conv, read_window
+from fusion.passes.contents import contents_of, numbers_of
+from fusion.passes.editing import input_at
+from fusion.passes.sizes import Dim, Dims, Size, dims_of, nominal, set_dims, static
+from fusion.problem import Window
+
+
+def apply_rule(node: ir.Node) -> Dims | None:
+    rule: Callable[[ir.Node], Dims | None]
+    if is_fused_conv(node):
+        rule = _convolution
+    elif node.domain == MICROSOFT_DOMAIN and node.op_type in ("Gelu", "FastGelu", "BiasGelu", "QuickGelu"):
+        rule = _unchanged
+    elif node.domain == "" and node.op_type in _RULES:
+        rule = _RULES[node.op_type]
+    else:
+        return None
+    try:
+        return rule(node) if len(node.outputs) == 1 and input_at(node, 0) is not None else None
+    except ModelError:
+        return None
+
+
+def result_type(node: ir.Node) -> ir.TypeProtocol | None:
+    """Of a node for which a rule gave dimensions."""
+    if node.op_type in _COMPARISONS:
+        return ir.TensorType(ir.DataType.BOOL)
+    if node.op_type == "ConstantOfShape":
+        fill = node.attributes.get_tensor("value")
+        return ir.TensorType(ir.DataType.FLOAT if fill is None else fill.dtype)
+    typed = node.inputs[:2] if is_plain_conv(node) or is_fused_conv(node) else node.inputs[:1]
+    return next((value.type for value in typed if value is not None and value.type is not None), None)
+
+
+def _unchanged(node: ir.Node) -> Dims | None:
+    return dims_of(node.inputs[0])
+
+
+def _broadcast(shapes: Sequence[Dims | None]) -> Dims | None:
+    known = [shape for shape in shapes if shape is not None]
+    if len(known) < len(shapes):
+        return None
+    columns = zip_longest(*(shape[::-1] for shape in known), fillvalue=1)
+    return tuple(map(_broadcast_axis, columns))[::-1]
+
+
+def _broadcast_axis(dims: Iterable[Dim]) -> Dim:
+    distinct = [dim for dim in dict.fromkeys(dims) if dim != 1]
+    if len(distinct) <= 1:
+        return distinct[0] if distinct else 1
+    sizes = [dim for dim in distinct if isinstance(dim, Size)]
+    if len(sizes) < len(distinct):
+        return next(dim for dim in distinct if isinstance(dim, int))
+    # Of two symbolic sizes either may turn out to be 1, so the result is neither.
+    return Size(sizes[0].name, sizes[0].nominal) if len(set(nominal(tuple(sizes)))) == 1 else Size()
+
+
+def _elementwise(node: ir.Node) -> Dims | None:
+    return _broadcast([dims_of(value) for value in node.inputs])
+
+
+def _expand(node: ir.Node) -> Dims | None:
+    return _broadcast([dims_of(node.inputs[0]), _filled(node, 1)])
+
+
+def _filled(node: ir.Node, index: int = 0) -> Dims | None:
+    target = _target(node, index)
+    if target is None:
+        return None
+    return tuple(Size() if dim is None or (isinstance(dim, int) and dim < 0) else dim for dim in target)
+
+
+def _range(node: ir.Node) -> Dims | None:
+    match [None if (each := contents_of(value)) is None else each.tolist() for value in node.inputs]:
+        case [0, Size() as limit, 1]:
+            return (limit,)
+    return None
+
+
+def _slide(dim: Dim, offset: int, stride: int) -> Dim:
+    if isinstance(dim, Size):
+        return dim.slide(offset, stride)
+    return (dim + offset) // stride if dim + offset >= stride else Size()
+
+
+def _windowed(dims: Dims, window: Window) -> Iterable[Dim]:
+    for axis, (dim, stride, extent) in enumerate(zip(dims, window.strides, window.extents, strict=True)):
+        padding = window.pads[axis] + window.pads[axis + window.rank]
+        yield _slide(dim, stride - 1 if window.auto_pad != "NOTSET" else padding - extent + stride, stride)
+
+
+def _convolution(node: ir.Node) -> Dims | None:
+    x, weights = node.inputs[0], static(dims_of(input_at(node, 1)))
+    if x is None or weights is None or len(weights) < 3:
+        return None
+    dims = dims_of(x) or tuple(Size() for _ in weights)
+    if len(dims) != len(weights):
+        return None
+    if isinstance(dims[1], Size) and x.graph is node.graph:
+        # The weights tell the input's rank and channels, which a residual from it needs.
+        set_dims(x, (dims[0], weights[1] * node.attributes.get_int("group", 1), *dims[2:]))
+    return (dims[0], weights[0], *_windowed(dims[2:], read_window(node, weights[2:])))
+
+
+def _pool(node: ir.Node) -> Dims | None:
+    dims, kernel = dims_of(node.inputs[0]), tuple(node.attributes.get_ints("kernel_shape") or ())
+    if dims is None or not kernel or len(dims) != len(kernel) + 2:
+        return None
+    window = read_window(node, kernel)
+    if window.auto_pad != "NOTSET" and window.extents != kernel:
+        return (*dims[:2], *(Size() for _ in kernel))  # Runtimes disagree.
+    if window.auto_pad == "NOTSET" and node.attributes.get_int("ceil_mode"):
+        return (*dims[:2], *(_rounded_up(dim, window, axis) for axis, dim in enumerate(dims[2:])))
+    return (*dims[:2], *_windowed(dims[2:], window))
+
+
+def _rounded_up(dim: Dim, window: Window, axis: int) -> Dim:
+    """Runtimes disagree on whether a last window that starts past the input counts."""
+    before, after = window.pads[axis :: window.rank]
+    stride, extent = window.strides[axis], window.extents[axis]
+    count = _slide(dim, before + after - extent + 2 * stride - 1, stride)
+    if isinstance(dim, int) and isinstance(count, int):
+        return count if (count - 1) * stride < dim + before else Size()
+    return count if after + stride <= extent else Size()
+
+
+def _pad(node: ir.Node) -> Dims | None:
+    dims = dims_of(node.inputs[0])
+    pads = None if dims is None else read_pads(node, len(dims))
+    if dims is None or pads is None:
+        return None
+    return tuple(_slide(dim, sum(pads[axis :: len(dims)]), 1) for axis, dim in enumerate(dims))
+
+
+def read_pads(pad: ir.Node, rank: int) -> list[int] | None:
+    """What a Pad adds before each axis, then after each. None if that is computed at run time."""
+    given = pad.attributes.get_ints("pads") if len(pad.inputs) == 1 else numbers_of(pad.inputs[1])
+    axes = range(rank) if input_at(pad, 3) is None else numbers_of(pad.inputs[3])
+    if given is None or axes is None or len(given) != 2 * len(axes):
+        return None
+    pads = [0] * (2 * rank)
+    for index, axis in enumerate(axes):
+        if not -rank <= axis < rank:
+            return None
+        pads[axis % rank :: rank] = map(int, given[index :: len(axes)])
+    return pads
+
+
+def _target(node: ir.Node, index: int = 1) -> tuple[Dim | None, ...] | None:
+    """The elements of an input that holds a shape."""
+    contents = contents_of(input_at(node, index))
+    return tuple(contents.tolist()) if contents is not None and contents.ndim == 1 else None
+
+
+def _reshape(node: ir.Node) -> Dims | None:
+    dims, target = dims_of(node.inputs[0]), _target(node)
+    if target is None:
+        return None
+    result: list[Dim] = []
+    for axis, dim in enumerate(target):
+        if dim == 0 and not node.attributes.get_int("allowzero"):
+            dim = dims[axis] if dims is not None and axis < len(dims) else None
+        result.append(Size() if dim is None or (isinstance(dim, int) and dim < 0) else dim)
+    if dims is not None and -1 in target:
+        axis = target.index(-1)
+        result[axis] = _quotient(dims, result[:axis] + result[axis + 1 :])
+    return tuple(result)
+
+
+def _quotient(dividend: Sequence[Dim], divisor: Sequence[Dim]) -> Dim:
+    """The product of some dimensions over that of others."""
+    symbols = Counter(dim for dim in dividend if isinstance(dim, Size))
+    symbols.subtract(dim for dim in divisor if isinstance(dim, Size))
+    above, below = (math.prod(dim for dim in each if isinstance(dim, int)) for each in (dividend, divisor))
+    if -symbols or below == 0 or above % below:
+        return Size()
+    match list(symbols.elements()):
+        case []:
+            return above // below
+        case [only]:
+            return only if above == below else only.derive(("times", above // below))
+    return Size()
+
+
+def _resize(node: ir.Node) -> Dims | None:
+    dims = dims_of(node.inputs[0])
+    if dims is None or "axes" in node.attributes:
+        return None
+    if node.attributes.get_string("coordinate_transformation_mode") == "tf_crop_and_resize":
+        return tuple(Size() for _ in dims)
+    if (sizes := _target(node, 3)) and len(sizes) == len(dims):
+        stretches = node.attributes.get_string("keep_aspect_ratio_policy", "stretch") == "stretch"
+        return tuple(Size() if size is None or not stretches else size for size in sizes)
+    scales = numbers_of(input_at(node, min(2, len(node.inputs) - 1)))
+    if len(node.inputs) == 1 or scales is None or scales.shape != (len(dims),) or not (scales > 0).all():
+        return None
+    return tuple(
+        # In the precision of `scales`, as runtimes compute it.
+        int(dim * scale) if isinstance(dim, int) else dim if scale == 1 else dim.derive(("times", scale))
+        for dim, scale in zip(dims, scales, strict=True)
+    )
+
+
+def _concat(node: ir.Node) -> Dims | None:
+    parts = [dims for value in node.inputs if (dims := dims_of(value))]
+    axis = node.attributes.get_int("axis")
+    if len(parts) < len(node.inputs) or len(set(map(len, parts))) != 1 or axis is None:
+        return None
+    columns = list(zip(*parts, strict=True))
+    if not -len(columns) <= axis < len(columns):
+        return None
+    result = [next((dim for dim in column if isinstance(dim, int)), column[0]) for column in columns]
+    lengths = static(columns[axis])
+    result[axis] = Size() if lengths is None else sum(lengths)
+    return tuple(result)
+
+
+_COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
+_UNCHANGED = (
+    "Abs BatchNormalization Ceil Celu Clip Cos Elu Erf Exp Floor Gelu GroupNormalization HardSigmoid "
+    "HardSwish Identity InstanceNormalization LeakyRelu Log LogSoftmax LRN Mish Neg Not PRelu Reciprocal "
+    "Relu Round Selu Sigmoid Sin Softmax Softplus Softsign Sqrt Swish Tanh"
+)
+_RULES: dict[str, Callable[[ir.Node], Dims | None]] = {
+    **dict.fromkeys(_UNCHANGED.split(), _unchanged),
+    **dict.fromkeys(("Add", "Sub", "Mul", "Div", "Pow", "Sum", "Max", "Min", *_COMPARISONS), _elementwise),
+    **dict.fromkeys(("MaxPool", "AveragePool", "LpPool"), _pool),
+    **dict.fromkeys(("Resize", "Upsample"), _resize),
+    "Concat": _concat,
+    "ConstantOfShape": _filled,
+    "Conv": _convolution,
+    "Expand": _expand,
+    "Pad": _pad,
+    "Range": _range,
+    "Reshape": _reshape,
+}
