@@ -19,10 +19,12 @@ if TYPE_CHECKING:
     from fusion.optimizer import list_passes as list_passes
     from fusion.optimizer import optimize as optimize
     from fusion.report import Report as Report
+    from fusion.runtime.session import InferenceSession as InferenceSession
 
 _HOMES = {
     "DeviceError": "errors",
     "FusionError": "errors",
+    "InferenceSession": "runtime.session",
     "MissingDependencyError": "errors",
     "ModelError": "errors",
     "Report": "report",

@@ -9,6 +9,7 @@ _DISTRIBUTIONS = {
     "cuda": "cuda-bindings nvidia-cuda-nvrtc",
     "onnx_graphsurgeon": "onnx-graphsurgeon",
     "onnxruntime": "onnxruntime",
+    "rocm": "hip-python",
 }
 
 

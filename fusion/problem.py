@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, field, replace
 
-from fusion.epilogue import Epilogue
+from fusion.epilogue import TENSOR_OPERANDS, Epilogue
 
 
 @dataclass(frozen=True)
@@ -85,11 +86,19 @@ class ConvProblem:
     def weight_shape(self) -> tuple[int, ...]:
         return (self.filters, self.channels // self.groups, *self.window.kernel)
 
-    @property
+    @functools.cached_property
     def output_shape(self) -> tuple[int, ...]:
         """Of a static problem, channels first."""
         batch, _, *size = self.input_shape
         return (batch, self.filters, *self.window.output_size(tuple(size)))
+
+    @property
+    def operand_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of a static problem: `x`, `weights`, and then the epilogue's operands."""
+        return {"x": self.input_shape, "weights": self.weight_shape} | {
+            name: self.output_shape if name in TENSOR_OPERANDS else (self.filters,)
+            for name in self.epilogue.operands
+        }
 
     def as_2d(self) -> ConvProblem:
         """A static 1-D or 2-D problem in 2-D, with explicit pads."""

@@ -1,0 +1,120 @@
+"""The depthwise convolution: its variants, what each costs, and its launches."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from fusion.epilogue import Epilogue
+from fusion.kernels import epilogue
+from fusion.kernels.image import image_arguments
+from fusion.kernels.kernel import Argument, Kernel, Launch, define
+from fusion.kernels.tensor import Tensor, ceil_div, widest_vector
+from fusion.problem import ConvProblem, Window
+from fusion.targets import Target
+
+MAX_TAPS, MAX_EXTENT, MAX_STRIDE = 49, 32, 4
+"""The kernel unrolls its whole window. Larger ones run as a grouped GEMM."""
+THREADS = 128
+
+
+@dataclass(frozen=True)
+class Depthwise:
+    """What one thread computes."""
+
+    rows: int
+    columns: int
+    channels: int
+
+    @property
+    def variant(self) -> Depthwise:
+        return self
+
+    def schedules(self, problem: ConvProblem, target: Target) -> Iterator[Depthwise]:
+        yield self
+
+    def vectors(self, problem: ConvProblem) -> tuple[int, int]:
+        return self.channels, self.channels
+
+    def kernel(self, problem: ConvProblem, target: Target) -> Kernel:
+        window = replace(problem.window, pads=())
+        return _kernel(self, problem.dtype, window, epilogue.variant_of(problem.epilogue))
+
+    def patches(self, problem: ConvProblem) -> tuple[int, int, int, int]:
+        """Along the batch, the height, the width and the channels."""
+        batch, channels, height, width = problem.output_shape
+        return batch, ceil_div(height, self.rows), ceil_div(width, self.columns), channels // self.channels
+
+    def cost(self, problem: ConvProblem, target: Target) -> float:
+        threads = math.prod(self.patches(problem))
+        work = self.rows * self.columns * self.channels
+        return max(threads / target.compute_units, 512) * (work + 8)
+
+    def launch(
+        self,
+        problem: ConvProblem,
+        target: Target,
+        x: Tensor,
+        weights: Tensor,
+        operands: Mapping[str, Tensor],
+        y: Tensor,
+    ) -> Launch:
+        """`x`, `y`, Z and the residual are [pixel, channel, 1]; `weights` are [tap, channel]."""
+        counts = _, patch_rows, patch_columns, vectors = self.patches(problem)
+        arguments: dict[str, Argument] = {
+            "epilogue": epilogue.arguments(problem.epilogue, operands, y),
+            "x": x,
+            "weights": weights,
+            "patches": math.prod(counts),
+            "x_pitch": x.strides[0],
+            "vectors": vectors,
+            "patch_columns": patch_columns,
+            "patch_rows": patch_rows,
+            **image_arguments(problem),
+        }
+        operations = 2 * y.size * math.prod(problem.window.kernel)
+        return Launch.per_item(self.kernel(problem, target), math.prod(counts), arguments, operations)
+
+    def __str__(self) -> str:
+        return f"depthwise {self.rows}x{self.columns}x{self.channels}"
+
+
+_PATCHES = (Depthwise(1, 1, 4), Depthwise(1, 4, 4), Depthwise(2, 4, 4))
+
+
+def accepts(problem: ConvProblem) -> bool:
+    window = problem.window
+    return (
+        problem.groups == problem.channels == problem.filters > 1
+        and math.prod(window.kernel) <= MAX_TAPS
+        and max(window.extents) <= MAX_EXTENT
+        and max(window.strides) <= MAX_STRIDE
+    )
+
+
+def variants(problem: ConvProblem) -> list[Depthwise]:
+    widest = widest_vector(problem.channels, problem.dtype)
+    return list(dict.fromkeys(replace(patch, channels=min(patch.channels, widest)) for patch in _PATCHES))
+
+
+@functools.cache
+def _kernel(patch: Depthwise, dtype: str, window: Window, variant: Epilogue) -> Kernel:
+    constants = define(
+        Element=np.dtype(dtype),
+        ROWS=patch.rows,
+        COLUMNS=patch.columns,
+        VECTOR=patch.channels,
+        KERNEL_HEIGHT=window.kernel[0],
+        KERNEL_WIDTH=window.kernel[1],
+        STRIDE_Y=window.strides[0],
+        STRIDE_X=window.strides[1],
+        DILATION_Y=window.dilations[0],
+        DILATION_X=window.dilations[1],
+    )
+    shape = "{}x{} stride {}x{}".format(*window.kernel, *window.strides)
+    label = f"{dtype} {patch.rows}x{patch.columns}x{patch.channels} {shape} {epilogue.label(variant)}"
+    return Kernel("depthwise", f"{constants}\n{epilogue.definitions(variant)}", label, THREADS)

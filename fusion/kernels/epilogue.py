@@ -1,0 +1,37 @@
+"""An `Epilogue` as epilogue.h wants it: generated definitions, and arguments."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from fusion.epilogue import TENSOR_OPERANDS, Epilogue
+from fusion.formula import Variable, device_code
+from fusion.kernels.kernel import Argument, define
+from fusion.kernels.tensor import Tensor
+
+
+def variant_of(epilogue: Epilogue) -> Epilogue:
+    """What is compiled in. Bias, Z and the parameters are arguments, so that more nodes share a variant."""
+    return replace(epilogue, bias=False, z=False, parameters=(0.0,) * len(epilogue.parameters))
+
+
+def label(variant: Epilogue) -> str:
+    return str(replace(variant, parameters=()))
+
+
+def definitions(variant: Epilogue) -> str:
+    parameters = tuple(Variable(f"parameter{index}") for index in range(len(variant.parameters)))
+    flags = define(
+        HAS_SLOPE=variant.slope,
+        HAS_SCALE=variant.scale,
+        HAS_SHIFT=variant.shift,
+        HAS_RESIDUAL=variant.residual,
+    )
+    names = ("x", "slope", "scale", "shift", "residual", "parameter0", "parameter1")
+    signature = ", ".join(f"float {name}" for name in names)
+    return f"{flags}\nDEVICE float finished({signature}) {{ {device_code(variant.formula(parameters))} }}"
+
+
+def arguments(epilogue: Epilogue, operands: Mapping[str, Tensor], y: Tensor) -> dict[str, Argument]:
+    """`y`, Z and the residual have the pixels as their first axis."""
+    pitches = {f"{name}_pitch": operands[name].strides[0] for name in TENSOR_OPERANDS if name in operands}
+    return {"y": y, "y_pitch": y.strides[0], "parameters": epilogue.parameters, **operands, **pitches}

@@ -1,0 +1,119 @@
+"""A variant of a kernel file, its full source for a chip, and one launch of it."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from fusion.kernels.tensor import Tensor, ceil_div
+from fusion.targets import Family, Target
+
+SOURCE_FOLDER = Path(__file__).parent / "source"
+GENERATED = "generated.h"
+"""A kernel file includes this name to get its variant's definitions."""
+THREADS = 256
+"""Per block, unless a kernel has reasons of its own."""
+
+DEVICE_TYPES = {
+    "float32": "float",
+    "float16": "f16",
+    "float64": "double",
+    "bool": "bool",
+    "int8": "signed char",
+    "uint8": "unsigned char",
+    "int16": "short",
+    "uint16": "unsigned short",
+    "int32": "int",
+    "uint32": "unsigned",
+    "int64": "long long",
+    "uint64": "unsigned long long",
+}
+
+_INCLUDE = re.compile(r'^#include "(.+)"\n', re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """What a code object is built from. It holds no batch and no size."""
+
+    name: str
+    """Of the file in `source/`, and of the function in it."""
+    definitions: str
+    label: str
+    """Tells variants apart for a reader."""
+    threads: int = THREADS
+    lds_bytes: int = 0
+    family: Family = Family.FMA
+    """The branch of matrix.h that it takes."""
+
+    def source(self, target: Target, extra_headers: Path | None = None) -> str:
+        """One self-contained text. Includes of headers that are in neither folder stay as they are."""
+        macros = {
+            "VENDOR_AMD" if target.is_amd else "VENDOR_NVIDIA": 1,
+            f"MATRIX_{self.family.name}": 1,
+            "WAVE_SIZE": target.wave_size,
+            "THREADS": self.threads,
+            "LDS_BYTES": self.lds_bytes,
+        }
+        head = "".join(f"#define {name} {value}\n" for name, value in macros.items())
+        body = flattened(self.name, target.is_amd, extra_headers)
+        return head + body.replace(f'#include "{GENERATED}"', self.definitions)
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.label}"
+
+
+Argument: TypeAlias = Tensor | int | float | Sequence["Argument"] | Mapping[str, "Argument"] | None
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Kernel
+    grid: tuple[int, int]
+    """In blocks."""
+    arguments: Mapping[str, Argument]
+    """By the field names of the kernel file's `struct Arguments`."""
+    operations: int = 0
+    """The floating-point operations that the job needs, for a profile's floor."""
+
+    @staticmethod
+    def per_item(
+        kernel: Kernel, items: int, arguments: Mapping[str, Argument], operations: int = 0
+    ) -> Launch:
+        """A thread for each of `items`."""
+        return Launch(kernel, (ceil_div(items, kernel.threads), 1), arguments, operations)
+
+
+def define(**constants: bool | int | np.dtype[Any]) -> str:
+    """C++ definitions of constants, and of types where the value is a dtype."""
+    return "\n".join(
+        f"using {name} = {DEVICE_TYPES[value.name]};"
+        if isinstance(value, np.dtype)
+        else f"constexpr {'bool' if isinstance(value, bool) else 'int'} {name} = {str(value).lower()};"
+        for name, value in constants.items()
+    )
+
+
+@functools.cache
+def flattened(name: str, is_amd: bool = True, extra_headers: Path | None = None) -> str:
+    """A kernel file with each header that it needs pasted in, once."""
+    seen = {"nvidia.h" if is_amd else "amd.h"}
+    folders = [SOURCE_FOLDER] if extra_headers is None else [SOURCE_FOLDER, extra_headers]
+
+    def paste(file: str) -> str:
+        if file in seen:
+            return ""
+        seen.add(file)
+        for folder in folders:
+            if (folder / file).exists():
+                text = (folder / file).read_text(encoding="utf-8").replace("#pragma once\n", "")
+                return _INCLUDE.sub(lambda include: paste(include[1]), text)
+        return f'#include "{file}"\n'
+
+    return paste(f"{name}.hip")

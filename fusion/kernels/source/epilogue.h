@@ -1,0 +1,35 @@
+// What a convolution does around its dot products. Bias and Z seed the sums, so that their loads
+// overlap the first tile's; the generated `finished` is the rest of the epilogue's formula.
+#pragma once
+#include "kernel.h"
+
+struct alignas(8) Epilogue {
+    Output<Element> y;
+    Input<Element> bias, z, slope, scale, shift, residual;
+    int y_pitch, z_pitch, residual_pitch;  // elements from one pixel to the next
+    float parameters[2];
+};
+
+// Where N neighbouring results belong: `column` in y, Z and the residual, `channel` in the rest.
+struct Place { int pixel, column, channel; };
+
+template <int N> DEVICE void add_to(float* sums, const Pack<float, N>& addends) {
+    UNROLL for (int i = 0; i < N; ++i) sums[i] += addends[i];
+}
+template <int N> DEVICE void add_bias(const Epilogue& e, Place at, float* sums) {
+    add_to(sums, e.bias.read<N>(at.channel));
+}
+template <int N> DEVICE void add_z(const Epilogue& e, Place at, float* sums) {
+    add_to(sums, e.z.read<N>(at.pixel * e.z_pitch + at.column));
+}
+
+template <int N> DEVICE void finish_and_store(const Epilogue& e, Place at, const float* sums) {
+    Pack<float, N> slope{}, scale{}, shift{}, residual{}, y;
+    if constexpr (HAS_SLOPE) slope = e.slope.read<N>(at.channel);
+    if constexpr (HAS_SCALE) scale = e.scale.read<N>(at.channel);
+    if constexpr (HAS_SHIFT) shift = e.shift.read<N>(at.channel);
+    if constexpr (HAS_RESIDUAL) residual = e.residual.read<N>(at.pixel * e.residual_pitch + at.column);
+    UNROLL for (int i = 0; i < N; ++i)
+        y[i] = finished(sums[i], slope[i], scale[i], shift[i], residual[i], e.parameters[0], e.parameters[1]);
+    e.y.store(at.pixel * e.y_pitch + at.column, y);
+}

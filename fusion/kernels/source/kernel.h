@@ -1,0 +1,98 @@
+// What every kernel is written with: typed buffers, division by multiplication, and the
+// functions that formulas call.
+#pragma once
+#include "portable.h"
+
+template <class A, class B> constexpr bool SAME = false;
+template <class A> constexpr bool SAME<A, A> = true;
+
+template <class To, class From> DEVICE To convert(From x) {
+    if constexpr (SAME<To, From>) return x;
+    else if constexpr (SAME<From, f16>) return static_cast<To>(widen(x));
+    else if constexpr (SAME<To, f16>) return narrow(static_cast<float>(x));
+    else return static_cast<To>(x);
+}
+
+template <class To, class From, int N> DEVICE Pack<To, N> convert(const Pack<From, N>& from) {
+    if constexpr (SAME<To, f16> && SAME<From, float> && N % 2 == 0) {
+        Pack<Pack<f16, 2>, N / 2> pairs;
+        UNROLL for (int i = 0; i < N / 2; ++i) pairs[i] = narrow(from[2 * i], from[2 * i + 1]);
+        return bit_cast<Pack<f16, N>>(pairs);
+    } else {
+        Pack<To, N> to;
+        UNROLL for (int i = 0; i < N; ++i) to[i] = convert<To>(from[i]);
+        return to;
+    }
+}
+
+// Global memory is reached only through these two, so the emulator can check every access.
+// A pack must be aligned to its size, or to 16 bytes. An absent buffer is false.
+template <class T> struct Input {
+    const T* data;
+
+    DEVICE explicit operator bool() const { return data != nullptr; }
+    template <int N> DEVICE const T* address(int index) const {
+        CHECK_ACCESS(data, data + index, N * sizeof(T));
+        return data + index;
+    }
+    template <int N> DEVICE Pack<T, N> load(int index) const {
+        return bit_cast<Pack<T, N>>(load_unchanging(reinterpret_cast<const Words<N * sizeof(T)>*>(address<N>(index))));
+    }
+    template <int N> DEVICE Pack<float, N> read(int index) const { return convert<float>(load<N>(index)); }
+    DEVICE T operator[](int index) const { return load<1>(index)[0]; }
+};
+
+template <class T> struct Output {
+    T* data;
+
+    DEVICE explicit operator bool() const { return data != nullptr; }
+    template <int N> DEVICE Words<N * sizeof(T)>& words(int index) const {
+        CHECK_ACCESS(data, data + index, N * sizeof(T));
+        return *reinterpret_cast<Words<N * sizeof(T)>*>(data + index);
+    }
+    template <int N> DEVICE Pack<T, N> load(int index) const { return bit_cast<Pack<T, N>>(words<N>(index)); }
+    template <class From, int N> DEVICE void store(int index, const Pack<From, N>& values) const {
+        words<N>(index) = bit_cast<Words<N * sizeof(T)>>(convert<T>(values));
+    }
+    template <class From> DEVICE void store(int index, From value) const { store(index, Pack<From, 1>{{value}}); }
+};
+
+// True in the last of `blocks` blocks to get here, which then sees what the others stored before.
+// The counter starts at zero and is left so. `flag` is in LDS.
+DEVICE bool arrives_last(Output<int> counters, int index, int blocks, int& flag) {
+    barrier();
+    if (thread_index() == 0) {
+        int* counter = reinterpret_cast<int*>(&counters.words<1>(index));
+        __threadfence();
+        flag = atomicAdd(counter, 1) == blocks - 1;
+        if (flag) *counter = 0;
+        __threadfence();
+    }
+    barrier();
+    return flag;
+}
+
+// Divides numbers from 0 to 2^31 - 1. GPUs have no integer division; Python works out the multiplier.
+struct Divisor {
+    int value;
+    unsigned multiplier, shift;
+};
+struct Division { int quotient, remainder; };
+
+DEVICE Division divide(int number, const Divisor& by) {
+    const int quotient = (__umulhi(number, by.multiplier) + number) >> by.shift;
+    return {quotient, number - quotient * by.value};
+}
+
+DEVICE bool inside(int index, int length) { return static_cast<unsigned>(index) < static_cast<unsigned>(length); }
+
+// Comparisons instead of fmaxf and fminf, which would swallow a NaN.
+DEVICE float relu(float x) { return x < 0.0f ? 0.0f : x; }
+DEVICE float leaky_relu(float x, float slope) { return x < 0.0f ? x * slope : x; }
+DEVICE float clip(float x, float low, float high) {
+    const float raised = x < low ? low : x;
+    return raised > high ? high : raised;
+}
+DEVICE float sigmoid(float x) { return quick_reciprocal(1.0f + quick_exp2(x * -1.4426950408889634f)); }
+DEVICE float softplus(float x) { return relu(x) + log1pf(expf(-fabsf(x))); }
+DEVICE float elu(float x, float alpha) { return x < 0.0f ? alpha * expm1f(x) : x; }

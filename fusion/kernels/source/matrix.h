@@ -1,0 +1,181 @@
+// One wave's product of 16 pixels by 32 filters, on each family's matrix hardware.
+//
+// Both operands lie in LDS as rows of 16-byte chunks, with the depth along the row. A dot product
+// ignores the order of its terms, so each lane reads whole chunks whatever order the instruction
+// documents. Filters are dealt to rows (`filter_in_row`) so that a lane's sums come out as runs of
+// neighbouring filters of one pixel: the epilogue stores 16 bytes at a time, straight from registers.
+#pragma once
+#include "kernel.h"
+
+constexpr int MATRIX_PIXELS = 16, MATRIX_FILTERS = 32;
+constexpr int RUN = 16 / sizeof(Element);
+constexpr int RUNS = MATRIX_PIXELS * MATRIX_FILTERS / WAVE_SIZE / RUN;
+
+using Chunk = Words<16>;
+using Sums = Pack<float, RUN>[RUNS];
+
+// Rows of chunks, shuffled so that one chunk of eight successive rows covers every bank once.
+template <int ROWS, int CHUNKS> struct Swizzled {
+    Chunk chunks[ROWS * CHUNKS];
+
+    // `first` is a multiple of 8: apart from `row`, it costs no arithmetic.
+    DEVICE Chunk& at(int first, int row, int chunk) {
+        constexpr int ROWS_PER_LINE = CHUNKS < 8 ? 8 / CHUNKS : 1;
+        return chunks[first * CHUNKS + (row * CHUNKS + (chunk ^ (row % 8 / ROWS_PER_LINE)))];
+    }
+};
+
+template <int N> struct Fragment { Chunk chunks[N]; };
+
+#if defined(MATRIX_WMMA_GFX11)
+// A lane holds all 16 terms of a row; lanes 16-31 repeat 0-15.
+struct Matrix {
+    static constexpr int CHUNKS = 2;
+    using Pixels = Fragment<2>;
+    struct Filters { Pixels halves[2]; };
+
+    static DEVICE int filter_in_row(int row) { return row / 16 * 16 + row % 2 * 8 + row % 16 / 2; }
+    static DEVICE int pixel_of(int) { return lane_index() % 16; }
+    static DEVICE int filter_of(int run) { return run * 16 + lane_index() / 16 * 8; }
+
+    template <class Tile> static DEVICE Pixels load_pixels(Tile& tile, int first, int chunk) {
+        return {{tile.at(first, lane_index() % 16, chunk), tile.at(first, lane_index() % 16, chunk + 1)}};
+    }
+    template <class Tile> static DEVICE Filters load_filters(Tile& tile, int first, int chunk) {
+        return {{load_pixels(tile, first, chunk), load_pixels(tile, first + 16, chunk)}};
+    }
+    static DEVICE void multiply(Sums& sums, const Pixels& pixels, const Filters& filters) {
+        UNROLL for (int run = 0; run < 2; ++run)
+            sums[run] = bit_cast<Pack<float, 8>>(__builtin_amdgcn_wmma_f32_16x16x16_f16_w32(
+                bit_cast<Native<f16, 16>>(filters.halves[run]), bit_cast<Native<f16, 16>>(pixels),
+                bit_cast<Native<float, 8>>(sums[run])));
+    }
+};
+
+#elif defined(MATRIX_WMMA_GFX12)
+// Each half of the wave holds half of a row's 16 terms.
+struct Matrix {
+    static constexpr int CHUNKS = 2;
+    using Pixels = Chunk;
+    using Filters = Fragment<2>;
+
+    static DEVICE int filter_in_row(int row) { return row; }
+    static DEVICE int pixel_of(int) { return lane_index() % 16; }
+    static DEVICE int filter_of(int run) { return run * 16 + lane_index() / 16 * 8; }
+
+    template <class Tile> static DEVICE Pixels load_pixels(Tile& tile, int first, int chunk) {
+        return tile.at(first, lane_index() % 16, chunk + lane_index() / 16);
+    }
+    template <class Tile> static DEVICE Filters load_filters(Tile& tile, int first, int chunk) {
+        return {{load_pixels(tile, first, chunk), load_pixels(tile, first + 16, chunk)}};
+    }
+    static DEVICE void multiply(Sums& sums, const Pixels& pixels, const Filters& filters) {
+        UNROLL for (int run = 0; run < 2; ++run)
+            sums[run] = bit_cast<Pack<float, 8>>(__builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12(
+                bit_cast<Native<f16, 8>>(filters.chunks[run]), bit_cast<Native<f16, 8>>(pixels),
+                bit_cast<Native<float, 8>>(sums[run])));
+    }
+};
+
+#elif defined(MATRIX_MFMA)
+// Each quarter of the wave holds 4 of a row's 16 terms, so one chunk feeds two instructions.
+struct Matrix {
+    static constexpr int CHUNKS = 4;
+    using Pixels = Chunk;
+    using Filters = Fragment<2>;
+
+    static DEVICE int filter_in_row(int row) { return row % 16 / 4 * 8 + row / 16 * 4 + row % 4; }
+    static DEVICE int pixel_of(int) { return lane_index() % 16; }
+    static DEVICE int filter_of(int) { return lane_index() / 16 * 8; }
+
+    template <class Tile> static DEVICE Pixels load_pixels(Tile& tile, int first, int chunk) {
+        return tile.at(first, lane_index() % 16, chunk + lane_index() / 16);
+    }
+    template <class Tile> static DEVICE Filters load_filters(Tile& tile, int first, int chunk) {
+        return {{load_pixels(tile, first, chunk), load_pixels(tile, first + 16, chunk)}};
+    }
+    static DEVICE void multiply(Sums& sums, const Pixels& pixels, const Filters& filters) {
+        using Terms = Pack<Native<f16, 4>, 2>;
+        auto halves = bit_cast<Pack<Native<float, 4>, 2>>(sums[0]);
+        UNROLL for (int part = 0; part < 2; ++part)
+            UNROLL for (int half = 0; half < 2; ++half)
+                halves[half] = __builtin_amdgcn_mfma_f32_16x16x16f16(
+                    bit_cast<Terms>(filters.chunks[half])[part], bit_cast<Terms>(pixels)[part], halves[half], 0, 0, 0);
+        sums[0] = bit_cast<Pack<float, 8>>(halves);
+    }
+};
+
+#elif defined(MATRIX_MMA)
+// Four instructions of 8 filters each; a lane gets two filters of two pixels from each.
+struct Matrix {
+    static constexpr int CHUNKS = 2;
+    using Pixels = Chunk;
+    using Filters = Fragment<2>;
+
+    static DEVICE int filter_in_row(int row) { return row % 8 / 2 * 8 + row / 8 * 2 + row % 2; }
+    static DEVICE int pixel_of(int run) { return run * 8 + lane_index() / 4; }
+    static DEVICE int filter_of(int) { return lane_index() % 4 * 8; }
+
+    template <class Tile> static DEVICE Pixels load_pixels(Tile& tile, int first, int chunk) {
+        return ldmatrix_x4(&tile.at(first, lane_index() % 16, chunk + lane_index() / 16));
+    }
+    template <class Tile> static DEVICE Filters load_filters(Tile& tile, int first, int chunk) {
+        const int row = lane_index() / 16 * 8 + lane_index() % 8, own = chunk + lane_index() / 8 % 2;
+        return {{ldmatrix_x4(&tile.at(first, row, own)), ldmatrix_x4(&tile.at(first + 16, row, own))}};
+    }
+    static DEVICE void multiply(Sums& sums, const Pixels& pixels, const Filters& filters) {
+        UNROLL for (int i = 0; i < 8; i += 2) {
+            const Chunk& words = filters.chunks[i / 4];
+            const Pack<float, 4> result = mma_m16n8k16(
+                pixels, {{words[i % 4], words[i % 4 + 1]}}, {{sums[0][i], sums[0][i + 1], sums[1][i], sums[1][i + 1]}});
+            UNROLL for (int r = 0; r < 4; ++r) sums[r / 2][i + r % 2] = result[r];
+        }
+    }
+};
+
+#else
+// No matrix instruction: a lane multiplies its own pixels by its own 8 filters.
+struct Matrix {
+    static constexpr int CHUNKS = 1;
+    static constexpr int LANE_PIXELS = 64 / WAVE_SIZE, PIXEL_RUNS = 8 / RUN;
+    using Pixels = Fragment<LANE_PIXELS>;
+    using Filters = Fragment<8>;
+
+    // Lanes i and i^1 read the same filters, i and i^2 the same pixels: LDS serves such pairs at once.
+    static DEVICE int lane_pixel() { return lane_index() % 2 + lane_index() / 4 % 4 * 2 + lane_index() / 32 * 8; }
+    static DEVICE int lane_filter() { return lane_index() / 2 % 2 + lane_index() / 16 % 2 * 2; }
+
+    static DEVICE int filter_in_row(int row) { return row / (4 * RUN) * 4 * RUN + row % 4 * RUN + row / 4 % RUN; }
+    static DEVICE int pixel_of(int run) { return run / PIXEL_RUNS * 8 + lane_pixel(); }
+    static DEVICE int filter_of(int run) { return (run % PIXEL_RUNS * 4 + lane_filter()) * RUN; }
+
+    template <class Tile> static DEVICE Pixels load_pixels(Tile& tile, int first, int chunk) {
+        Pixels pixels;
+        UNROLL for (int i = 0; i < LANE_PIXELS; ++i) pixels.chunks[i] = tile.at(first + i * 8, lane_pixel(), chunk);
+        return pixels;
+    }
+    template <class Tile> static DEVICE Filters load_filters(Tile& tile, int first, int chunk) {
+        Filters filters;
+        UNROLL for (int j = 0; j < 8; ++j) filters.chunks[j] = tile.at(first + j / 2 * 8, j % 2 * 4 + lane_filter(), chunk);
+        return filters;
+    }
+    static DEVICE float add_products(float sum, unsigned pixel, unsigned filter) {
+#if defined(MATRIX_DOT2)
+        return __builtin_amdgcn_fdot2(bit_cast<Native<f16, 2>>(pixel), bit_cast<Native<f16, 2>>(filter), sum, false);
+#else
+        using Terms = Pack<Element, 4 / sizeof(Element)>;
+        const auto x = convert<float>(bit_cast<Terms>(pixel)), w = convert<float>(bit_cast<Terms>(filter));
+        UNROLL for (int k = 0; k < RUN / 4; ++k) sum += x[k] * w[k];
+        return sum;
+#endif
+    }
+    static DEVICE void multiply(Sums& sums, const Pixels& pixels, const Filters& filters) {
+        UNROLL for (int word = 0; word < 4; ++word)
+            UNROLL for (int i = 0; i < LANE_PIXELS; ++i)
+                UNROLL for (int j = 0; j < 8; ++j) {
+                    float& sum = sums[i * PIXEL_RUNS + j / RUN][j % RUN];
+                    sum = add_products(sum, pixels.chunks[i][word], filters.chunks[j][word]);
+                }
+    }
+};
+#endif

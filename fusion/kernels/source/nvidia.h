@@ -1,0 +1,86 @@
+// NVIDIA's side of portable.h.
+#pragma once
+
+#if !defined(EMULATED)
+#define KERNEL extern "C" __global__ __launch_bounds__(THREADS, THREADS <= 256 ? 2 : 1) void
+
+DEVICE float widen(f16 x) {
+    float wide;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
+    return wide;
+}
+DEVICE f16 narrow(float x) {
+    f16 result;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(result.bits) : "f"(x));
+    return result;
+}
+DEVICE Pack<f16, 2> narrow(float x, float y) {
+    unsigned pair;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(y), "f"(x));
+    return bit_cast<Pack<f16, 2>>(pair);
+}
+DEVICE float quick_exp2(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+DEVICE float quick_reciprocal(float x) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+// Tells the compiler that no store of this launch changes the value, so that it may load early.
+template <class T> DEVICE T load_unchanging(const T* address) {
+    if constexpr (sizeof(T) == 16) return bit_cast<T>(__ldg(reinterpret_cast<const uint4*>(address)));
+    else if constexpr (sizeof(T) == 8) return bit_cast<T>(__ldg(reinterpret_cast<const uint2*>(address)));
+    else if constexpr (sizeof(T) == 4) return bit_cast<T>(__ldg(reinterpret_cast<const unsigned*>(address)));
+    else return *address;
+}
+
+DEVICE char* lds_start() {
+    extern __shared__ __align__(128) char lds[];
+    return lds;
+}
+DEVICE unsigned lds_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+template <int BYTES, bool READ_AGAIN> DEVICE void cp_async(void* destination, const void* source, int present) {
+    if constexpr (BYTES == 16 && !READ_AGAIN)
+        asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
+                     :: "r"(lds_address(destination)), "l"(source), "r"(present));
+    else
+        asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %2, %3;"
+                     :: "r"(lds_address(destination)), "l"(source), "n"(BYTES), "r"(present));
+}
+DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int PENDING> DEVICE void cp_async_wait() { asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory"); }
+
+DEVICE Words<16> ldmatrix_x4(const void* row) {
+    Words<16> r;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(lds_address(row)));
+    return r;
+}
+DEVICE Pack<float, 4> mma_m16n8k16(Words<16> a, Words<8> b, Pack<float, 4> c) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+    return c;
+}
+#endif
+
+// As in amd.h, but the copy bypasses the registers, so that several tiles may be under way.
+constexpr bool COPIES_NEED_REGISTERS = false;
+
+template <int BYTES, bool READ_AGAIN> struct TileCopy {
+    DEVICE void start(void* destination, const void* source, bool is_present) {
+        if constexpr (BYTES >= 4) {
+            cp_async<BYTES, READ_AGAIN>(destination, source, is_present ? BYTES : 0);
+        } else {
+            const auto word = load_unchanging(static_cast<const Words<BYTES>*>(source));
+            *static_cast<Words<BYTES>*>(destination) = is_present ? word : 0;
+        }
+    }
+    DEVICE void finish(void*) const {}
+};
+
+DEVICE void commit_copies() { cp_async_commit(); }
+template <int NEWEST> DEVICE void await_copies_except() { cp_async_wait<NEWEST>(); }

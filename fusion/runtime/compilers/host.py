@@ -1,0 +1,61 @@
+"""The host's C++ compiler, which builds kernels as shared libraries for the emulator."""
+
+import functools
+import os
+import shlex
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from fusion.errors import DeviceError
+from fusion.kernels.kernel import Kernel
+from fusion.runtime.compilers import first_error
+from fusion.targets import Target
+
+EMULATOR_FOLDER = Path(__file__).parent.parent / "devices" / "emulator"
+ENTRY_POINT = "emulated_entry"
+
+_OPTIONS = ("-std=c++20", "-shared", "-fPIC", "-fno-strict-aliasing", "-fwrapv", "-w")
+
+
+class HostCompiler:
+    def __init__(self, target: Target, optimization: str = "-O1") -> None:
+        self.target = target
+        self._command = (*_find_compiler(), optimization, *_OPTIONS)
+
+    @property
+    def identity(self) -> str:
+        return _describe(self._command)
+
+    def source(self, kernel: Kernel) -> str:
+        entry = f'extern "C" void {ENTRY_POINT}(const Arguments* a) {{ {kernel.name}(*a); }}\n'
+        qualifiers = "#define EMULATED\n#define __device__\n#define __forceinline__ inline\n"
+        return qualifiers + kernel.source(self.target, EMULATOR_FOLDER) + entry
+
+    def compile(self, source: str) -> bytes:
+        with tempfile.TemporaryDirectory(prefix="fuse-") as folder:
+            library = Path(folder) / "kernel.so"
+            command = [*self._command, "-x", "c++", "-", "-o", str(library)]
+            build = subprocess.run(command, input=source, capture_output=True, text=True, check=False)
+            if build.returncode:
+                raise DeviceError(
+                    f"{command[0]} cannot compile for the emulator: {first_error(build.stderr)}"
+                )
+            return library.read_bytes()
+
+
+def _find_compiler() -> list[str]:
+    for name in (os.environ.get("CXX", ""), "c++", "g++", "clang++"):
+        if (words := shlex.split(name)) and shutil.which(words[0]):
+            return words
+    raise DeviceError("the emulator needs a C++20 compiler: install g++ or clang++, or set CXX")
+
+
+@functools.cache
+def _describe(command: tuple[str, ...]) -> str:
+    answers = (
+        subprocess.run([*command, question], capture_output=True, text=True, check=False).stdout
+        for question in ("--version", "-dumpmachine")
+    )
+    return " ".join((*answers, *command))

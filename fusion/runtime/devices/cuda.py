@@ -1,0 +1,70 @@
+"""An NVIDIA GPU, through cuda-bindings: where the same kernels can be run and timed without an AMD GPU."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from fusion.errors import DeviceError, UsageError
+from fusion.extras import require
+from fusion.kernels.kernel import Kernel
+from fusion.runtime.devices.gpu import Gpu, checked
+from fusion.targets import find_target
+
+_RENAMED = {
+    "Malloc": "MemAlloc",
+    "Free": "MemFree",
+    "StreamCreateWithFlags": "StreamCreate",
+    "EventCreateWithFlags": "EventCreate",
+    "GraphInstantiateWithFlags": "GraphInstantiate",
+    "ModuleLaunchKernel": "LaunchKernel",
+}
+
+
+class CudaDevice(Gpu):
+    end_of_launch_options = 0
+
+    def __init__(self, index: int) -> None:
+        self._driver = driver = require("cuda.bindings.driver", "the cuda device")
+        self.index = index
+        try:
+            checked(driver.cuInit, 0)
+        except RuntimeError as error:
+            raise DeviceError("cuda: NVIDIA's driver was not found") from error
+        if index >= (count := checked(driver.cuDeviceGetCount)):
+            raise DeviceError(f"cuda: there is no GPU {index} ({count} found)")
+        device = checked(driver.cuDeviceGet, index)
+        major, minor, units = (
+            checked(
+                driver.cuDeviceGetAttribute,
+                getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"),
+                device,
+            )
+            for name in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT")
+        )
+        try:
+            target = find_target(f"sm_{major}{minor}")
+        except UsageError as error:
+            raise DeviceError(
+                f"cuda: the kernels need sm_80 or later, and this is sm_{major}{minor}"
+            ) from error
+        # Shared with every other library in the process, and kept for its lifetime as theirs is.
+        self._context = checked(driver.cuDevicePrimaryCtxRetain, device)
+        name = checked(driver.cuDeviceGetName, 256, device).partition(b"\0")[0].decode()
+        capture_mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        super().__init__(name, replace(target, compute_units=units), capture_mode)
+
+    def _function(self, name: str) -> Callable[..., tuple[Any, ...]]:
+        function: Callable[..., tuple[Any, ...]] = getattr(self._driver, f"cu{_RENAMED.get(name, name)}")
+        return function
+
+    def select(self) -> None:
+        checked(self._driver.cuCtxSetCurrent, self._context)
+
+    def load(self, kernel: Kernel, code: bytes) -> Any:
+        function = super().load(kernel, code)
+        limit = self._driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        self.call("FuncSetAttribute", function, limit, kernel.lds_bytes)
+        return function
+
+    def dynamic_lds(self, kernel: Kernel) -> int:
+        return kernel.lds_bytes  # static LDS ends at 48 KiB

@@ -1,0 +1,63 @@
+// The vendors' built-ins on the host. portable.h includes this when the emulator compiles a kernel.
+#pragma once
+#include "machine.h"
+
+#define KERNEL static void
+#define CHECK_ACCESS(base, address, bytes) fuse_check_access(base, address, bytes)
+#define threadIdx fuse_position.thread
+#define blockIdx fuse_position.block
+
+// Declared here, since <cmath> would double the time to compile.
+extern "C" {
+float acosf(float), asinf(float), atanf(float), ceilf(float), cosf(float), coshf(float), erff(float), exp2f(float),
+    expf(float), expm1f(float), fabsf(float), floorf(float), fmaxf(float, float), fminf(float, float),
+    fmodf(float, float), log1pf(float), logf(float), powf(float, float), rintf(float), sinf(float), sinhf(float),
+    sqrtf(float), tanf(float), tanhf(float), truncf(float);
+}
+
+inline void __syncthreads() { fuse_barrier(); }
+inline void __threadfence() {}
+inline int atomicAdd(int* counter, int amount) { return (*counter += amount) - amount; }
+inline unsigned __umulhi(unsigned a, unsigned b) { return static_cast<unsigned long long>(a) * b >> 32; }
+
+inline float widen(f16 x) { return fuse_widened[x.bits]; }
+inline f16 narrow(float x) { return {fuse_narrow(x)}; }
+inline Pack<f16, 2> narrow(float x, float y) { return {{narrow(x), narrow(y)}}; }
+inline float quick_exp2(float x) { return exp2f(x); }
+inline float quick_reciprocal(float x) { return 1.0f / x; }
+template <class T> T load_unchanging(const T* address) { return *address; }
+inline char* lds_start() { return fuse_position.lds; }
+
+template <class T, int N> using Native = Pack<T, N>;
+
+template <class A, class B, class C> C on_whole_wave(Instruction instruction, A a, B b, C c) {
+    fuse_execute(instruction, {&a, &b, &c});
+    return c;
+}
+
+inline Pack<float, 8> __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(Pack<f16, 16> a, Pack<f16, 16> b, Pack<float, 8> c) {
+    return on_whole_wave(Instruction::WMMA_GFX11, a, b, c);
+}
+inline Pack<float, 8> __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12(Pack<f16, 8> a, Pack<f16, 8> b, Pack<float, 8> c) {
+    return on_whole_wave(Instruction::WMMA_GFX12, a, b, c);
+}
+inline Pack<float, 4> __builtin_amdgcn_mfma_f32_16x16x16f16(Pack<f16, 4> a, Pack<f16, 4> b, Pack<float, 4> c, int, int, int) {
+    return on_whole_wave(Instruction::MFMA, a, b, c);
+}
+inline float __builtin_amdgcn_fdot2(Pack<f16, 2> a, Pack<f16, 2> b, float sum, bool) {
+    return sum + widen(a[0]) * widen(b[0]) + widen(a[1]) * widen(b[1]);
+}
+
+inline Pack<float, 4> mma_m16n8k16(Words<16> a, Words<8> b, Pack<float, 4> c) {
+    return on_whole_wave(Instruction::MMA, a, b, c);
+}
+inline Words<16> ldmatrix_x4(const void* row) {
+    Words<16> result;
+    fuse_execute(Instruction::LDMATRIX, {row, nullptr, &result});
+    return result;
+}
+template <int BYTES, bool> void cp_async(void* destination, const void* source, int present) {
+    fuse_copy_later(destination, source, BYTES, present);
+}
+inline void cp_async_commit() { fuse_commit_copies(); }
+template <int PENDING> void cp_async_wait() { fuse_await_copies(PENDING); }

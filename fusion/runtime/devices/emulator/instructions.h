@@ -1,0 +1,64 @@
+// The matrix instructions, lane by lane, from the vendors' register layouts.
+// l is the lane, e an element of an operand and r one of the accumulator.
+#pragma once
+#include <cstring>
+
+#include "machine.h"
+
+struct Cell { int row, column; };
+
+// D = A B + C over 16 terms. An operand's cell is (row of A or column of B, term).
+template <int LANES, int A_SIZE, int B_SIZE, int C_SIZE, class ACell, class BCell, class CCell>
+void multiply(const Operands* lanes, ACell a_cell, BCell b_cell, CCell c_cell) {
+    float a[16][16] = {}, b[16][16] = {}, product[16][16] = {};
+    for (int l = 0; l < LANES; ++l) {
+        for (int e = 0; e < A_SIZE; ++e)
+            a[a_cell(l, e).row][a_cell(l, e).column] = fuse_widened[static_cast<const unsigned short*>(lanes[l].a)[e]];
+        for (int e = 0; e < B_SIZE; ++e)
+            b[b_cell(l, e).column][b_cell(l, e).row] = fuse_widened[static_cast<const unsigned short*>(lanes[l].b)[e]];
+    }
+    for (int row = 0; row < 16; ++row)
+        for (int k = 0; k < 16; ++k)
+            for (int column = 0; column < 16; ++column) product[row][column] += a[row][k] * b[k][column];
+    for (int l = 0; l < LANES; ++l)
+        for (int r = 0; r < C_SIZE; ++r)
+            static_cast<float*>(lanes[l].c)[r] += product[c_cell(l, r).row][c_cell(l, r).column];
+}
+
+// Returns what is wrong, or null.
+inline const char* execute(Instruction instruction, const Operands* lanes, int wave_size) {
+    if (wave_size != (instruction == Instruction::MFMA ? 64 : 32)) return "the instruction is not for this wave size";
+    switch (instruction) {
+    case Instruction::WMMA_GFX11: {
+        for (int l = 0; l < 16; ++l)
+            if (std::memcmp(lanes[l].a, lanes[l + 16].a, 32) || std::memcmp(lanes[l].b, lanes[l + 16].b, 32))
+                return "WMMA on gfx11 needs lanes 16-31 to repeat the operands of lanes 0-15";
+        const auto operand = [](int l, int e) { return Cell{l % 16, e}; };
+        multiply<32, 16, 16, 8>(lanes, operand, operand, [](int l, int r) { return Cell{2 * r + l / 16, l % 16}; });
+        break;
+    }
+    case Instruction::WMMA_GFX12: {
+        const auto operand = [](int l, int e) { return Cell{l % 16, 8 * (e / 4) + 4 * (l / 16) + e % 4}; };
+        multiply<32, 8, 8, 8>(lanes, operand, operand, [](int l, int r) { return Cell{8 * (l / 16) + r, l % 16}; });
+        break;
+    }
+    case Instruction::MFMA: {
+        const auto operand = [](int l, int e) { return Cell{l % 16, 4 * (l / 16) + e}; };
+        multiply<64, 4, 4, 4>(lanes, operand, operand, [](int l, int r) { return Cell{4 * (l / 16) + r, l % 16}; });
+        break;
+    }
+    case Instruction::MMA:
+        multiply<32, 8, 4, 4>(
+            lanes, [](int l, int e) { return Cell{l / 4 + 8 * (e / 2 % 2), 2 * (l % 4) + e % 2 + 8 * (e / 4)}; },
+            [](int l, int e) { return Cell{l / 4, 2 * (l % 4) + e % 2 + 8 * (e / 2)}; },
+            [](int l, int r) { return Cell{l / 4 + 8 * (r / 2), 2 * (l % 4) + r % 2}; });
+        break;
+    case Instruction::LDMATRIX:
+        // Lanes 8r to 8r+7 point at the rows of matrix r, and each row is dealt to four lanes.
+        for (int l = 0; l < 32; ++l)
+            for (int r = 0; r < 4; ++r)
+                static_cast<unsigned*>(lanes[l].c)[r] = static_cast<const unsigned*>(lanes[8 * r + l / 4].a)[l % 4];
+        break;
+    }
+    return nullptr;
+}

@@ -1,0 +1,136 @@
+"""The host code of a real GPU. HIP mirrors CUDA's driver call for call, so both share it."""
+
+import abc
+import contextlib
+import ctypes
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy.typing as npt
+
+from fusion.errors import DeviceError
+from fusion.kernels.kernel import Kernel
+from fusion.runtime.compilers import compiler_for
+from fusion.runtime.devices.protocol import Call
+from fusion.targets import Target
+
+_NON_BLOCKING_STREAM = 1
+_BUFFER_POINTER, _BUFFER_SIZE = 1, 2
+
+
+class Gpu(abc.ABC):
+    """A `Device`. Calls are named as in HIP, without the prefix."""
+
+    end_of_launch_options: int
+
+    def __init__(self, name: str, target: Target, capture_mode: Any) -> None:
+        self.name, self.target = name, target
+        self.compiler = compiler_for(target)
+        self._capture_mode = capture_mode
+        self._cleanup = contextlib.ExitStack()
+        self.stream = self._own("StreamCreateWithFlags", "StreamDestroy", _NON_BLOCKING_STREAM)
+        self._events = [self._own("EventCreateWithFlags", "EventDestroy", 0) for _ in range(2)]
+
+    @abc.abstractmethod
+    def _function(self, name: str) -> Callable[..., tuple[Any, ...]]:
+        """The binding's function, which returns its status and then its results."""
+
+    @abc.abstractmethod
+    def select(self) -> None:
+        """Make this the calling thread's current GPU."""
+
+    def call(self, name: str, *arguments: Any) -> Any:
+        self.select()
+        return checked(self._function(name), *arguments)
+
+    def _own(self, create: str, destroy: str, *arguments: Any) -> Any:
+        handle = self.call(create, *arguments)
+        self._cleanup.callback(self.call, destroy, handle)
+        return handle
+
+    def load(self, kernel: Kernel, code: bytes) -> Any:
+        self._cleanup.callback(len, code)  # HIP may go on reading the image until it is unloaded
+        module = self._own("ModuleLoadData", "ModuleUnload", code)
+        return self.call("ModuleGetFunction", module, kernel.name.encode())
+
+    def allocate(self, nbytes: int) -> int:
+        return int(self.call("Malloc", nbytes))
+
+    def free(self, address: int) -> None:
+        self.synchronize()
+        self.call("Free", address)
+
+    def upload(self, address: int, array: npt.NDArray[Any]) -> None:
+        self.call("MemcpyHtoDAsync", address, array.ctypes.data, array.nbytes, self.stream)
+        self.synchronize()
+
+    def download(self, array: npt.NDArray[Any], address: int) -> None:
+        self.call("MemcpyDtoHAsync", array.ctypes.data, address, array.nbytes, self.stream)
+        self.synchronize()
+
+    def synchronize(self) -> None:
+        self.call("StreamSynchronize", self.stream)
+
+    def dynamic_lds(self, kernel: Kernel) -> int:
+        """The LDS that a launch must ask for, beyond what the code object declares."""
+        return 0
+
+    def launch(self, call: Call) -> None:
+        arguments = ctypes.create_string_buffer(call.arguments, len(call.arguments))
+        size = ctypes.c_size_t(len(call.arguments))
+        options = (ctypes.c_void_p * 5)(
+            _BUFFER_POINTER,
+            ctypes.addressof(arguments),
+            _BUFFER_SIZE,
+            ctypes.addressof(size),
+            self.end_of_launch_options,
+        )
+        shape = (*call.grid, 1, call.kernel.threads, 1, 1, self.dynamic_lds(call.kernel))
+        self.call("ModuleLaunchKernel", call.function, *shape, self.stream, None, ctypes.addressof(options))
+
+    def record(self, calls: Sequence[Call]) -> "Graph":
+        self.call("StreamBeginCapture", self.stream, self._capture_mode)
+        try:
+            for call in calls:
+                self.launch(call)
+        finally:
+            graph = self.call("StreamEndCapture", self.stream)
+        return Graph(self, graph)
+
+    def time(self, enqueue: Callable[[], None]) -> float:
+        start, stop = self._events
+        self.call("EventRecord", start, self.stream)
+        enqueue()
+        self.call("EventRecord", stop, self.stream)
+        self.call("EventSynchronize", stop)
+        return float(self.call("EventElapsedTime", start, stop))
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+
+class Graph:
+    def __init__(self, gpu: Gpu, graph: Any) -> None:
+        self._gpu, self._graph = gpu, graph
+        self._executable = gpu.call("GraphInstantiateWithFlags", graph, 0)
+
+    def replay(self) -> None:
+        self._gpu.call("GraphLaunch", self._executable, self._gpu.stream)
+
+    def close(self) -> None:
+        self._gpu.synchronize()
+        self._gpu.call("GraphExecDestroy", self._executable)
+        self._gpu.call("GraphDestroy", self._graph)
+
+
+def checked(function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
+    """The first result of a driver call that succeeded."""
+    status, *results = function(*arguments)
+    if status:
+        cause = (
+            "the GPU is out of memory"
+            if "OUTOFMEMORY" in status.name.upper().replace("_", "")
+            else "it failed"
+        )
+        raise DeviceError(f"{function.__name__}: {cause} ({status.name})")
+    return results[0] if results else None

@@ -1,0 +1,108 @@
+"""A trace with its memory planned and its launches recorded, ready to replay."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from fusion.errors import UsageError
+from fusion.kernels.arguments import INDEX_LIMIT, pack
+from fusion.kernels.kernel import Launch
+from fusion.kernels.tensor import Tensor
+from fusion.runtime.devices.protocol import Call, Recording
+from fusion.runtime.engine import Engine
+from fusion.runtime.memory_plan import plan_memory
+from fusion.runtime.steps import LibraryCall, Step, Trace
+
+MAX_GRID_THREADS = 2**32
+"""HIP's limit along one axis of the grid."""
+
+
+class Plan:
+    """Plans share their engine's arena: one's tensors last until another is used."""
+
+    def __init__(self, trace: Trace, engine: Engine) -> None:
+        _check_sizes(trace)
+        self.trace, self._engine = trace, engine
+        self._memory = plan_memory(trace)
+        engine.load(step.work.kernel for step in trace.steps if isinstance(step.work, Launch))
+        self._recorded_at: tuple[int, int] | None = None
+        self._recordings: list[Recording] = []
+        self._queue: list[Callable[[], None]] = []
+
+    def address_of(self, tensor: Tensor) -> int:
+        storage, engine = tensor.storage, self._engine
+        if storage.contents is not None:
+            start = engine.constant_address(storage)
+        else:
+            start = (engine.counters if storage.is_counters else engine.arena).address + self._memory.offsets[
+                storage
+            ]
+        return start + tensor.offset * tensor.dtype.itemsize
+
+    def prepare(self) -> None:
+        """Makes room in the arena, and records the steps unless they are recorded for its address."""
+        engine = self._engine
+        engine.arena.reserve(self._memory.arena_bytes)
+        engine.counters.reserve(self._memory.counter_bytes)
+        addresses = (engine.arena.address, engine.counters.address)
+        if addresses == self._recorded_at:
+            return
+        self.close()
+        for is_ours, steps in itertools.groupby(self.trace.steps, lambda step: isinstance(step.work, Launch)):
+            if is_ours:
+                self._recordings.append(engine.device.record([self._call(step) for step in steps]))
+                self._queue.append(self._recordings[-1].replay)
+            else:
+                self._queue += [
+                    step.work.bind(self.address_of) for step in steps if isinstance(step.work, LibraryCall)
+                ]
+        self._recorded_at = addresses
+
+    def upload(self, arrays: Sequence[npt.NDArray[Any]]) -> None:
+        self.prepare()
+        for tensor, array in zip(self.trace.inputs, arrays, strict=True):
+            if tensor.size:
+                self._engine.device.upload(self.address_of(tensor), np.ascontiguousarray(array))
+
+    def replay(self) -> None:
+        for enqueue in self._queue:
+            enqueue()
+
+    def download(self) -> list[npt.NDArray[Any]]:
+        arrays = [np.empty(tensor.shape, tensor.dtype) for tensor in self.trace.outputs]
+        for tensor, array in zip(self.trace.outputs, arrays, strict=True):
+            if tensor.size:
+                self._engine.device.download(array, self.address_of(tensor))
+        return arrays
+
+    def run(self, arrays: Sequence[npt.NDArray[Any]]) -> list[npt.NDArray[Any]]:
+        self.upload(arrays)
+        self.replay()
+        return self.download()
+
+    def close(self) -> None:
+        self._recorded_at, self._queue = None, []
+        while self._recordings:
+            self._recordings.pop().close()
+
+    def _call(self, step: Step) -> Call:
+        launch = step.work
+        assert isinstance(launch, Launch)
+        starts = [(self.address_of(tensor), tensor) for tensor in step.reads + step.writes]
+        regions = tuple((start, start + tensor.span * tensor.dtype.itemsize) for start, tensor in starts)
+        function = self._engine.functions[launch.kernel]
+        return Call(launch.kernel, function, launch.grid, pack(launch, self.address_of), regions)
+
+
+def _check_sizes(trace: Trace) -> None:
+    for step in trace.steps:
+        largest = max(step.reads + step.writes, key=lambda tensor: max(tensor.size, tensor.span))
+        threads = step.work.grid[0] * step.work.kernel.threads if isinstance(step.work, Launch) else 0
+        if max(largest.size, largest.span) >= INDEX_LIMIT or threads >= MAX_GRID_THREADS:
+            raise UsageError(
+                f"node {step.node!r} has a tensor of shape {largest.shape}, too large for the kernels' "
+                f"32-bit indices; use a smaller batch or size"
+            )

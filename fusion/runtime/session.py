@@ -1,0 +1,85 @@
+"""`InferenceSession`: a model, loaded on a device."""
+
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from fusion import pipeline
+from fusion.capability import CapabilityTable
+from fusion.errors import ModelError, UnsupportedError
+from fusion.interop import to_ir
+from fusion.progress import Progress, silent
+from fusion.runtime.devices import open_device
+from fusion.runtime.devices.protocol import Device
+from fusion.runtime.engine import Engine
+from fusion.runtime.lowering import Lowering
+from fusion.runtime.operators import operator_for
+from fusion.runtime.plan import Plan
+from fusion.runtime.program import Program
+from fusion.runtime.tuning import Tuner
+
+
+@dataclass(frozen=True)
+class Stats:
+    compiles: int
+    """Kernels compiled so far; those found in the cache do not count."""
+    launches: int
+    """In the last run."""
+    cpu_nodes: list[str]
+    """The names of the nodes that run on the CPU."""
+
+
+class InferenceSession:
+    def __init__(
+        self, model: object, device: str | Device = "auto", *, tune: bool = False, progress: Progress = silent
+    ) -> None:
+        self._owns_device = isinstance(device, str)
+        self._engine = Engine(open_device(device) if isinstance(device, str) else device, progress)
+        self._lock = threading.Lock()
+        self._launches = 0
+        target = self._engine.device.target
+        loaded = to_ir(model)
+        pipeline.run(loaded, CapabilityTable(target, kernels="hip"))
+        self._graph = graph = loaded.graph
+        operators = []
+        for node in graph:
+            try:
+                operators.append(operator_for(node, graph.opset_imports[""]))
+            except UnsupportedError as refusal:
+                raise ModelError(f"cannot run {node.op_type} node {node.name!r}: {refusal}") from refusal
+        lowering = Lowering(operators, list(graph.inputs), list(graph.outputs), target)
+        self._program = Program(lowering, self._engine, Tuner(self._engine), tune=tune)
+        self._program.build()
+
+    @property
+    def stats(self) -> Stats:
+        return Stats(self._engine.compiles, self._launches, [])
+
+    def run(
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, npt.ArrayLike]
+    ) -> list[npt.NDArray[Any]]:
+        arrays = [np.asarray(input_feed[value.name or ""]) for value in self._graph.inputs]
+        with self._lock:
+            plan = self._program.plan_for(arrays)
+            results = plan.run(arrays)
+            self._launches = len(plan.trace.steps)
+        by_name = {value.name: result for value, result in zip(self._graph.outputs, results, strict=True)}
+        return [by_name[name] for name in output_names] if output_names else results
+
+    def _loaded_plan(self, input_feed: Mapping[str, npt.ArrayLike]) -> tuple[Engine, Plan]:
+        """For benchmarks: the plan of a model that runs on the device alone, with these inputs uploaded."""
+        arrays = [np.asarray(input_feed[value.name or ""]) for value in self._graph.inputs]
+        plan = self._program.plan_for(arrays)
+        plan.upload(arrays)
+        return self._engine, plan
+
+    def close(self) -> None:
+        with self._lock:
+            self._program.close()
+            self._engine.close()
+            if self._owns_device:
+                self._engine.device.close()

@@ -1,0 +1,68 @@
+"""The convolution kernels on the emulator, against float64 NumPy."""
+
+import numpy as np
+import pytest
+from onnx import helper, numpy_helper
+
+from fusion.runtime import selftest
+from fusion.runtime.devices import open_device
+from fusion.runtime.engine import Engine
+from fusion.targets import find_target
+from tests.support import KERNEL_TOLERANCE, relative_error, run_on_onnxruntime
+
+FAMILIES = ("gfx900", "gfx906", "gfx1030", "gfx1102", "gfx1201", "gfx90a", "sm_90")
+
+
+def failures(chip, cases):
+    engine = Engine(open_device(f"emulator:{chip}"))
+    errors = {case: selftest.error_of(case, engine) for case in cases}
+    assert errors
+    return {
+        str(case): error
+        for case, error in errors.items()
+        if not error <= KERNEL_TOLERANCE[case.problem.dtype]
+    }
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize("chip", FAMILIES)
+def test_every_variant_matches_numpy(chip, dtype):
+    assert not failures(chip, selftest.variant_cases(dtype, find_target(chip)))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize("chip", FAMILIES)
+def test_any_window_and_channel_count_matches_numpy(chip, dtype):
+    assert not failures(chip, selftest.shape_cases(dtype))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_every_epilogue_matches_numpy(dtype):
+    assert not failures("gfx1102", selftest.epilogue_cases(dtype))
+
+
+@pytest.mark.parametrize("case", list(selftest.shape_cases("float32")), ids=str)
+def test_the_reference_agrees_with_onnx_runtime(case):
+    problem, window = case.problem, case.problem.window
+    random = np.random.default_rng(1)
+    arrays = {
+        name: random.standard_normal(shape, np.float32) for name, shape in problem.operand_shapes.items()
+    }
+    padding = {"pads": window.pads} if window.auto_pad == "NOTSET" else {"auto_pad": window.auto_pad}
+    if set(window.dilations) != {1}:  # ONNX Runtime has no dilation under auto_pad
+        padding = {"pads": window.at(problem.size).pads}
+    attributes = {
+        "strides": window.strides,
+        "dilations": window.dilations,
+        "group": problem.groups,
+        **padding,
+    }
+    nodes = [
+        helper.make_node("Conv", ["x", "weights", "bias"], ["conv"], **attributes),
+        helper.make_node("Add", ["conv", "z"], ["sum"]),
+        helper.make_node("Relu", ["sum"], ["y"]),
+    ]
+    constants = [numpy_helper.from_array(array, name) for name, array in arrays.items()]
+    graph = helper.make_graph(nodes, "conv", [], [helper.make_tensor_value_info("y", 1, None)], constants)
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+    assert relative_error(run_on_onnxruntime(model, {})[0], selftest.reference(problem, arrays)) < 1e-6
