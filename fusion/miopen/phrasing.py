@@ -29,8 +29,11 @@ def check_expressible(problem: ConvProblem) -> None:
     _symmetric(problem.window.pads)
 
 
-def phrase(problem: ConvProblem, layout: str) -> Question:
-    """A static problem as a question; 1-D is lifted to 2-D. Raises `UnsupportedError` with the reason."""
+def phrase(problem: ConvProblem, layout: str, *, bias_apart: bool = False) -> Question:
+    """A static problem as a question; 1-D is lifted to 2-D. Raises `UnsupportedError` with the reason.
+
+    With `bias_apart`, a convolution with nothing but a bias counts as plain, and may take two kernels.
+    """
     check_expressible(problem)
     flat = problem.as_2d()
     shapes = (flat.input_shape, flat.weight_shape, flat.output_shape)
@@ -51,6 +54,7 @@ def phrase(problem: ConvProblem, layout: str) -> Question:
         activation=activation,
         alpha=ctypes.c_float(alpha).value,
         beta=ctypes.c_float(beta).value,
+        bias_apart=bias_apart and epilogue == Epilogue(bias=True),
     )
 
 

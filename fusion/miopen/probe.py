@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from fusion.errors import DeviceError, UsageError
@@ -112,6 +113,14 @@ class Probe:
         self.probed += 1
         if row.outcome in (Outcome.CRASHED, Outcome.INTERRUPTED, Outcome.WRONG_RESULT):
             _logger.warning("%s: %s", message["key"], explain(row))
+
+
+def library_version(path: Path) -> str:
+    """Raises `DeviceError` with the cause if the library does not load."""
+    (message,) = call_worker({"task": "load", "seconds": TIME_LIMIT, "library": str(path)}, None)
+    if "error" in message:
+        raise DeviceError(message["error"])
+    return str(message["version"])
 
 
 def _is_target(arch: str, target: Target) -> bool:

@@ -58,9 +58,9 @@ class MiopenVerdict:
 
 
 class MiopenVerdicts:
-    def __init__(self, source: RowSource, runtime: Runtime) -> None:
+    def __init__(self, source: RowSource, runtime: Runtime, *, bias_apart: bool = False) -> None:
         self.source = source
-        self._runtime = runtime
+        self._runtime, self._bias_apart = runtime, bias_apart
 
     def prepare(self, problems: Iterable[ConvProblem]) -> None:
         """Learn the rows of all problems in one batch, then synonyms for those refused in another."""
@@ -100,7 +100,7 @@ class MiopenVerdicts:
         return None
 
     def _phrasings(self, problem: ConvProblem) -> list[Question]:
-        return [phrase(problem, layout) for layout in self._runtime.layouts]
+        return [phrase(problem, layout, bias_apart=self._bias_apart) for layout in self._runtime.layouts]
 
     def _synonyms(self, questions: list[Question]) -> list[Question]:
         """Only our own runtime can be told to use other words."""
@@ -110,7 +110,9 @@ class MiopenVerdicts:
     def _supported(self, questions: list[Question]) -> Question | None:
         rows = self.source.rows
         built = (each for each in questions if each.key in rows and rows[each.key].supported)
-        return next((each for each in built if not self._is_suspect(each)), None)
+        trusted = (each for each in built if not self._is_suspect(each))
+        # A change of layout costs less than the reference kernel that MIOpen falls back on.
+        return min(trusted, key=lambda each: "Naive" in rows[each.key].solver, default=None)
 
     def _is_suspect(self, question: Question) -> bool:
         """Whether it built a kernel that is known to be wrong. A run on a GPU overrules this."""

@@ -15,7 +15,7 @@ from fusion.miopen.portable.plans import Buffers
 from fusion.miopen.portable.question import Question
 
 FUSED = Question("float32", "NCHW", (1, 8, 28, 28), (16, 8, 3, 3), (1, 1), bias=True, activation="RELU")
-PLAIN = Question("float32", "NHWC", (1, 8, 28, 28), (16, 8, 3, 3), (1, 1), bias=True)
+PLAIN = Question("float32", "NHWC", (1, 8, 28, 28), (16, 8, 3, 3), (1, 1), bias=True, bias_apart=True)
 
 
 def buffers(node):
@@ -33,14 +33,14 @@ def observe(stand_in, library):
     def work(node):
         for handle in (first, second, Handle(library)):
             for question in (FUSED, PLAIN):
-                call = handle.bind(question, buffers(node), bias_apart=True)
+                call = handle.bind(question, buffers(node))
                 for _ in range(20):
                     call()
 
     first, second = Handle(library), Handle(library)
     nodes = [first.bind(FUSED, buffers(0)), first.bind(FUSED, buffers(1)), second.bind(FUSED, buffers(2))]
     seen = {"nodes": [launch(nodes[index]) for index in (0, 1, 0, 2)]}
-    seen["plain"] = launch(first.bind(PLAIN, buffers(3), bias_apart=True))["launches"]
+    seen["plain"] = launch(first.bind(PLAIN, buffers(3)))["launches"]
     before = stand_in.launches
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(work, range(8)))

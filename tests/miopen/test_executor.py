@@ -38,10 +38,10 @@ class Node:
         self.memory = {name: np.moveaxis(each, 1, self.last).copy() for name, each in self.given.items()}
         self.memory["bias"] = random.standard_normal(asked.filters).astype(asked.dtype)
         self.memory["y"] = np.full_like(self.memory["z"], np.nan)
-        question = phrase(asked, layout)
-        self.memory["workspace"] = np.empty(handle.prepare(question, bias_apart=True).workspace_bytes, "u1")
+        question = phrase(asked, layout, bias_apart=True)
+        self.memory["workspace"] = np.empty(handle.prepare(question).workspace_bytes, "u1")
         buffers = Buffers(**{name: each.ctypes.data for name, each in self.memory.items()})
-        self.run = handle.bind(question, buffers, bias_apart=True)
+        self.run = handle.bind(question, buffers)
 
     def error(self):
         window, epilogue = self.asked.window, self.asked.epilogue

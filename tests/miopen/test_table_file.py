@@ -89,6 +89,8 @@ def test_the_key_holds_every_field():
         if isinstance(value, tuple):
             others = [(*value[:axis], 9, *value[axis + 1 :]) for axis in range(len(value))]
         else:
-            others = ["other" if isinstance(value, str) else type(value)(value + 1e-8)]
+            others = [
+                "other" if isinstance(value, str) else not value if isinstance(value, bool) else value + 1e-8
+            ]
         changed += [dataclasses.replace(question, **{name: other}) for other in others]
     assert len({each.key for each in [question, *changed]}) == len(changed) + 1

@@ -76,7 +76,7 @@ class CallError(Exception):
 
     def __init__(self, function: str, status: int) -> None:
         super().__init__(f"{function} returned status {status}")
-        self.status = status
+        self.function, self.status = function, status
 
 
 class Hip:

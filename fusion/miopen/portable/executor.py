@@ -22,33 +22,29 @@ class Handle:
         library.call("CreateWithStream", byref(self._handle), stream)
         self._owned = contextlib.ExitStack()
         self._owned.callback(library.call, "Destroy", self._handle)
-        self._plans: dict[tuple[type[Plan], Question], Plan | CallError] = {}
+        self._plans: dict[Question, Plan] = {}
+        self._failures: dict[Question, tuple[str, int]] = {}
         self._lock = threading.Lock()  # A handle is not safe for threads.
         # At exit the HIP runtime may already be gone.
         weakref.finalize(self, self._owned.close).atexit = False
 
-    def prepare(self, question: Question, *, bias_apart: bool = False) -> Plan:
-        """Searches and compiles once per question. Raises `CallError`, then and later, if that failed.
-
-        With `bias_apart`, a convolution with nothing but a bias needs no fusion solver.
-        """
-        kind: type[Plan] = ResidualPlan if question.z else FusionPlan
-        if not question.z and not question.activation and (bias_apart or not question.bias):
-            kind = ImmediatePlan
+    def prepare(self, question: Question) -> Plan:
+        """Searches and compiles once per question. Raises `CallError`, then and later, if that failed."""
+        kind = ResidualPlan if question.z else FusionPlan if question.is_fused else ImmediatePlan
         with self._lock:
-            if (kind, question) not in self._plans:
+            if question in self._failures:
+                raise CallError(*self._failures[question])
+            if question not in self._plans:
                 try:
-                    self._plans[kind, question] = kind(self._library, self._handle, question, self._owned)
+                    self._plans[question] = kind(self._library, self._handle, question, self._owned)
                 except CallError as error:
-                    self._plans[kind, question] = error
-            plan = self._plans[kind, question]
-        if isinstance(plan, CallError):
-            raise plan
-        return plan
+                    self._failures[question] = (error.function, error.status)
+                    raise
+            return self._plans[question]
 
-    def bind(self, question: Question, buffers: Buffers, *, bias_apart: bool = False) -> Callable[[], None]:
+    def bind(self, question: Question, buffers: Buffers) -> Callable[[], None]:
         """One node: a function that enqueues `question` on `buffers`, and keeps this handle alive."""
-        plan = self.prepare(question, bias_apart=bias_apart)
+        plan = self.prepare(question)
         node = contextlib.ExitStack()
         with self._lock:
             enqueue = plan.bind(buffers, node)

@@ -28,6 +28,8 @@ class Question:
     """A `miopenActivationMode_t` without its prefix, such as `RELU`."""
     alpha: float = 0.0
     beta: float = 0.0
+    bias_apart: bool = False
+    """A plain convolution, and a second kernel that adds its bias."""
 
     @property
     def groups(self) -> int:
@@ -43,7 +45,7 @@ class Question:
 
     @property
     def is_fused(self) -> bool:
-        return self.bias or self.z or self.activation is not None
+        return (self.bias and not self.bias_apart) or self.z or self.activation is not None
 
     @property
     def key(self) -> str:
@@ -60,7 +62,8 @@ class Question:
         if self.alpha or self.beta:
             activation = f"{activation}({_shortest(self.alpha)},{_shortest(self.beta)})"
         steps = ("conv", self.bias and "bias", self.z and "z", activation)
-        return " ".join([self.dtype, *words, "+".join(step for step in steps if step), self.layout])
+        chain = ("," if self.bias_apart else "+").join(step for step in steps if step)
+        return " ".join([self.dtype, *words, chain, self.layout])
 
 
 def _shortest(number: float) -> str:

@@ -1,13 +1,14 @@
 """The probe's far end. It never loads a library itself: its children do, and it replaces those that die.
 
-A request is `{"task": "identify", ...}` or `{"task": "ask", ...}`. Replies are lines of JSON on standard
-output, each behind `MARK`, since an image's entry point may print there too.
+A request names its `task`: identify, load or ask. Replies are lines of JSON on standard output,
+each behind `MARK`, since an image's entry point may print there too.
 """
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import json
 import multiprocessing
 import os
@@ -57,6 +58,11 @@ class Child:
         except (OSError, CallError, AttributeError) as error:
             connection.send({"error": self.log.complaint() or str(error)})
 
+    def ask(self, question: Question) -> None:
+        self.question = question
+        with contextlib.suppress(ConnectionError):  # `receive` will report its death.
+            self.connection.send(question)
+
     def receive(self) -> dict[str, Any]:
         """Its next message, or else `error` and `interrupted` for the way it died."""
         try:
@@ -70,14 +76,13 @@ class Child:
         error = "; ".join(filter(None, [how, self.log.complaint()]))
         return {"error": error, "interrupted": code in (-signal.SIGKILL, -signal.SIGTERM)}
 
-    def end(self) -> None:
+    def close(self) -> None:
         assert self._process.pid is not None
-        if not self.connection.closed:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-            self._process.kill()
-            self._process.join(5)
-            self.connection.close()
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.kill()
+        self._process.join(5)
+        self.connection.close()
 
 
 def restart_clock(seconds: float) -> None:
@@ -91,25 +96,31 @@ def reply(**message: Any) -> None:
 
 def serve(request: dict[str, Any]) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
-    with tempfile.TemporaryDirectory(prefix="fuse-probe-") as folder, contextlib.ExitStack() as children:
-        {"identify": _identify, "ask": _ask}[request["task"]](request, Path(folder), children)
+    with tempfile.TemporaryDirectory(prefix="fuse-probe-") as folder:
+        tasks = {"identify": _identify, "load": _load, "ask": _ask}
+        tasks[request["task"]](request, Path(folder))
     reply(finished=True)
 
 
-def _identify(request: dict[str, Any], folder: Path, children: contextlib.ExitStack) -> None:
+def _in_a_child(work: Callable[[], dict[str, Any]], folder: Path, seconds: float) -> dict[str, Any]:
+    with contextlib.closing(Child(lambda connection: connection.send(work()), folder, seconds)) as child:
+        return child.receive()
+
+
+def _load(request: dict[str, Any], folder: Path) -> None:
+    """The library's `version`, or the `error` of loading it."""
+    reply(**_in_a_child(lambda: {"version": Library(request["library"]).version}, folder, request["seconds"]))
+
+
+def _identify(request: dict[str, Any], folder: Path) -> None:
     """Which MIOpen there is, and which GPUs. Quick, since MIOpen is not loaded."""
     library = Path(request["library"]) if request["library"] else finder.find_library("libMIOpen")
     if library is None:
         return
     gpus = []
     if hip := finder.find_library("libamdhip64", library.resolve().parent):
-        child = Child(
-            lambda connection: connection.send({"gpus": Hip(ctypes.CDLL(str(hip))).gpus()}),
-            folder,
-            request["seconds"],
-        )
-        children.callback(child.end)
-        gpus = child.receive().get("gpus", [])
+        seen = _in_a_child(lambda: {"gpus": Hip(ctypes.CDLL(str(hip))).gpus()}, folder, request["seconds"])
+        gpus = seen.get("gpus", [])
     reply(library=str(library), identity=finder.identity(library), gpus=gpus)
 
 
@@ -128,42 +139,34 @@ def _examine(request: dict[str, Any], folder: Path, connection: Connection) -> N
         connection.send({"row": examiner.answer(question)})
 
 
-def _ask(request: dict[str, Any], folder: Path, children: contextlib.ExitStack) -> None:
-    def start() -> None:
-        own = Path(tempfile.mkdtemp(dir=folder))
-        child = Child(lambda connection: _examine(request, own, connection), own, request["seconds"])
-        children.callback(child.end)
-        working[child.connection] = child
-
+def _ask(request: dict[str, Any], folder: Path) -> None:
     waiting = [Question(**fields) for fields in reversed(request["questions"])]
     working: dict[Any, Child] = {}
-    count = 1
+    width = 1  # A GPU takes one question at a time.
     if request["stand_in"]:
         (folder / "standin.so").write_bytes(request["stand_in"]["binary"])
-        count = max(
-            1, min(len(os.sched_getaffinity(0)), _MOST_CHILDREN, len(waiting) // _QUESTIONS_PER_CHILD)
-        )
-    for _ in range(count):
-        start()
-    while working:
-        child = working[wait(list(working))[0]]
-        message = child.receive()
-        if child.question is not None:
-            reply(key=child.question.key, row=_row(message, child).to_json())
-        elif "error" in message:
-            reply(error=message["error"])
-            return
-        else:
-            reply(version=message["version"])
-        if waiting and "error" not in message:
-            child.question = waiting.pop()
-            with contextlib.suppress(ConnectionError):  # Its death is the next thing it reports.
-                child.connection.send(child.question)
-            continue
-        del working[child.connection]
-        child.end()
-        if waiting:
-            start()
+        width = min(len(os.sched_getaffinity(0)), _MOST_CHILDREN, len(waiting) // _QUESTIONS_PER_CHILD + 1)
+    try:
+        while waiting or working:
+            while waiting and len(working) < width:
+                own = Path(tempfile.mkdtemp(dir=folder))
+                child = Child(functools.partial(_examine, request, own), own, request["seconds"])
+                working[child.connection] = child
+            child = working[wait(list(working))[0]]
+            message = child.receive()
+            if child.question is not None:
+                reply(key=child.question.key, row=_row(message, child).to_json())
+            else:
+                reply(**message)
+                if "error" in message:  # It did not even start, and no other would.
+                    return
+            if waiting and "error" not in message:
+                child.ask(waiting.pop())
+            else:
+                working.pop(child.connection).close()
+    finally:
+        for child in working.values():
+            child.close()
 
 
 def _row(message: dict[str, Any], child: Child) -> Row:
