@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from fusion import interop, pipeline
 from fusion.capability import CapabilityTable
+from fusion.default_target import choose_target
 from fusion.errors import UsageError
 from fusion.files import save_model
 from fusion.files.loading import copy_model
@@ -18,7 +19,6 @@ from fusion.passes.editing import Array
 from fusion.progress import Progress, silent
 from fusion.report import Report
 from fusion.reporting import count_nodes, make_report
-from fusion.targets import Target, find_target
 from fusion.verify import comparison, execution
 
 logger = logging.getLogger(__name__)
@@ -115,7 +115,7 @@ def optimize(
     if verify:
         execution.require_onnxruntime()
     capabilities = CapabilityTable(
-        _choose_target(target), runtime=runtime, kernels=kernels, table=table, via=via, progress=progress
+        choose_target(target), runtime=runtime, kernels=kernels, table=table, via=via, progress=progress
     )
     options = pipeline.Options(
         input_shapes=input_shapes or {},
@@ -137,14 +137,6 @@ def optimize(
 def list_passes() -> dict[str, str]:
     """What each pass does, by its name, in the order in which they run."""
     return {each.name: each.summary for each in pipeline.PASSES}
-
-
-def _choose_target(name: str | None) -> Target:
-    if name is not None:
-        return find_target(name)
-    from fusion.runtime.devices import present_target
-
-    return present_target()
 
 
 def _log(report: Report) -> None:

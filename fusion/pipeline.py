@@ -24,6 +24,8 @@ from fusion.passes.inline_functions import inline_functions
 from fusion.passes.inputs import fix_input_shapes, fix_output_shapes, separate_weights_from_inputs
 from fusion.passes.lift_constants import lift_constants
 from fusion.passes.no_ops import remove_no_ops
+from fusion.passes.unfuse.acceptance import fused_problems
+from fusion.passes.unfuse.rewrite import unfuse_for
 from fusion.problem import ConvProblem
 
 
@@ -46,6 +48,8 @@ class Job:
     table: CapabilityTable | None
     """None when the candidates are only listed."""
     decisions: list[Decision] = field(default_factory=list)
+    inherited: list[ConvProblem] = field(default_factory=list)
+    """When the candidates are listed: those that came fused, which `check` asks about as they are."""
 
     @property
     def runtime(self) -> str:
@@ -62,6 +66,12 @@ class Pass:
 
 def _on_model(rewrite: Callable[[ir.Model], bool]) -> Callable[[Job], bool]:
     return lambda job: rewrite(job.model)
+
+
+def _unfuse(job: Job) -> bool:
+    if job.table is None:
+        job.inherited = fused_problems(job.model)
+    return unfuse_for(job.model, job.table, to_fp16=job.options.fp16)
 
 
 def _halve(job: Job) -> bool:
@@ -89,11 +99,13 @@ _SIMPLIFICATION = (
     Pass("fold-affine", "Fold BatchNormalization and per-channel arithmetic.", _on_model(fold_affine)),
     Pass("merge-duplicates", "Merge nodes that compute the same thing.", _on_model(merge_duplicates)),
 )
+# After simplifying, since it judges nodes by their shapes.
+_UNFUSION = Pass("unfuse", "Undo the fused nodes that the runtime would not run as one kernel.", _unfuse)
 # After the folds, which are more exact in float32, and before the table is asked, whose rows have a type.
 _HALF_PRECISION = Pass("convert-to-fp16", "Convert to float16, if that is asked for.", _halve)
 _FUSION = Pass("fuse-convs", "Fuse each Conv with its epilogue, where a kernel exists.", _fuse)
 
-PASSES = (*_PREPARATION, *_SIMPLIFICATION, _HALF_PRECISION, _FUSION)
+PASSES = (*_PREPARATION, *_SIMPLIFICATION, _UNFUSION, _HALF_PRECISION, _FUSION)
 
 _MAX_ROUNDS = 12
 """Of simplification. Real models need two to four."""
@@ -110,9 +122,10 @@ def run(model: ir.Model, table: CapabilityTable, options: Options | None = None)
 
 def candidate_problems(model: ir.Model, options: Options | None = None) -> list[ConvProblem]:
     """The distinct problems that `run` would ask the table about. Simplifies `model` in place."""
-    _run(Job(model, options or Options(), None))
+    job = Job(model, options or Options(), None)
+    _run(job)
     with np.errstate(all="ignore"):
-        return fuse_convs.candidates(model)
+        return list(dict.fromkeys([*fuse_convs.candidates(model), *job.inherited]))
 
 
 def infer_shapes(model: ir.Model, input_shapes: Mapping[str, Sequence[int]] | None = None) -> None:
@@ -130,6 +143,9 @@ def _run(job: Job) -> None:
     fix_input_shapes(job.model, job.options.input_shapes)
     _apply(job, *_PREPARATION)
     _simplify(job)
+    if _apply(job, _UNFUSION):
+        _apply(job, *_PREPARATION)
+        _simplify(job)
     for name, extra in extras:
         with _blaming(f"the extra pass {name!r}", UsageError):
             run_in_place(extra, job.model)

@@ -5,7 +5,7 @@ onnx-ir's inliner takes quadratic time to name the values of a function that is 
 """
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import onnx_ir as ir
 
@@ -15,15 +15,17 @@ from fusion.passes.editing import Names, add_initializer, graphs, remove, take_o
 from fusion.passes.onnx_inference import find_schema
 
 
-def inline_functions(model: ir.Model) -> bool:
+def _is_convolution(node: ir.Node) -> bool:
+    return is_plain_conv(node) or is_fused_conv(node)
+
+
+def inline_functions(model: ir.Model, holding: Callable[[ir.Node], bool] = _is_convolution) -> bool:
     @functools.cache
     def is_wanted(identifier: ir.OperatorIdentifier) -> bool:
         function = model.functions.get(identifier)
         if function is None or not _fits_opsets(function, model):
             return False
-        return any(
-            is_plain_conv(n) or is_fused_conv(n) or is_wanted(n.op_identifier()) for n in walk(function)
-        )
+        return any(holding(n) or is_wanted(n.op_identifier()) for n in walk(function))
 
     if not model.functions:
         return False

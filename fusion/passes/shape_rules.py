@@ -31,7 +31,7 @@ def apply_rule(node: ir.Node) -> Dims | None:
         return None
     try:
         return rule(node) if len(node.outputs) == 1 and input_at(node, 0) is not None else None
-    except ModelError:
+    except (ModelError, TypeError):  # The second is for an attribute of the wrong type.
         return None
 
 

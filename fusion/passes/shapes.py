@@ -4,16 +4,19 @@ The shapes that a file declares for its inner values go stale when someone edits
 count only for operators that nothing here knows.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import onnx_ir as ir
 
+from fusion.errors import FusionError
 from fusion.passes.contents import infer_contents
 from fusion.passes.editing import is_op, subgraphs
 from fusion.passes.inputs import symbol_of
 from fusion.passes.onnx_inference import Inferred, ask_onnx
 from fusion.passes.shape_rules import apply_rule, result_type
 from fusion.passes.sizes import Dim, Dims, Size, dims_of, nominal, set_dims
+from fusion.passes.unfuse.expansions import discard, expand, has_rule
+from fusion.passes.unfuse.finding import is_standard
 
 
 def infer_shapes(model: ir.Model) -> None:
@@ -49,7 +52,10 @@ class _Inference:
             if value.const_value is not None and not value.is_graph_input():
                 value.type = ir.TensorType(value.const_value.dtype)
                 value.shape = ir.Shape(value.const_value.shape.numpy())
-        for node in graph:
+        self._visit_nodes(graph)
+
+    def _visit_nodes(self, nodes: Iterable[ir.Node]) -> None:
+        for node in nodes:
             found = self._infer(node)
             for index, output in enumerate(node.outputs):
                 self._record(output, *(found[index] if index < len(found) else (None, None)), node=node)
@@ -62,7 +68,7 @@ class _Inference:
             return [(ir.TensorType(tensor.dtype), tuple(tensor.shape.numpy()))]
         bodies = subgraphs(node)
         if not bodies:
-            return ask_onnx(node, self._model)
+            return ask_onnx(node, self._model) or self._as_unfused(node)
         if is_op(node, "Loop"):
             return self._loop(node, bodies[0])
         for body in bodies:
@@ -72,6 +78,19 @@ class _Inference:
         if is_op(node, "If") and len(bodies) == 2:
             return list(map(_either, bodies[0].outputs, bodies[1].outputs))
         return ()
+
+    def _as_unfused(self, node: ir.Node) -> Sequence[Inferred]:
+        """A fused operator of ONNX Runtime gives what its standard form does."""
+        if not has_rule(node) or is_standard(node, self._model):
+            return ()
+        try:
+            expansion = expand(node, self._model)
+        except FusionError:
+            return ()
+        self._visit_nodes(expansion.nodes)
+        discard(expansion.nodes)
+        results = map(expansion.results.get, node.outputs)
+        return [(value.type if value else None, dims_of(value)) for value in results]
 
     def _loop(self, node: ir.Node, body: ir.Graph) -> Sequence[Inferred]:
         for value in body.inputs:

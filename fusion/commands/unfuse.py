@@ -1,0 +1,33 @@
+"""`fuse unfuse MODEL -o OUT`"""
+
+from pathlib import Path
+
+import click
+
+from fusion.commands.terminal import printable
+
+
+@click.command("unfuse")
+@click.argument("model", type=click.Path(path_type=Path, readable=False))
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(path_type=Path),
+    required=True,
+    metavar="OUT.onnx",
+    help="Where to save the result; it may be MODEL.",
+)
+def command(model: Path, output: Path) -> None:
+    """Turn fused nodes, ours and ONNX Runtime's, back into standard operators."""
+    from fusion.files import load_model, save_model
+    from fusion.files.output import check_writable
+    from fusion.passes.unfuse.rewrite import unfuse
+
+    check_writable(output)
+    loaded = load_model(model)
+    undone = unfuse(loaded)
+    save_model(loaded, output)
+    click.echo(f"Unfused {undone.total():,} node{'' if undone.total() == 1 else 's'}")
+    for op_type, count in undone.most_common():
+        click.echo(f"  {count:4,}  {printable(op_type)}")
+    click.echo(f"Saved {printable(str(output))}")

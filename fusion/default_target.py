@@ -1,0 +1,11 @@
+"""The target that a user named, or else the GPU present."""
+
+from fusion.targets import Target, find_target
+
+
+def choose_target(name: str | None) -> Target:
+    if name is not None:
+        return find_target(name)
+    from fusion.runtime.devices import present_target
+
+    return present_target()

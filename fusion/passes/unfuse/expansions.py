@@ -1,0 +1,196 @@
+"""What each fused operator computes, as standard operators. A new one is a function and a line here."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeAlias
+
+import onnx
+import onnx_ir as ir
+
+from fusion.emitter import Emitter
+from fusion.epilogue import ACTIVATIONS
+from fusion.errors import FusionError, ModelError, UnsupportedError
+from fusion.formula import Term, Variable, call
+from fusion.fused_nodes import CONV_ATTRIBUTES
+from fusion.ops import MICROSOFT_DOMAIN, is_fused_conv
+from fusion.passes.editing import opset
+from fusion.passes.unfuse import normalization
+from fusion.passes.unfuse.reading import (
+    check_own_version,
+    checking_attributes,
+    dtype_of,
+    rank_of,
+    read_fused_conv,
+    read_inputs,
+)
+
+Rule: TypeAlias = Callable[[ir.Node, Emitter], Sequence[ir.Value | None]]
+"""Gives a value for each of the node's outputs that it can compute."""
+
+_X = Variable("x")
+_FIRST_OPSET_WITH_BROADCASTING = 7
+_FIRST_OPSET_WITH_OPTIONAL_C = 11
+_GEMM_ATTRIBUTES = ("alpha", "beta", "transA", "transB")
+_GEMM_ACTIVATIONS = {
+    "Celu": ("alpha",),
+    "Elu": ("alpha",),
+    "HardSigmoid": ("alpha", "beta"),
+    "LeakyRelu": ("alpha",),
+    "ParametricSoftplus": ("alpha", "beta"),
+    "Relu": (),
+    "ScaledTanh": ("alpha", "beta"),
+    "Selu": ("alpha", "gamma"),
+    "Sigmoid": (),
+    "Softplus": (),
+    "Softsign": (),
+    "Tanh": (),
+    "ThresholdedRelu": ("alpha",),
+}
+# Operators that ONNX has dropped. Each is alpha * f(beta * x).
+_SCALED_ACTIVATIONS = {"ParametricSoftplus": "Softplus", "ScaledTanh": "Tanh"}
+
+
+@dataclass(frozen=True)
+class Expansion:
+    nodes: Sequence[ir.Node]
+    """In order, and in no graph yet."""
+    results: dict[ir.Value, ir.Value]
+    """By the output of the fused node that each replaces."""
+
+
+def _fused_conv(node: ir.Node, emit: Emitter) -> list[ir.Value]:
+    conv = read_fused_conv(node)
+    window = [each for name, each in node.attributes.items() if name in CONV_ATTRIBUTES]
+    return [emit.convolution(conv.problem, {"x": conv.x, "weights": conv.weights, **conv.operands}, window)]
+
+
+def _fused_gemm(node: ir.Node, emit: Emitter) -> list[ir.Value]:
+    inputs = list(read_inputs(node, "A B", "C").values())
+    if len(inputs) == 2 and emit.opset < _FIRST_OPSET_WITH_OPTIONAL_C:
+        inputs.append(emit.constant([0], dtype_of(*inputs)))
+    attributes = [each for name, each in node.attributes.items() if name in _GEMM_ATTRIBUTES]
+    return [_named_activation(node, emit, emit.op("Gemm", inputs, attributes))]
+
+
+def _named_activation(node: ir.Node, emit: Emitter, x: ir.Value) -> ir.Value:
+    activation = node.attributes.get_string("activation", "")
+    if activation not in _GEMM_ACTIVATIONS:
+        raise ModelError(f"its activation {activation!r} is unknown")
+    parameters = {}
+    for name in _GEMM_ACTIVATIONS[activation]:
+        if (number := node.attributes.get_float(f"activation_{name}")) is None:
+            raise ModelError(f"{activation} needs activation_{name}")
+        parameters[name] = number
+    if activation in _SCALED_ACTIVATIONS:
+        formula = call(_SCALED_ACTIVATIONS[activation], _X * parameters["beta"]) * parameters["alpha"]
+        return emit.formula(formula, {"x": x}, dtype_of(*node.inputs))
+    return emit.op(activation, [x], [ir.AttrFloat32(name, number) for name, number in parameters.items()])
+
+
+def _fused_matmul(node: ir.Node, emit: Emitter) -> list[ir.Value]:
+    factors = [_transposed(node, emit, name, value) for name, value in read_inputs(node, "A B").items()]
+    product = emit.op("MatMul", factors)
+    alpha = node.attributes.get_float("alpha", 1.0)
+    return [product if alpha == 1 else emit.formula(_X * alpha, {"x": product}, dtype_of(*node.inputs))]
+
+
+def _transposed(node: ir.Node, emit: Emitter, name: str, factor: ir.Value) -> ir.Value:
+    """transBatch moves the first axis behind the batch axes; then trans swaps the last two."""
+    swap, rotate = node.attributes.get_int(f"trans{name}"), node.attributes.get_int(f"transBatch{name}")
+    if not (swap or rotate):
+        return factor
+    order = list(range(rank_of(factor)))
+    if rotate:
+        if len(order) < 3:
+            raise ModelError(f"transBatch{name} needs an input of rank 3 or more")
+        order.insert(-1, order.pop(0))
+    if swap:
+        order[-2:] = reversed(order[-2:])
+    return (
+        factor if order == sorted(order) else emit.op("Transpose", [factor], [ir.AttrInt64s("perm", order)])
+    )
+
+
+def _quick_gelu(node: ir.Node, emit: Emitter) -> list[ir.Value]:
+    inputs = read_inputs(node, "x")
+    alpha = node.attributes.get_float("alpha", 1.702)
+    formula = _X * call("Sigmoid", _X if alpha == 1 else _X * alpha)
+    return [emit.formula(formula, inputs, dtype_of(*node.inputs, *node.outputs))]
+
+
+def _gelu(activation: str, required: str, optional: str, node: ir.Node, emit: Emitter) -> list[ir.Value]:
+    inputs = read_inputs(node, required, optional)
+    x: Term = _X + Variable("bias") if "bias" in inputs else _X
+    return [emit.formula(ACTIVATIONS[activation].formula(x), inputs, dtype_of(*node.inputs, *node.outputs))]
+
+
+def _gemm_fast_gelu(node: ir.Node, emit: Emitter) -> list[ir.Value]:
+    inputs = read_inputs(node, "x W", "bias")
+    inputs["x"] = emit.op("MatMul", [inputs["x"], inputs["W"]])
+    x: Term = _X + Variable("bias") if "bias" in inputs else _X
+    return [emit.formula(ACTIVATIONS["GeluTanh"].formula(x), inputs, dtype_of(*node.inputs))]
+
+
+_RULES: dict[tuple[str, str], Rule] = {
+    (MICROSOFT_DOMAIN, "FusedGemm"): _fused_gemm,
+    (MICROSOFT_DOMAIN, "FusedMatMul"): _fused_matmul,
+    (MICROSOFT_DOMAIN, "TransposeMatMul"): _fused_matmul,
+    (MICROSOFT_DOMAIN, "QuickGelu"): _quick_gelu,
+    (MICROSOFT_DOMAIN, "Gelu"): partial(_gelu, "Gelu", "x", ""),
+    (MICROSOFT_DOMAIN, "BiasGelu"): partial(_gelu, "Gelu", "x bias", ""),
+    (MICROSOFT_DOMAIN, "FastGelu"): partial(_gelu, "GeluTanh", "x", "bias"),
+    (MICROSOFT_DOMAIN, "GemmFastGelu"): _gemm_fast_gelu,
+    (MICROSOFT_DOMAIN, "SkipLayerNormalization"): normalization.skip_layer_norm,
+    (MICROSOFT_DOMAIN, "SkipSimplifiedLayerNormalization"): normalization.skip_rms_norm,
+    # ONNX Runtime writes these two into the default domain, whatever the opset.
+    ("", "LayerNormalization"): normalization.layer_norm,
+    ("", "SimplifiedLayerNormalization"): normalization.rms_norm,
+}
+
+
+def has_rule(node: ir.Node) -> bool:
+    return is_fused_conv(node) or (node.domain, node.op_type) in _RULES
+
+
+def expand(node: ir.Node, model: ir.Model) -> Expansion:
+    """Raises `ModelError` if the node is malformed, and `UnsupportedError` if it has no standard form."""
+    if not has_rule(node):
+        raise UnsupportedError("fuse knows no standard operators for it")
+    check_own_version(node, model)
+    rule = _fused_conv if is_fused_conv(node) else _RULES[node.domain, node.op_type]
+    emit = Emitter(opset(model))
+    try:
+        with checking_attributes():
+            values = dict(enumerate(rule(node, emit)))
+        _check_opset(emit)
+        return Expansion(emit.nodes, _match_outputs(node, values))
+    except FusionError:
+        discard(emit.nodes)
+        raise
+
+
+def discard(nodes: Sequence[ir.Node]) -> None:
+    """Nodes that never enter a graph would still count as readers of their inputs."""
+    for node in nodes:
+        node.resize_inputs(0)
+
+
+def _check_opset(emit: Emitter) -> None:
+    if emit.opset < _FIRST_OPSET_WITH_BROADCASTING:
+        raise UnsupportedError(f"its standard form needs opset {_FIRST_OPSET_WITH_BROADCASTING} or later")
+    for node in emit.nodes:
+        if not onnx.defs.has(node.op_type, emit.opset):
+            raise UnsupportedError(f"its standard form needs {node.op_type}, which opset {emit.opset} lacks")
+
+
+def _match_outputs(node: ir.Node, values: dict[int, ir.Value | None]) -> dict[ir.Value, ir.Value]:
+    if not 0 < len(node.outputs) <= len(values):
+        raise ModelError(f"it has {len(node.outputs)} outputs")
+    results = {}
+    for index, output in enumerate(node.outputs):
+        if (value := values[index]) is not None:
+            results[output] = value
+        elif output.uses() or output.is_graph_output():
+            raise UnsupportedError("the statistics that it gives for training are used")
+    return results

@@ -1,0 +1,80 @@
+"""ONNX Runtime's layer normalizations, as standard operators."""
+
+import numpy as np
+import onnx_ir as ir
+
+from fusion.emitter import Emitter
+from fusion.errors import ModelError
+from fusion.passes.unfuse.reading import dtype_of, rank_of, read_inputs
+
+_FIRST_OPSET_WITH_NEGATIVE_AXES = 11
+_FIRST_OPSET_WITH_LAYER_NORM = 17
+
+
+def layer_norm(node: ir.Node, emit: Emitter) -> list[ir.Value | None]:
+    inputs = read_inputs(node, "x scale", "shift")
+    return [_normalize(node, emit, inputs, default_epsilon=1e-5, centred=True), None, None]
+
+
+def rms_norm(node: ir.Node, emit: Emitter) -> list[ir.Value | None]:
+    inputs = read_inputs(node, "x scale")
+    return [_normalize(node, emit, inputs, default_epsilon=1e-5, centred=False), None]
+
+
+def skip_layer_norm(node: ir.Node, emit: Emitter) -> list[ir.Value | None]:
+    return _after_skip(node, emit, read_inputs(node, "x skip scale", "shift bias"), centred=True)
+
+
+def skip_rms_norm(node: ir.Node, emit: Emitter) -> list[ir.Value | None]:
+    return _after_skip(node, emit, read_inputs(node, "x skip scale", "bias"), centred=False)
+
+
+def _after_skip(
+    node: ir.Node, emit: Emitter, inputs: dict[str, ir.Value], *, centred: bool
+) -> list[ir.Value | None]:
+    """The fourth output is the sum that is normalized."""
+    total = inputs["x"]
+    for name in ("skip", "bias"):
+        if name in inputs:
+            total = emit.op("Add", [total, inputs[name]])
+    y = _normalize(node, emit, {**inputs, "x": total}, default_epsilon=1e-12, centred=centred)
+    return [y, None, None, total]
+
+
+def _normalize(
+    node: ir.Node, emit: Emitter, inputs: dict[str, ir.Value], *, default_epsilon: float, centred: bool
+) -> ir.Value:
+    epsilon = node.attributes.get_float("epsilon", default_epsilon)
+    x, scale, shift = inputs["x"], inputs["scale"], inputs.get("shift")
+    if centred and emit.opset >= _FIRST_OPSET_WITH_LAYER_NORM:
+        operands = [x, scale] if shift is None else [x, scale, shift]
+        return emit.op("LayerNormalization", operands, [ir.AttrFloat32("epsilon", epsilon)])
+    axes = _axes(node, emit.opset)
+    # Squares overflow in float16, and epsilon vanishes there.
+    given, wanted = dtype_of(node.inputs[0], scale), dtype_of(scale, node.inputs[0])
+    precise = given if given == np.float64 else np.dtype(np.float32)
+    y = _cast(emit, x, given, precise)
+    if centred:
+        y = emit.op("Sub", [y, emit.over_axes("ReduceMean", y, axes)])
+    variance = emit.over_axes("ReduceMean", emit.op("Mul", [y, y]), axes)
+    deviation = emit.op("Sqrt", [emit.op("Add", [variance, emit.constant(epsilon, precise)])])
+    y = emit.op("Mul", [_cast(emit, emit.op("Div", [y, deviation]), precise, wanted), scale])
+    return y if shift is None else emit.op("Add", [y, shift])
+
+
+def _axes(node: ir.Node, opset: int) -> list[int]:
+    """From the node's `axis` to the last."""
+    axis = node.attributes.get_int("axis", -1)
+    if axis == -1 and opset >= _FIRST_OPSET_WITH_NEGATIVE_AXES:
+        return [-1]
+    assert node.inputs[0] is not None
+    rank = rank_of(node.inputs[0])
+    if not -rank <= axis < rank:
+        raise ModelError(f"its axis is {axis}, for an input of rank {rank}")
+    return list(range(axis % rank, rank))
+
+
+def _cast(emit: Emitter, x: ir.Value, given: np.dtype[np.generic], wanted: np.dtype[np.generic]) -> ir.Value:
+    return (
+        x if given == wanted else emit.op("Cast", [x], [ir.AttrInt64("to", ir.DataType.from_numpy(wanted))])
+    )

@@ -1,0 +1,136 @@
+"""Putting the expansions of fused nodes in their place."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterable
+
+import onnx_ir as ir
+
+from fusion.capability import CapabilityTable
+from fusion.errors import ModelError, UnsupportedError
+from fusion.ops import OWN_DOMAIN, is_fused_conv
+from fusion.passes.editing import Names, add_initializer, is_op, remove, take_over, walk
+from fusion.passes.inline_functions import remove_uncalled
+from fusion.passes.inputs import separate_weights_from_inputs
+from fusion.passes.shapes import infer_shapes
+from fusion.passes.unfuse.acceptance import Status, judge
+from fusion.passes.unfuse.expansions import Expansion, expand
+from fusion.passes.unfuse.finding import OTHER_OPSET, expose, label, nonstandard_nodes, still_hidden
+from fusion.passes.unfuse.operators import NCHWC_DOMAIN
+
+logger = logging.getLogger(__name__)
+
+NCHWC_REMEDY = (
+    "its weights are reordered for one CPU; take the original model, or save it again with ORT_ENABLE_BASIC"
+)
+
+
+def unfuse(model: ir.Model, only: Callable[[ir.Node], bool] = lambda _node: True) -> Counter[str]:
+    """Undo, in place, the non-standard nodes that `only` chooses. Returns their count by operator.
+
+    A node with no standard form stays, with a warning; a malformed one raises `ModelError`.
+    """
+    expose(model)
+    nodes = [node for node in nonstandard_nodes(model.graph, model) if only(node)]
+    if nodes:
+        infer_shapes(model)
+    undone = _undo(nodes, model, hidden=filter(only, still_hidden(model)))
+    if undone:
+        infer_shapes(model)
+    return undone
+
+
+def unfuse_for(model: ir.Model, table: CapabilityTable | None, *, to_fp16: bool = False) -> bool:
+    """Undo what would not pass `fuse check` under `table`, so that later passes can fuse it anew.
+
+    With no table, or for a runtime that loads no fused convolution, undo all. Needs inferred shapes.
+    """
+    loads_none = table is not None and not table.providers
+    if inlined := expose(model, inline_all=loads_none):
+        infer_shapes(model)
+    nodes = nonstandard_nodes(model.graph, model)
+    fine = set() if table is None or loads_none else _fine_among(nodes, model, table, to_fp16)
+    undone = _undo([node for node in nodes if node not in fine], model, hidden=still_hidden(model))
+    return inlined or bool(undone)
+
+
+def _fine_among(nodes: list[ir.Node], model: ir.Model, table: CapabilityTable, to_fp16: bool) -> set[ir.Node]:
+    # What the table says of a float32 node does not hold once it is float16.
+    settled = [node for node in nodes if not (to_fp16 and _is_float32_conv(node))]
+    judgements = zip(settled, judge(settled, model, table), strict=True)
+    return {node for node, judgement in judgements if judgement.status is Status.FINE}
+
+
+def _is_float32_conv(node: ir.Node) -> bool:
+    return is_fused_conv(node) and any(each and each.dtype == ir.DataType.FLOAT for each in node.inputs)
+
+
+def _undo(nodes: Iterable[ir.Node], model: ir.Model, *, hidden: Iterable[ir.Node]) -> Counter[str]:
+    undone: Counter[str] = Counter()
+    left: dict[tuple[str, str], list[str]] = {}
+    for node in hidden:
+        left.setdefault((node.op_type, OTHER_OPSET), []).append(label(node))
+    splicer = _Splicer(model)
+    for node in nodes:
+        if node.domain == NCHWC_DOMAIN:
+            raise ModelError(f"cannot unfuse {NCHWC_DOMAIN}::{node.op_type} {label(node)!r}: {NCHWC_REMEDY}")
+        try:
+            splicer.replace(node, expand(node, model))
+            undone[node.op_type] += 1
+        except UnsupportedError as reason:
+            left.setdefault((node.op_type, str(reason)), []).append(label(node))
+        except ModelError as error:
+            raise ModelError(f"{node.op_type} {label(node)!r} is malformed: {error}") from error
+    for (op_type, cause), (first, *others) in left.items():
+        more = f" and {len(others)} more" if others else ""
+        logger.warning("%s %r%s cannot be unfused: %s", op_type, first, more, cause)
+    if undone:
+        separate_weights_from_inputs(model)
+        _drop_unused_definitions(model)
+    return undone
+
+
+class _Splicer:
+    def __init__(self, model: ir.Model) -> None:
+        self._names = Names(model)
+        self._constants: dict[tuple[ir.Graph, ir.DataType, tuple[int, ...], bytes], ir.Value] = {}
+
+    def replace(self, node: ir.Node, expansion: Expansion) -> None:
+        assert node.graph is not None
+        stem = node.outputs[0].name or node.op_type
+        steps = []
+        for step in expansion.nodes:
+            if is_op(step, "Constant"):
+                step.outputs[0].replace_all_uses_with(self._initializer(node.graph, step))
+            else:
+                step.outputs[0].name = self._names.fresh(f"{stem}_{step.op_type}")
+                steps.append(step)
+        heir = next((step for step in steps if is_op(step, "Conv", "Gemm", "MatMul")), steps[-1])
+        heir.name, heir.doc_string = node.name, node.doc_string
+        heir.metadata_props.update(node.metadata_props)
+        for old, new in expansion.results.items():
+            if old.name:
+                take_over(new, old)
+        node.prepend(steps)
+        remove(node)
+
+    def _initializer(self, graph: ir.Graph, constant: ir.Node) -> ir.Value:
+        """One for all the readers of a number in a graph."""
+        tensor = constant.attributes["value"].as_tensor()
+        key = (graph, tensor.dtype, tuple(tensor.shape.numpy()), tensor.tobytes())
+        if key not in self._constants:
+            self._constants[key] = add_initializer(graph, self._names.fresh("constant"), tensor)
+        return self._constants[key]
+
+
+def _drop_unused_definitions(model: ir.Model) -> None:
+    """Our functions that nothing calls, and the imports of domains that nothing is in."""
+    remove_uncalled(model, {key for key in model.functions if key[0] == OWN_DOMAIN})
+    bodies = [model.graph, *model.functions.values()]
+    used = {
+        "",
+        *(key[0] for key in model.functions),
+        *(node.domain for body in bodies for node in walk(body)),
+    }
+    for domain in model.opset_imports.keys() - used:
+        del model.opset_imports[domain]
