@@ -9,20 +9,26 @@ import logging
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from fusion.checker import check as check
     from fusion.errors import DeviceError as DeviceError
     from fusion.errors import FusionError as FusionError
     from fusion.errors import MissingDependencyError as MissingDependencyError
     from fusion.errors import ModelError as ModelError
     from fusion.errors import UsageError as UsageError
     from fusion.errors import VerificationError as VerificationError
+    from fusion.findings import CheckResult as CheckResult
+    from fusion.findings import Finding as Finding
     from fusion.optimizer import Result as Result
     from fusion.optimizer import list_passes as list_passes
     from fusion.optimizer import optimize as optimize
     from fusion.report import Report as Report
     from fusion.runtime.session import InferenceSession as InferenceSession
+    from fusion.unfuser import unfuse as unfuse
 
 _HOMES = {
+    "CheckResult": "findings",
     "DeviceError": "errors",
+    "Finding": "findings",
     "FusionError": "errors",
     "InferenceSession": "runtime.session",
     "MissingDependencyError": "errors",
@@ -31,8 +37,10 @@ _HOMES = {
     "Result": "optimizer",
     "UsageError": "errors",
     "VerificationError": "errors",
+    "check": "checker",
     "list_passes": "optimizer",
     "optimize": "optimizer",
+    "unfuse": "unfuser",
 }
 
 __all__ = sorted(_HOMES)

@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from fusion.commands import options, summary
+from fusion.commands.defaults import with_project_defaults
 from fusion.commands.terminal import printable, progress_bars
 from fusion.errors import UsageError, VerificationError
 
@@ -61,6 +62,7 @@ def _list_passes(context: click.Context, _parameter: click.Parameter, wanted: bo
     callback=_list_passes,
     help="List the passes and exit.",
 )
+@with_project_defaults
 def command(
     model: Path,
     output: Path | None,

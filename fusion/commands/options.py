@@ -58,6 +58,16 @@ table = click.option(
 )
 """`table: Path | None`"""
 
+tables = click.option(
+    "--table",
+    "tables",
+    type=click.Path(path_type=Path),
+    metavar="TABLE.json",
+    multiple=True,
+    help="Take MIOpen's answers from a file that `fuse probe` wrote. One for each target, in the same order.",
+)
+"""`tables: tuple[Path, ...]`"""
+
 via = click.option(
     "--via", metavar="COMMAND", help='Probe the MIOpen under a prefix such as "docker run --rm -i IMAGE".'
 )

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import click
 
 from fusion.commands import options
+from fusion.commands.defaults import with_project_defaults
 from fusion.commands.terminal import printable, progress_bars
 from fusion.errors import UsageError
 
@@ -18,7 +19,6 @@ if TYPE_CHECKING:
     from fusion.capability import CapabilityTable
     from fusion.miopen.verdicts import MiopenVerdict
     from fusion.problem import ConvProblem
-    from fusion.targets import Target
 
 _logger = logging.getLogger(__name__)
 
@@ -41,6 +41,7 @@ _logger = logging.getLogger(__name__)
     metavar="SECONDS",
     help="For each question.",
 )
+@with_project_defaults
 def command(
     models: tuple[Path, ...],
     target: str | None,
@@ -56,14 +57,14 @@ def command(
     Without a model, print a grid of common layers: MIOpen beside our kernels.
     """
     from fusion.capability import CapabilityTable
+    from fusion.default_target import choose_target
     from fusion.miopen.grid import DTYPES, LAYERS, grid_row
     from fusion.miopen.portable.finder import find_library
     from fusion.miopen.probe import Probe
     from fusion.miopen.verdicts import MiopenVerdicts
     from fusion.runtimes import RUNTIMES
-    from fusion.targets import find_target
 
-    chip = find_target(target) if target is not None else _present_target()
+    chip = choose_target(target)
     if output is not None:
         _check_output(output, models)
     problems = _problems_of(models, input_shapes, fp16)
@@ -93,12 +94,6 @@ def command(
         except OSError as error:
             raise UsageError(f"cannot write {output}: {error.strerror}") from error
         click.echo(printable(f"Wrote {output}"))
-
-
-def _present_target() -> Target:
-    from fusion.runtime.devices import present_target
-
-    return present_target()
 
 
 def _check_output(output: Path, models: tuple[Path, ...]) -> None:

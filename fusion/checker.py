@@ -1,0 +1,222 @@
+"""`fusion.check`: will each fused or non-standard node load, and run as one kernel?"""
+
+import os
+import shlex
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+import onnx_ir as ir
+
+from fusion import interop
+from fusion.capability import CapabilityTable
+from fusion.default_target import choose_target
+from fusion.errors import ModelError, UnsupportedError, UsageError
+from fusion.findings import CheckResult, Finding, NodeName
+from fusion.miopen.table_file import target_id
+from fusion.ops import OWN_DOMAIN
+from fusion.passes.editing import subgraphs
+from fusion.passes.inputs import fix_input_shapes
+from fusion.passes.shapes import infer_shapes
+from fusion.passes.unfuse.acceptance import Judgement, Status, judge
+from fusion.passes.unfuse.expansions import discard, expand
+from fusion.passes.unfuse.finding import (
+    OTHER_OPSET,
+    expose,
+    is_call,
+    is_standard,
+    label,
+    nonstandard_nodes,
+    still_hidden,
+)
+from fusion.passes.unfuse.operators import NCHWC_DOMAIN
+from fusion.passes.unfuse.rewrite import NCHWC_REMEDY
+from fusion.progress import Progress, silent
+
+PathLike: TypeAlias = str | os.PathLike[str]
+Shapes: TypeAlias = Mapping[str, Sequence[int]]
+_Groups: TypeAlias = dict[Finding, dict[str, set[int]]]
+"""For each kind of finding and each target, the indices of its sites."""
+
+_NO_PATH = "MODEL"
+_SITE = "fusion.site"
+"""A key of `metadata_props`, which a node keeps when its function is inlined."""
+_GRAVEST_FIRST = (Status.WILL_NOT_LOAD, Status.NOT_ONE_KERNEL, Status.CANNOT_TELL, Status.FINE)
+
+
+def check(
+    model: object,
+    *,
+    target: str | Sequence[str] | None = None,
+    runtime: str = "fusion",
+    kernels: str = "all",
+    table: PathLike | Sequence[PathLike] | None = None,
+    via: str | None = None,
+    input_shapes: Shapes | None = None,
+    progress: Progress = silent,
+) -> CheckResult:
+    """Find the fused and non-standard nodes of a model, and judge each. No weights are read.
+
+    The arguments are those of `optimize`, but `target` may be a list. `table` is then one too, in the
+    same order.
+    """
+    checker = Checker(
+        [target] if isinstance(target, str) else target or [],
+        [table] if isinstance(table, str | os.PathLike) else table or [],
+        runtime=runtime,
+        kernels=kernels,
+        via=via,
+        progress=progress,
+    )
+    path = os.fspath(model) if isinstance(model, str | os.PathLike) else _NO_PATH
+    return checker.check(interop.to_ir(model), path, input_shapes or {})
+
+
+@dataclass(frozen=True)
+class _Site:
+    """A non-standard node as the file has it."""
+
+    node: ir.Node
+    name: NodeName
+    is_call: bool
+
+
+class Checker:
+    """Checks any number of models against one set of capability tables."""
+
+    def __init__(
+        self,
+        targets: Sequence[str],
+        tables: Sequence[PathLike],
+        *,
+        runtime: str,
+        kernels: str,
+        via: str | None,
+        progress: Progress,
+    ) -> None:
+        names: Sequence[str | None] = targets or [None]
+        if tables and len(tables) != len(names):
+            raise UsageError("a table is for one target: give one for each target, in the same order")
+        files: Sequence[PathLike | None] = tables or [None] * len(names)
+        opened = [
+            CapabilityTable(
+                choose_target(name), runtime=runtime, kernels=kernels, table=file, via=via, progress=progress
+            )
+            for name, file in zip(names, files, strict=True)
+        ]
+        self._tables = {target_id(table.target): table for table in opened}
+        self.targets = tuple(self._tables)
+        self.runtime = opened[0].runtime
+        self._flags = ["--target", self.targets[0], "--runtime", runtime]
+        if self.runtime.providers:
+            # Even a default is spelled out, since [tool.fuse] may say otherwise.
+            self._flags += ["--kernels", kernels]
+            self._flags += ["--table", os.fspath(tables[0])] if tables else []
+            self._flags += ["--via", via] if via else []
+
+    def check(self, model: ir.Model, path: str, input_shapes: Shapes) -> CheckResult:
+        """`model` is used up. `path` is its file, for the commands that mend it."""
+        fix_input_shapes(model, input_shapes)
+        sites = _mark_sites(model)
+        expose(model, inline_all=not self.runtime.providers)
+        nodes = nonstandard_nodes(model.graph, model)
+        if nodes:
+            infer_shapes(model)
+        obstacles = [_obstacle(node, model) for node in nodes]
+        others = list(self._judge_the_rest(model, sites, seen=set(map(_site_of, nodes))))
+        command = self._mending_command(path, input_shapes)
+        groups: _Groups = {}
+        for target, table in self._tables.items():
+            judged = zip(map(_site_of, nodes), judge(nodes, model, table), obstacles, strict=True)
+            for index, judgement, obstacle in (*judged, *others):
+                kind = _kind_of_finding(sites[index].node, judgement, command, obstacle)
+                groups.setdefault(kind, {}).setdefault(target, set()).add(index)
+        return _gather(groups, sites)
+
+    def _judge_the_rest(
+        self, model: ir.Model, sites: list[_Site], seen: set[int]
+    ) -> Iterator[tuple[int, Judgement, str | None]]:
+        """The calls, and the nodes that inlining did not bring out of their functions."""
+        hidden = set(map(_site_of, still_hidden(model)))
+        advice = f"{OTHER_OPSET}; export the model again at one opset"
+        for index, site in enumerate(sites):
+            if site.is_call:
+                if not self.runtime.providers:
+                    judgement = Judgement(Status.WILL_NOT_LOAD, f"{self.runtime.title} loads no function")
+                    yield index, judgement, advice if site.node.op_identifier() in model.functions else None
+            elif index in hidden:
+                yield index, Judgement(Status.CANNOT_TELL, OTHER_OPSET), advice
+            elif index not in seen:
+                yield index, Judgement(Status.FINE, "nothing calls the function that holds it"), None
+
+    def _mending_command(self, path: str, input_shapes: Shapes) -> str:
+        # Neither an option nor the name of a command.
+        is_plain = path == _NO_PATH or (not path.startswith("-") and "." in path)
+        file = path if is_plain or path.startswith("/") else f"./{path}"
+        if len(self.targets) > 1 and self.runtime.providers:
+            # What is fused anew for one target may have no kernel on the next.
+            return shlex.join(["fuse", "unfuse", file, "-o", file])
+        words = ["fuse", file, "-o", file, *self._flags]
+        for name, sizes in input_shapes.items():
+            words += ["--input-shape", f"{name}={','.join(map(str, sizes))}"]
+        return shlex.join(words)
+
+
+def _site_of(node: ir.Node) -> int:
+    return int(node.metadata_props[_SITE])
+
+
+def _mark_sites(model: ir.Model) -> list[_Site]:
+    """List the non-standard nodes, and write on each its place in the list."""
+    sites: list[_Site] = []
+
+    def visit(graph: Iterable[ir.Node], within: str | None, *, in_function: bool) -> None:
+        for node in graph:
+            calls = is_call(node, model)
+            if not is_standard(node, model) and not (calls and in_function):
+                node.metadata_props[_SITE] = str(len(sites))
+                sites.append(_Site(node, NodeName(label(node), within), calls))
+            for body in subgraphs(node):
+                place = f"a subgraph of {node.op_type} {label(node)!r}" + (f" in {within}" if within else "")
+                visit(body, place, in_function=in_function)
+
+    visit(model.graph, None, in_function=False)
+    for function in model.functions.values():
+        if function.domain != OWN_DOMAIN:
+            visit(function, f"function {function.name!r}", in_function=True)
+    return sites
+
+
+def _obstacle(node: ir.Node, model: ir.Model) -> str | None:
+    """What the user must do about a node that we cannot unfuse; None if we can."""
+    if node.domain == NCHWC_DOMAIN:
+        return NCHWC_REMEDY
+    try:
+        discard(expand(node, model).nodes)
+    except ModelError:
+        return "what was meant cannot be known; export the model again"
+    except UnsupportedError as reason:
+        return f"{reason}; export the model again without it"
+    return None
+
+
+def _kind_of_finding(node: ir.Node, judgement: Judgement, command: str, obstacle: str | None) -> Finding:
+    """A finding with no targets or nodes yet."""
+    kind = Finding(judgement.status.value, (), node.domain, node.op_type, judgement.cause, ())
+    if judgement.status is Status.FINE:
+        return kind
+    return replace(kind, advice=obstacle) if obstacle else replace(kind, command=command)
+
+
+def _gather(groups: _Groups, sites: list[_Site]) -> CheckResult:
+    """One finding for the targets on which the same nodes fare alike."""
+    findings = []
+    for kind in sorted(groups, key=lambda each: _GRAVEST_FIRST.index(Status(each.verdict))):
+        alike: dict[tuple[NodeName, ...], list[str]] = {}
+        for target, indices in groups[kind].items():
+            alike.setdefault(tuple(sites[index].name for index in sorted(indices)), []).append(target)
+        findings += [replace(kind, targets=tuple(targets), nodes=nodes) for nodes, targets in alike.items()]
+    return CheckResult(
+        findings=tuple(each for each in findings if each.verdict != Status.FINE),
+        fine=tuple(each for each in findings if each.verdict == Status.FINE),
+    )

@@ -1,0 +1,53 @@
+"""Fills in, from `[tool.fuse]`, the options that the command line left out."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+from click.core import ParameterSource
+
+from fusion.errors import UsageError
+
+
+def with_project_defaults(command: Callable[..., None]) -> Callable[..., None]:
+    """For a command with any of the options target(s), runtime, kernels and table(s)."""
+
+    @functools.wraps(command)
+    def wrapper(**arguments: Any) -> None:
+        context = click.get_current_context()
+        flags = {name for name in arguments if context.get_parameter_source(name) != ParameterSource.DEFAULT}
+        defaults = _defaults(arguments, flags)
+        command(
+            **{
+                name: value if name in flags else defaults.get(name, value)
+                for name, value in arguments.items()
+            }
+        )
+
+    return wrapper
+
+
+def _defaults(arguments: dict[str, Any], flags: set[str]) -> dict[str, Any]:
+    from fusion.settings import find_settings
+
+    settings = find_settings(Path.cwd())
+    given = arguments.get("targets") or ([arguments["target"]] if "target" in flags else [])
+    targets = tuple(given) or settings.targets
+    if "target" in arguments and len(targets) > 1:
+        raise UsageError(f"[tool.fuse] names several targets; choose one with --target: {', '.join(targets)}")
+    tables = () if "via" in flags else settings.tables_for(targets)
+    defaults: dict[str, Any] = {
+        "targets": targets,
+        "target": next(iter(targets), None),
+        "tables": tables,
+        "table": next(iter(tables), None),
+    }
+    if settings.runtime is not None:
+        defaults["runtime"] = settings.runtime
+    # Only our runtime can call our kernels, and a flag that chooses another one wins.
+    overruled = "runtime" in flags and arguments["runtime"] != "fusion" and settings.kernels == "hip"
+    if settings.kernels is not None and not overruled:
+        defaults["kernels"] = settings.kernels
+    return defaults

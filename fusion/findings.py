@@ -1,0 +1,48 @@
+"""What `fusion.check` returns. docs/check.md describes its JSON."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+JSON_VERSION = 1
+"""Raised when a key changes its meaning or goes away, not when one is added."""
+
+
+@dataclass(frozen=True)
+class NodeName:
+    name: str
+    """The node's name, or that of its output if it has none."""
+    within: str | None = None
+    """The subgraph or function that holds it, in words; None in the main graph."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    """The nodes of one operator that share a verdict and its cause."""
+
+    verdict: str
+    """`fine`, `will-not-load`, `not-one-kernel` or `cannot-tell`."""
+    targets: tuple[str, ...]
+    domain: str
+    operator: str
+    cause: str
+    nodes: tuple[NodeName, ...]
+    command: str | None = None
+    """A shell command that mends the file in place, if one does."""
+    advice: str | None = None
+    """What to do when no command mends it."""
+
+
+@dataclass(frozen=True)
+class CheckResult:
+    """Every fused or non-standard node of a model is in `findings` or in `fine`, for each target."""
+
+    findings: tuple[Finding, ...]
+    """What is wrong, gravest first."""
+    fine: tuple[Finding, ...]
+
+    @property
+    def ok(self) -> bool:
+        return not self.findings
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"ok": self.ok, **asdict(self)}
