@@ -29,6 +29,8 @@ class Depthwise:
     rows: int
     columns: int
     channels: int
+    is_unrolled: bool = True
+    """Whether all its rows are loaded at once, which is quickest but takes many registers."""
 
     @property
     def variant(self) -> Depthwise:
@@ -80,7 +82,7 @@ class Depthwise:
         return Launch.per_item(self.kernel(problem, target), math.prod(counts), arguments, operations)
 
     def __str__(self) -> str:
-        return f"depthwise {self.rows}x{self.columns}x{self.channels}"
+        return f"patch {self.rows}x{self.columns}x{self.channels}{'' if self.is_unrolled else ' by rows'}"
 
 
 _PATCHES = (Depthwise(1, 1, 4), Depthwise(1, 4, 4), Depthwise(2, 4, 4))
@@ -108,6 +110,7 @@ def _kernel(patch: Depthwise, dtype: str, window: Window, variant: Epilogue) -> 
         ROWS=patch.rows,
         COLUMNS=patch.columns,
         VECTOR=patch.channels,
+        IS_UNROLLED=patch.is_unrolled,
         KERNEL_HEIGHT=window.kernel[0],
         KERNEL_WIDTH=window.kernel[1],
         STRIDE_Y=window.strides[0],
@@ -116,5 +119,5 @@ def _kernel(patch: Depthwise, dtype: str, window: Window, variant: Epilogue) -> 
         DILATION_X=window.dilations[1],
     )
     shape = "{}x{} stride {}x{}".format(*window.kernel, *window.strides)
-    label = f"{dtype} {patch.rows}x{patch.columns}x{patch.channels} {shape} {epilogue.label(variant)}"
+    label = f"{dtype} {patch} {shape} {epilogue.label(variant)}"
     return Kernel("depthwise", f"{constants}\n{epilogue.definitions(variant)}", label, THREADS)

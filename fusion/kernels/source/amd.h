@@ -2,7 +2,7 @@
 #pragma once
 
 #if !defined(EMULATED)
-#define KERNEL extern "C" __global__ __launch_bounds__(THREADS) void
+#define KERNEL extern "C" __global__ __launch_bounds__(THREADS, 2) void
 
 template <class T> struct NativeOf { using type = T; };
 template <> struct NativeOf<f16> { using type = _Float16; };
@@ -13,6 +13,7 @@ DEVICE f16 narrow(float x) { return bit_cast<f16>(static_cast<_Float16>(x)); }
 DEVICE Pack<f16, 2> narrow(float x, float y) { return {{narrow(x), narrow(y)}}; }
 DEVICE float quick_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 DEVICE float quick_reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
+DEVICE int count_arrival(int* counter) { return __hip_atomic_fetch_add(counter, 1, __ATOMIC_ACQ_REL, __HIP_MEMORY_SCOPE_AGENT); }
 template <class T> DEVICE T load_unchanging(const T* address) { return *address; }
 
 DEVICE char* lds_start() {
@@ -21,23 +22,31 @@ DEVICE char* lds_start() {
 }
 #endif
 
+// Comparisons, since fmaxf and fminf would swallow a NaN.
+DEVICE float at_least(float x, float low) { return x < low ? low : x; }
+DEVICE float at_most(float x, float high) { return x > high ? high : x; }
+
+// Unrolled further, a register tile's loads are all moved to the front and spill.
+constexpr int REGISTER_TILE_UNROLL = 1;
+
 // A copy from global memory to LDS, in two halves so that the block computes while it is under way.
 // Here it travels through registers, which can hold only one tile.
 constexpr bool COPIES_NEED_REGISTERS = true;
 
-template <int BYTES, bool READ_AGAIN> struct TileCopy {
-    Words<BYTES> words;
-    bool present;
+template <class T, int N, bool READ_AGAIN> struct TileCopy {
+    using Payload = Words<N * sizeof(T)>;
+    Payload words;
+    int present;
 
-    // What is not `present` arrives as zeros. `source` is readable either way.
-    DEVICE void start(void*, const void* source, bool is_present) {
-        words = *static_cast<const Words<BYTES>*>(source);
+    // What is not present arrives as zeros, whatever `index` is.
+    template <class Buffer> DEVICE void start(void*, Buffer source, int index, bool is_present) {
+        words = bit_cast<Payload>(source.template load<N>(is_present ? index : 0));
         present = is_present;
     }
     DEVICE void finish(void* destination) const {
-        Words<BYTES> arrived = words;
-        if (!present) arrived = {};
-        *static_cast<Words<BYTES>*>(destination) = arrived;
+        Payload arrived = words;
+        if (!present) arrived = Payload{};
+        *static_cast<Payload*>(destination) = arrived;
     }
 };
 

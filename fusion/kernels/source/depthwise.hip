@@ -14,6 +14,7 @@ struct Arguments {
 
 constexpr int SPAN_Y = (ROWS - 1) * STRIDE_Y + (KERNEL_HEIGHT - 1) * DILATION_Y + 1;
 constexpr int SPAN_X = (COLUMNS - 1) * STRIDE_X + (KERNEL_WIDTH - 1) * DILATION_X + 1;
+constexpr int ROW_UNROLL = IS_UNROLLED ? SPAN_Y : 1;
 
 KERNEL depthwise(const Arguments a) {
     if (grid_index() >= a.patches) return;
@@ -40,7 +41,7 @@ KERNEL depthwise(const Arguments a) {
 
     const int top = first_y * STRIDE_Y - a.pad_top, left = first_x * STRIDE_X - a.pad_left;
     const int corner = ((image * a.height + top) * a.width + left) * a.x_pitch + channel;
-    UNROLL for (int down = 0; down < SPAN_Y; ++down) {
+    _Pragma("unroll ROW_UNROLL") for (int down = 0; down < SPAN_Y; down += ROWS == 1 ? DILATION_Y : 1) {
         Pack<float, VECTOR> inputs[SPAN_X];
         UNROLL for (int across = 0; across < SPAN_X; ++across) {
             Words<VECTOR * sizeof(Element)> input{};

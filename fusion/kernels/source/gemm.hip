@@ -32,8 +32,10 @@ static_assert(WAVE_CHUNKS % Matrix::CHUNKS == 0 && THREADS == OWNERS * DEPTH_WAV
 static_assert(STAGES == 2 || !COPIES_NEED_REGISTERS);
 
 struct Stage {
-    Swizzled<TILE_PIXELS, TILE_CHUNKS> pixels;
-    Swizzled<TILE_FILTERS, TILE_CHUNKS> filters;
+    Chunk chunks[(TILE_PIXELS + TILE_FILTERS) * TILE_CHUNKS];
+
+    DEVICE Swizzled<TILE_CHUNKS> pixels(int first = 0) { return {chunks + first * TILE_CHUNKS}; }
+    DEVICE Swizzled<TILE_CHUNKS> filters(int first = 0) { return pixels(TILE_PIXELS + first); }
 };
 
 union Shared {
@@ -52,12 +54,12 @@ class Loader {
     static_assert(ROW_STEP % 8 == 0 && TILE_PIXELS % ROW_STEP == 0 && TILE_FILTERS % ROW_STEP == 0);
 
     int pixel_start[PIXEL_ROWS], top[PIXEL_ROWS], left[PIXEL_ROWS], filter_start[FILTER_ROWS];
-    TileCopy<VECTOR * sizeof(Element), !POINTWISE> pixel_copies[PIXEL_ROWS][PIECES];
-    TileCopy<VECTOR * sizeof(Element), false> filter_copies[FILTER_ROWS][PIECES];
+    TileCopy<Element, VECTOR, !POINTWISE> pixel_copies[PIXEL_ROWS][PIECES];
+    TileCopy<Element, VECTOR, false> filter_copies[FILTER_ROWS][PIECES];
 
     static DEVICE int row() { return thread_index() / TILE_CHUNKS; }
     static DEVICE int chunk() { return thread_index() % TILE_CHUNKS; }
-    template <class Tile> static DEVICE void* slot(Tile& tile, int i, int piece) {
+    static DEVICE void* slot(Swizzled<TILE_CHUNKS> tile, int i, int piece) {
         return reinterpret_cast<Element*>(&tile.at(i * ROW_STEP, row(), chunk())) + piece * VECTOR;
     }
 
@@ -83,9 +85,8 @@ public:
 
     DEVICE void start(const Arguments& a, Stage& stage, int step) {
         UNROLL for (int piece = 0; piece < PIECES; ++piece) {
-            const int wanted = step * TILE_DEPTH + chunk() * RUN + piece * VECTOR;
-            const bool in_depth = wanted < a.depth;
-            const int k = in_depth ? wanted : 0;
+            const int k = step * TILE_DEPTH + chunk() * RUN + piece * VECTOR;
+            const bool in_depth = k < a.depth;
             int down = 0, across = 0, offset = k;
             if constexpr (!POINTWISE) {
                 const auto [tap, channel] = divide(k, a.channels);
@@ -94,22 +95,20 @@ public:
                 across = tap_x * a.dilation_x;
                 offset = (down * a.width + across) * a.x_pitch + channel;
             }
+            const int height = in_depth ? a.height : 0;
             UNROLL for (int i = 0; i < PIXEL_ROWS; ++i) {
-                const bool in_image = POINTWISE || (inside(top[i] + down, a.height) & inside(left[i] + across, a.width));
-                const Element* source = a.x.address<VECTOR>(in_image ? pixel_start[i] + offset : 0);
-                pixel_copies[i][piece].start(slot(stage.pixels, i, piece), source, in_depth & in_image);
+                const bool present = POINTWISE ? in_depth : inside(top[i] + down, height) & inside(left[i] + across, a.width);
+                pixel_copies[i][piece].start(slot(stage.pixels(), i, piece), a.x, pixel_start[i] + offset, present);
             }
-            UNROLL for (int i = 0; i < FILTER_ROWS; ++i) {
-                const Element* source = a.weights.address<VECTOR>(filter_start[i] + k);
-                filter_copies[i][piece].start(slot(stage.filters, i, piece), source, in_depth);
-            }
+            UNROLL for (int i = 0; i < FILTER_ROWS; ++i)
+                filter_copies[i][piece].start(slot(stage.filters(), i, piece), a.weights, filter_start[i] + k, in_depth);
         }
     }
 
     DEVICE void finish(Stage& stage) const {
         UNROLL for (int piece = 0; piece < PIECES; ++piece) {
-            UNROLL for (int i = 0; i < PIXEL_ROWS; ++i) pixel_copies[i][piece].finish(slot(stage.pixels, i, piece));
-            UNROLL for (int i = 0; i < FILTER_ROWS; ++i) filter_copies[i][piece].finish(slot(stage.filters, i, piece));
+            UNROLL for (int i = 0; i < PIXEL_ROWS; ++i) pixel_copies[i][piece].finish(slot(stage.pixels(), i, piece));
+            UNROLL for (int i = 0; i < FILTER_ROWS; ++i) filter_copies[i][piece].finish(slot(stage.filters(), i, piece));
         }
     }
 };
@@ -151,13 +150,13 @@ public:
     }
 
     DEVICE void multiply(Stage& stage) {
-        UNROLL for (int offset = 0; offset < WAVE_CHUNKS; offset += Matrix::CHUNKS) {
+        _Pragma("unroll Matrix::STEP_UNROLL") for (int offset = 0; offset < WAVE_CHUNKS; offset += Matrix::CHUNKS) {
             const int chunk = depth_wave() * WAVE_CHUNKS + offset;
             Matrix::Filters filters[FILTER_BLOCKS];
             UNROLL for (int j = 0; j < FILTER_BLOCKS; ++j)
-                filters[j] = Matrix::load_filters(stage.filters, first_filter() + j * MATRIX_FILTERS, chunk);
+                filters[j] = Matrix::load_filters(stage.filters(first_filter()), j * MATRIX_FILTERS, chunk);
             UNROLL for (int i = 0; i < PIXEL_BLOCKS; ++i) {
-                const auto pixels = Matrix::load_pixels(stage.pixels, first_pixel() + i * MATRIX_PIXELS, chunk);
+                const auto pixels = Matrix::load_pixels(stage.pixels(first_pixel()), i * MATRIX_PIXELS, chunk);
                 UNROLL for (int j = 0; j < FILTER_BLOCKS; ++j) Matrix::multiply(sums[i][j], pixels, filters[j]);
             }
         }

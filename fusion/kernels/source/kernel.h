@@ -31,8 +31,8 @@ template <class T> struct Input {
     const T* data;
 
     DEVICE explicit operator bool() const { return data != nullptr; }
-    template <int N> DEVICE const T* address(int index) const {
-        CHECK_ACCESS(data, data + index, N * sizeof(T));
+    template <int N> DEVICE const T* address(int index, bool will_be_read = true) const {
+        if (will_be_read) CHECK_ACCESS(data, data + index, N * sizeof(T));
         return data + index;
     }
     template <int N> DEVICE Pack<T, N> load(int index) const {
@@ -63,10 +63,8 @@ DEVICE bool arrives_last(Output<int> counters, int index, int blocks, int& flag)
     barrier();
     if (thread_index() == 0) {
         int* counter = reinterpret_cast<int*>(&counters.words<1>(index));
-        __threadfence();
-        flag = atomicAdd(counter, 1) == blocks - 1;
+        flag = count_arrival(counter) == blocks - 1;
         if (flag) *counter = 0;
-        __threadfence();
     }
     barrier();
     return flag;
@@ -86,13 +84,10 @@ DEVICE Division divide(int number, const Divisor& by) {
 
 DEVICE bool inside(int index, int length) { return static_cast<unsigned>(index) < static_cast<unsigned>(length); }
 
-// Comparisons instead of fmaxf and fminf, which would swallow a NaN.
-DEVICE float relu(float x) { return x < 0.0f ? 0.0f : x; }
+// Each passes a NaN on.
+DEVICE float relu(float x) { return at_least(x, 0.0f); }
 DEVICE float leaky_relu(float x, float slope) { return x < 0.0f ? x * slope : x; }
-DEVICE float clip(float x, float low, float high) {
-    const float raised = x < low ? low : x;
-    return raised > high ? high : raised;
-}
+DEVICE float clip(float x, float low, float high) { return at_most(at_least(x, low), high); }
 DEVICE float sigmoid(float x) { return quick_reciprocal(1.0f + quick_exp2(x * -1.4426950408889634f)); }
 DEVICE float softplus(float x) { return relu(x) + log1pf(expf(-fabsf(x))); }
 DEVICE float elu(float x, float alpha) { return x < 0.0f ? alpha * expm1f(x) : x; }

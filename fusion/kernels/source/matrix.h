@@ -15,13 +15,13 @@ using Chunk = Words<16>;
 using Sums = Pack<float, RUN>[RUNS];
 
 // Rows of chunks, shuffled so that one chunk of eight successive rows covers every bank once.
-template <int ROWS, int CHUNKS> struct Swizzled {
-    Chunk chunks[ROWS * CHUNKS];
+template <int CHUNKS> struct Swizzled {
+    Chunk* chunks;
 
-    // `first` is a multiple of 8: apart from `row`, it costs no arithmetic.
-    DEVICE Chunk& at(int first, int row, int chunk) {
+    // `first` is a constant multiple of 8, so it ends up in the instruction's offset.
+    DEVICE Chunk& at(int first, int row, int chunk) const {
         constexpr int ROWS_PER_LINE = CHUNKS < 8 ? 8 / CHUNKS : 1;
-        return chunks[first * CHUNKS + (row * CHUNKS + (chunk ^ (row % 8 / ROWS_PER_LINE)))];
+        return (chunks + (row * CHUNKS + (chunk ^ (row % 8 / ROWS_PER_LINE))))[first * CHUNKS];
     }
 };
 
@@ -30,7 +30,7 @@ template <int N> struct Fragment { Chunk chunks[N]; };
 #if defined(MATRIX_WMMA_GFX11)
 // A lane holds all 16 terms of a row; lanes 16-31 repeat 0-15.
 struct Matrix {
-    static constexpr int CHUNKS = 2;
+    static constexpr int CHUNKS = 2, STEP_UNROLL = 8;
     using Pixels = Fragment<2>;
     struct Filters { Pixels halves[2]; };
 
@@ -38,10 +38,10 @@ struct Matrix {
     static DEVICE int pixel_of(int) { return lane_index() % 16; }
     static DEVICE int filter_of(int run) { return run * 16 + lane_index() / 16 * 8; }
 
-    template <class Tile> static DEVICE Pixels load_pixels(Tile& tile, int first, int chunk) {
+    template <class Tile> static DEVICE Pixels load_pixels(Tile tile, int first, int chunk) {
         return {{tile.at(first, lane_index() % 16, chunk), tile.at(first, lane_index() % 16, chunk + 1)}};
     }
-    template <class Tile> static DEVICE Filters load_filters(Tile& tile, int first, int chunk) {
+    template <class Tile> static DEVICE Filters load_filters(Tile tile, int first, int chunk) {
         return {{load_pixels(tile, first, chunk), load_pixels(tile, first + 16, chunk)}};
     }
     static DEVICE void multiply(Sums& sums, const Pixels& pixels, const Filters& filters) {
@@ -55,7 +55,7 @@ struct Matrix {
 #elif defined(MATRIX_WMMA_GFX12)
 // Each half of the wave holds half of a row's 16 terms.
 struct Matrix {
-    static constexpr int CHUNKS = 2;
+    static constexpr int CHUNKS = 2, STEP_UNROLL = 8;
     using Pixels = Chunk;
     using Filters = Fragment<2>;
 
@@ -63,10 +63,10 @@ struct Matrix {
     static DEVICE int pixel_of(int) { return lane_index() % 16; }
     static DEVICE int filter_of(int run) { return run * 16 + lane_index() / 16 * 8; }
 
-    template <class Tile> static DEVICE Pixels load_pixels(Tile& tile, int first, int chunk) {
+    template <class Tile> static DEVICE Pixels load_pixels(Tile tile, int first, int chunk) {
         return tile.at(first, lane_index() % 16, chunk + lane_index() / 16);
     }
-    template <class Tile> static DEVICE Filters load_filters(Tile& tile, int first, int chunk) {
+    template <class Tile> static DEVICE Filters load_filters(Tile tile, int first, int chunk) {
         return {{load_pixels(tile, first, chunk), load_pixels(tile, first + 16, chunk)}};
     }
     static DEVICE void multiply(Sums& sums, const Pixels& pixels, const Filters& filters) {
@@ -80,7 +80,7 @@ struct Matrix {
 #elif defined(MATRIX_MFMA)
 // Each quarter of the wave holds 4 of a row's 16 terms, so one chunk feeds two instructions.
 struct Matrix {
-    static constexpr int CHUNKS = 4;
+    static constexpr int CHUNKS = 4, STEP_UNROLL = 8;
     using Pixels = Chunk;
     using Filters = Fragment<2>;
 
@@ -88,10 +88,10 @@ struct Matrix {
     static DEVICE int pixel_of(int) { return lane_index() % 16; }
     static DEVICE int filter_of(int) { return lane_index() / 16 * 8; }
 
-    template <class Tile> static DEVICE Pixels load_pixels(Tile& tile, int first, int chunk) {
+    template <class Tile> static DEVICE Pixels load_pixels(Tile tile, int first, int chunk) {
         return tile.at(first, lane_index() % 16, chunk + lane_index() / 16);
     }
-    template <class Tile> static DEVICE Filters load_filters(Tile& tile, int first, int chunk) {
+    template <class Tile> static DEVICE Filters load_filters(Tile tile, int first, int chunk) {
         return {{load_pixels(tile, first, chunk), load_pixels(tile, first + 16, chunk)}};
     }
     static DEVICE void multiply(Sums& sums, const Pixels& pixels, const Filters& filters) {
@@ -108,7 +108,7 @@ struct Matrix {
 #elif defined(MATRIX_MMA)
 // Four instructions of 8 filters each; a lane gets two filters of two pixels from each.
 struct Matrix {
-    static constexpr int CHUNKS = 2;
+    static constexpr int CHUNKS = 2, STEP_UNROLL = 8;
     using Pixels = Chunk;
     using Filters = Fragment<2>;
 
@@ -116,10 +116,10 @@ struct Matrix {
     static DEVICE int pixel_of(int run) { return run * 8 + lane_index() / 4; }
     static DEVICE int filter_of(int) { return lane_index() % 4 * 8; }
 
-    template <class Tile> static DEVICE Pixels load_pixels(Tile& tile, int first, int chunk) {
+    template <class Tile> static DEVICE Pixels load_pixels(Tile tile, int first, int chunk) {
         return ldmatrix_x4(&tile.at(first, lane_index() % 16, chunk + lane_index() / 16));
     }
-    template <class Tile> static DEVICE Filters load_filters(Tile& tile, int first, int chunk) {
+    template <class Tile> static DEVICE Filters load_filters(Tile tile, int first, int chunk) {
         const int row = lane_index() / 16 * 8 + lane_index() % 8, own = chunk + lane_index() / 8 % 2;
         return {{ldmatrix_x4(&tile.at(first, row, own)), ldmatrix_x4(&tile.at(first + 16, row, own))}};
     }
@@ -136,7 +136,7 @@ struct Matrix {
 #else
 // No matrix instruction: a lane multiplies its own pixels by its own 8 filters.
 struct Matrix {
-    static constexpr int CHUNKS = 1;
+    static constexpr int CHUNKS = 1, STEP_UNROLL = REGISTER_TILE_UNROLL;
     static constexpr int LANE_PIXELS = 64 / WAVE_SIZE, PIXEL_RUNS = 8 / RUN;
     using Pixels = Fragment<LANE_PIXELS>;
     using Filters = Fragment<8>;
@@ -149,12 +149,12 @@ struct Matrix {
     static DEVICE int pixel_of(int run) { return run / PIXEL_RUNS * 8 + lane_pixel(); }
     static DEVICE int filter_of(int run) { return (run % PIXEL_RUNS * 4 + lane_filter()) * RUN; }
 
-    template <class Tile> static DEVICE Pixels load_pixels(Tile& tile, int first, int chunk) {
+    template <class Tile> static DEVICE Pixels load_pixels(Tile tile, int first, int chunk) {
         Pixels pixels;
         UNROLL for (int i = 0; i < LANE_PIXELS; ++i) pixels.chunks[i] = tile.at(first + i * 8, lane_pixel(), chunk);
         return pixels;
     }
-    template <class Tile> static DEVICE Filters load_filters(Tile& tile, int first, int chunk) {
+    template <class Tile> static DEVICE Filters load_filters(Tile tile, int first, int chunk) {
         Filters filters;
         UNROLL for (int j = 0; j < 8; ++j) filters.chunks[j] = tile.at(first + j / 2 * 8, j % 2 * 4 + lane_filter(), chunk);
         return filters;

@@ -27,6 +27,19 @@ DEVICE float quick_reciprocal(float x) {
     asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
 }
+DEVICE float at_least(float x, float low) {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(low));
+    return x;
+}
+DEVICE float at_most(float x, float high) {
+    asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(high));
+    return x;
+}
+DEVICE int count_arrival(int* counter) {
+    int earlier;
+    asm volatile("atom.acq_rel.gpu.global.add.s32 %0, [%1], 1;" : "=r"(earlier) : "l"(counter) : "memory");
+    return earlier;
+}
 
 // Tells the compiler that no store of this launch changes the value, so that it may load early.
 template <class T> DEVICE T load_unchanging(const T* address) {
@@ -67,17 +80,18 @@ DEVICE Pack<float, 4> mma_m16n8k16(Words<16> a, Words<8> b, Pack<float, 4> c) {
 }
 #endif
 
+constexpr int REGISTER_TILE_UNROLL = 8;
+
 // As in amd.h, but the copy bypasses the registers, so that several tiles may be under way.
 constexpr bool COPIES_NEED_REGISTERS = false;
 
-template <int BYTES, bool READ_AGAIN> struct TileCopy {
-    DEVICE void start(void* destination, const void* source, bool is_present) {
-        if constexpr (BYTES >= 4) {
-            cp_async<BYTES, READ_AGAIN>(destination, source, is_present ? BYTES : 0);
-        } else {
-            const auto word = load_unchanging(static_cast<const Words<BYTES>*>(source));
-            *static_cast<Words<BYTES>*>(destination) = is_present ? word : 0;
-        }
+template <class T, int N, bool READ_AGAIN> struct TileCopy {
+    template <class Buffer> DEVICE void start(void* destination, Buffer source, int index, bool is_present) {
+        constexpr int BYTES = N * sizeof(T);
+        if constexpr (BYTES >= 4)
+            cp_async<BYTES, READ_AGAIN>(destination, source.template address<N>(index, is_present), is_present ? BYTES : 0);
+        else
+            *static_cast<T*>(destination) = is_present ? source[index] : T{};
     }
     DEVICE void finish(void*) const {}
 };

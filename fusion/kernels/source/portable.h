@@ -18,6 +18,10 @@ template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16
 
 // Compilers keep an access whole only if its type is made of plain words.
 template <int BYTES> struct WordsOf { using type = Pack<unsigned, BYTES / 4>; };
+#if defined(VENDOR_AMD) && !defined(EMULATED)
+template <> struct WordsOf<16> { using type = unsigned __attribute__((ext_vector_type(4))); };
+template <> struct WordsOf<8> { using type = unsigned __attribute__((ext_vector_type(2))); };
+#endif
 template <> struct WordsOf<2> { using type = unsigned short; };
 template <> struct WordsOf<1> { using type = unsigned char; };
 template <int BYTES> using Words = typename WordsOf<BYTES>::type;
@@ -28,7 +32,7 @@ struct f16 { unsigned short bits; };
 #if defined(EMULATED)
 #include "emulated.h"
 #else
-#define CHECK_ACCESS(base, address, bytes)
+#define CHECK_ACCESS(base, address, bytes) {}
 #endif
 
 #if defined(VENDOR_AMD)

@@ -16,8 +16,7 @@ float acosf(float), asinf(float), atanf(float), ceilf(float), cosf(float), coshf
 }
 
 inline void __syncthreads() { fuse_barrier(); }
-inline void __threadfence() {}
-inline int atomicAdd(int* counter, int amount) { return (*counter += amount) - amount; }
+inline int count_arrival(int* counter) { return (*counter)++; }
 inline unsigned __umulhi(unsigned a, unsigned b) { return static_cast<unsigned long long>(a) * b >> 32; }
 
 inline float widen(f16 x) { return fuse_widened[x.bits]; }
@@ -25,6 +24,10 @@ inline f16 narrow(float x) { return {fuse_narrow(x)}; }
 inline Pack<f16, 2> narrow(float x, float y) { return {{narrow(x), narrow(y)}}; }
 inline float quick_exp2(float x) { return exp2f(x); }
 inline float quick_reciprocal(float x) { return 1.0f / x; }
+#if defined(VENDOR_NVIDIA)
+inline float at_least(float x, float low) { return x < low || low != low ? low : x; }
+inline float at_most(float x, float high) { return x > high || high != high ? high : x; }
+#endif
 template <class T> T load_unchanging(const T* address) { return *address; }
 inline char* lds_start() { return fuse_position.lds; }
 
