@@ -136,9 +136,13 @@ class CapabilityTable:
             self._miopen = None
 
 
-def _providers(runtime: Runtime, kernels: str) -> tuple[str, ...]:
+def check_kernels(kernels: str) -> None:
     if kernels not in KERNELS:
         raise UsageError(f"unknown kernels {kernels!r}; expected one of {', '.join(KERNELS)}")
+
+
+def _providers(runtime: Runtime, kernels: str) -> tuple[str, ...]:
+    check_kernels(kernels)
     chosen = tuple(each for each in runtime.providers if kernels in ("all", each))
     if runtime.providers and not chosen:
         raise UsageError(f"{runtime.title} cannot call our kernels; leave out --kernels {kernels}")

@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -75,6 +75,7 @@ class Probe:
         finally:
             if self.probed > before:  # Even after Ctrl-C.
                 self._cache.add(self._known)
+        self._warn_of_faults(missing)
 
     def answers(self) -> TableFile:
         """The rows that were asked for, without whatever else the cache holds."""
@@ -109,10 +110,14 @@ class Probe:
         if "version" in message:
             self._known.miopen["version"] = message["version"]
             return
-        row = self.rows[message["key"]] = Row.from_json(message["row"])
+        self.rows[message["key"]] = Row.from_json(message["row"])
         self.probed += 1
-        if row.outcome in (Outcome.CRASHED, Outcome.INTERRUPTED, Outcome.WRONG_RESULT):
-            _logger.warning("%s: %s", message["key"], explain(row))
+
+    def _warn_of_faults(self, keys: Collection[str]) -> None:
+        for fault in (Outcome.CRASHED, Outcome.INTERRUPTED, Outcome.WRONG_RESULT):
+            if hit := [key for key in keys if self.rows[key].outcome is fault]:
+                others = f" and {len(hit) - 1} more" if len(hit) > 1 else ""
+                _logger.warning("%s (on %s%s)", explain(self.rows[hit[0]]), hit[0], others)
 
 
 def library_version(path: Path) -> str:

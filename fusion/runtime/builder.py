@@ -1,7 +1,7 @@
 """What operators emit their launches into, and the changes of layout that they ask for."""
 
 import weakref
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -16,6 +16,10 @@ from fusion.targets import Target
 
 Chooser: TypeAlias = Callable[[ConvProblem, Collection[Schedule] | None], Schedule]
 """Picks the schedule of a static problem, among the given variants if there are any."""
+ConvLibrary: TypeAlias = Callable[
+    ["Builder", ConvProblem, Tensor, Tensor, Mapping[str, Tensor]], Tensor | None
+]
+"""Emits a static problem's steps for x, the weights and the operands; or leaves it to us, with None."""
 
 _packed: weakref.WeakKeyDictionary[Storage, dict[Hashable, Tensor]] = weakref.WeakKeyDictionary()
 """The layouts made of each constant. They last as long as it does, so weights are packed once."""
@@ -24,8 +28,8 @@ _packed: weakref.WeakKeyDictionary[Storage, dict[Hashable, Tensor]] = weakref.We
 class Builder:
     """Collects the steps of one run at one input shape."""
 
-    def __init__(self, target: Target, choose: Chooser) -> None:
-        self.target, self.choose = target, choose
+    def __init__(self, target: Target, choose: Chooser, library: ConvLibrary | None = None) -> None:
+        self.target, self.choose, self.library = target, choose, library
         self.steps: list[Step] = []
         self.node = ""
         """The name of the node that is being emitted."""

@@ -8,7 +8,7 @@ from fusion.errors import UsageError
 from fusion.kernels import copy
 from fusion.kernels.kernel import DEVICE_TYPES, Kernel
 from fusion.kernels.tensor import Tensor
-from fusion.runtime.builder import Builder, Chooser
+from fusion.runtime.builder import Builder, Chooser, ConvLibrary
 from fusion.runtime.operators.base import Operator
 from fusion.runtime.steps import Trace
 from fusion.targets import Target
@@ -42,8 +42,8 @@ class Lowering:
         kernels += [kernel for operator in self.operators for kernel in operator.kernels(self.target)]
         return list(dict.fromkeys(kernels))
 
-    def trace(self, inputs: Sequence[Tensor], choose: Chooser) -> Trace:
-        builder = Builder(self.target, choose)
+    def trace(self, inputs: Sequence[Tensor], choose: Chooser, library: ConvLibrary | None = None) -> Trace:
+        builder = Builder(self.target, choose, library)
         tensors = self._constants | dict(zip(self.inputs, inputs, strict=True))
         for operator in self.operators:
             builder.node = operator.node.name or operator.node.op_type

@@ -1,8 +1,9 @@
 """A stretch of a model that runs on the device, with a plan for each recent input shape."""
 
+import functools
 from collections import OrderedDict
 from collections.abc import Collection, Hashable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy.typing as npt
 
@@ -14,14 +15,25 @@ from fusion.runtime.lowering import Lowering
 from fusion.runtime.plan import Plan
 from fusion.runtime.tuning import Tuner
 
+if TYPE_CHECKING:
+    from fusion.runtime.miopen.choice import MiopenConvolutions
+
 MAX_PLANS = 32
 """The least recently used one makes room for the next."""
 
 
 class Program:
-    def __init__(self, lowering: Lowering, engine: Engine, tuner: Tuner, *, tune: bool) -> None:
+    def __init__(
+        self,
+        lowering: Lowering,
+        engine: Engine,
+        tuner: Tuner,
+        *,
+        tune: bool,
+        miopen: "MiopenConvolutions | None" = None,
+    ) -> None:
         self.lowering = lowering
-        self._engine, self._tuner, self._tune = engine, tuner, tune
+        self._engine, self._tuner, self._tune, self._miopen = engine, tuner, tune, miopen
         self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
 
     def build(self) -> None:
@@ -50,7 +62,8 @@ class Program:
                 self._engine.free_unused_constants()
             if self._tune:
                 self._tuner.tune(self._problems(inputs))
-            self._plans[key] = Plan(self.lowering.trace(inputs, self._tuner.choose), self._engine)
+            trace = functools.partial(self.lowering.trace, inputs, self._tuner.choose)
+            self._plans[key] = Plan(self._miopen.take_part(trace) if self._miopen else trace(), self._engine)
         self._plans.move_to_end(key)
         return self._plans[key]
 

@@ -17,6 +17,7 @@ from fusion.runtime.devices import open_device
 from fusion.runtime.devices.protocol import Device
 from fusion.runtime.engine import Engine
 from fusion.runtime.lowering import Lowering
+from fusion.runtime.miopen import open_miopen
 from fusion.runtime.operators import operator_for
 from fusion.runtime.plan import Plan
 from fusion.runtime.program import Program
@@ -35,15 +36,24 @@ class Stats:
 
 class InferenceSession:
     def __init__(
-        self, model: object, device: str | Device = "auto", *, tune: bool = False, progress: Progress = silent
+        self,
+        model: object,
+        device: str | Device = "auto",
+        *,
+        kernels: str = "all",
+        tune: bool = False,
+        progress: Progress = silent,
     ) -> None:
         self._owns_device = isinstance(device, str)
         self._engine = Engine(open_device(device) if isinstance(device, str) else device, progress)
         self._lock = threading.Lock()
         self._launches = 0
         target = self._engine.device.target
+        tuner = Tuner(self._engine)
+        self._miopen = open_miopen(self._engine, tuner, kernels, tune=tune)
         loaded = to_ir(model)
-        pipeline.run(loaded, CapabilityTable(target, kernels="hip"))
+        fuse_for = "miopen" if kernels == "miopen" else "hip"
+        pipeline.run(loaded, CapabilityTable(target, kernels=fuse_for, progress=progress))
         self._graph = graph = loaded.graph
         operators = []
         for node in graph:
@@ -52,7 +62,7 @@ class InferenceSession:
             except UnsupportedError as refusal:
                 raise ModelError(f"cannot run {node.op_type} node {node.name!r}: {refusal}") from refusal
         lowering = Lowering(operators, list(graph.inputs), list(graph.outputs), target)
-        self._program = Program(lowering, self._engine, Tuner(self._engine), tune=tune)
+        self._program = Program(lowering, self._engine, tuner, tune=tune, miopen=self._miopen)
         self._program.build()
 
     @property
@@ -80,6 +90,8 @@ class InferenceSession:
     def close(self) -> None:
         with self._lock:
             self._program.close()
+            if self._miopen:
+                self._miopen.close()
             self._engine.close()
             if self._owns_device:
                 self._engine.device.close()

@@ -16,11 +16,11 @@ def rocm_7(tmp_path_factory):
 
 @pytest.fixture
 def compilations(rocm_6, tmp_path, monkeypatch):
-    """Installs the double, with an empty cache. Returns a function that lists what it has compiled."""
+    """Installs the double, with no rows cached. Returns a function that lists what it has compiled."""
     journal = tmp_path / "journal"
     journal.touch()
     monkeypatch.setenv("ROCM_PATH", str(rocm_6))
-    monkeypatch.setenv("FUSE_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr("fusion.miopen.cache.cache_folder", lambda: tmp_path / "cache")
     monkeypatch.setenv("DOUBLE_JOURNAL", str(journal))
     return lambda: journal.read_text().splitlines()
 

@@ -89,6 +89,11 @@ class Hip:
         if status := getattr(self._library, name)(*arguments):
             raise CallError(name, status)
 
+    def is_from(self, path: str) -> bool:
+        """Whether these are the functions of the libamdhip64 at `path`, and not of another copy."""
+        ours, theirs = (ctypes.cast(each.hipMalloc, c_void_p) for each in (self._library, ctypes.CDLL(path)))
+        return ours.value == theirs.value
+
     def gpus(self) -> list[dict[str, Any]]:
         """The `name`, `arch` and compute `units` of each. `arch` obeys HSA_OVERRIDE_GFX_VERSION."""
         count = c_int()

@@ -38,7 +38,7 @@ class ConvLayer:
 
     def emit(self, builder: Builder, x: Tensor, weights: Tensor, operands: Mapping[str, Tensor]) -> Tensor:
         """The tensors have ONNX's shapes, in any layout."""
-        sized = self._sized(x, weights, operands)
+        sized = self.sized(x, weights, operands)
         y = builder.result(sized.output_shape, x.dtype)
         if not y.size:
             return y
@@ -71,7 +71,7 @@ class ConvLayer:
         builder.launch(schedule.launch(problem, builder.target, x, weights, arranged, grouped(as_pixels(y))))
         return y
 
-    def _sized(self, x: Tensor, weights: Tensor, operands: Mapping[str, Tensor]) -> ConvProblem:
+    def sized(self, x: Tensor, weights: Tensor, operands: Mapping[str, Tensor]) -> ConvProblem:
         problem = self.problem
         if weights.shape != problem.weight_shape or x.rank != weights.rank or x.shape[1] != problem.channels:
             raise UsageError(f"an input of shape {x.shape} does not fit weights of shape {weights.shape}")
@@ -103,4 +103,6 @@ class Convolution(Operator):
 
     def emit(self, builder: Builder, inputs: Sequence[Tensor | None]) -> Sequence[Tensor]:
         x, weights, *operands = (each for each in inputs if each is not None)
-        return [self.layer.emit(builder, x, weights, dict(zip(self._read.operands, operands, strict=True)))]
+        given = (x, weights, dict(zip(self._read.operands, operands, strict=True)))
+        foreign = builder.library(builder, self.layer.sized(*given), *given) if builder.library else None
+        return [foreign or self.layer.emit(builder, *given)]
