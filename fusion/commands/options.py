@@ -91,3 +91,12 @@ inputs = click.option(
     help="An input's values, or an .npz file of several. May be repeated.",
 )
 """`inputs: tuple[str, ...]`, for `fusion.files.arrays.read_inputs`"""
+
+device = click.option(
+    "--device",
+    metavar="DEVICE",
+    default="auto",
+    show_default=True,
+    help="hip[:N], cuda[:N] or emulator[:CHIP]; auto is the first GPU.",
+)
+"""`device: str`"""

@@ -1,8 +1,9 @@
-"""Input arrays from .npy and .npz files."""
+"""Arrays in .npy and .npz files."""
 
+import io
 import zipfile
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 import numpy.typing as npt
 
 from fusion.errors import UsageError
+from fusion.files.output import write_file
 
 
 def read_inputs(arguments: Iterable[str], names: Sequence[str]) -> dict[str, npt.NDArray[Any]]:
@@ -26,6 +28,27 @@ def read_inputs(arguments: Iterable[str], names: Sequence[str]) -> dict[str, npt
                 raise UsageError(f"input {name!r} is given twice")
             arrays[name] = array.astype(array.dtype.newbyteorder("="), order="C", copy=False)
     return arrays
+
+
+def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
+    """An .npz file, or the only array if `path` ends in .npy. `numpy.savez` would refuse the name `file`."""
+    encoded = {name: _encode(name, array) for name, array in arrays.items()}
+    if path.suffix == ".npy":
+        write_file(path, encoded.values())
+        return
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name, content in encoded.items():
+            archive.writestr(f"{name}.npy", content)
+    write_file(path, [buffer.getvalue()])
+
+
+def _encode(name: str, array: Any) -> bytes:
+    if not isinstance(array, np.ndarray):
+        raise UsageError(f"{name!r} is a {type(array).__name__}, and a NumPy file holds only tensors")
+    buffer = io.BytesIO()
+    np.save(buffer, array.astype(str) if array.dtype.hasobject else array, allow_pickle=False)
+    return buffer.getvalue()
 
 
 def _read_argument(argument: str, names: Sequence[str]) -> dict[str, npt.NDArray[Any]]:

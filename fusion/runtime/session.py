@@ -32,6 +32,8 @@ class Stats:
     """In the last run."""
     cpu_nodes: list[str]
     """The names of the nodes that run on the CPU."""
+    device: str
+    """What executes the rest: a GPU's product name, or the emulator."""
 
 
 class InferenceSession:
@@ -67,7 +69,7 @@ class InferenceSession:
 
     @property
     def stats(self) -> Stats:
-        return Stats(self._engine.compiles, self._launches, [])
+        return Stats(self._engine.compiles, self._launches, [], self._engine.device.name)
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, npt.ArrayLike]

@@ -1,0 +1,86 @@
+"""`fuse run`"""
+
+import contextlib
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+import click
+
+from fusion.commands import options
+from fusion.commands.terminal import printable, progress_bars
+from fusion.errors import UsageError
+
+_log = logging.getLogger(__name__)
+
+
+@click.command("run")
+@click.argument("model", type=click.Path(path_type=Path, readable=False))
+@options.inputs
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(path_type=Path),
+    metavar="OUT.npz",
+    help="Where to save the outputs, by name. A model's only output may go to an .npy file.",
+)
+@options.device
+def command(model: Path, inputs: tuple[str, ...], output: Path | None, **settings: Any) -> None:
+    """Run MODEL once. An input that is not given gets seeded random values."""
+    from fusion.files import load_model
+    from fusion.files.arrays import write_arrays
+    from fusion.runtime.session import InferenceSession
+
+    loaded = load_model(model)
+    names = [str(value.name) for value in loaded.graph.outputs]
+    if output is not None:
+        _check_destination(output, model, len(names))
+    feed = _feed(loaded.graph, inputs)
+    with (
+        progress_bars() as progress,
+        contextlib.closing(InferenceSession(loaded, progress=progress, **settings)) as session,
+    ):
+        results = dict(zip(names, session.run(None, feed), strict=True))
+    if output is not None:
+        write_arrays(output, results)
+    for name, result in results.items():
+        click.echo(f"{printable(name)}: {_describe(result)}")
+    stats = session.stats
+    click.echo(f"\n{stats.launches} launches on {stats.device}; {len(stats.cpu_nodes)} nodes on the CPU")
+    click.echo(f"Saved {printable(str(output))}" if output else "Nothing was saved; give -o OUT.npz")
+
+
+def _check_destination(output: Path, model: Path, outputs: int) -> None:
+    from fusion.files.output import check_writable
+
+    check_writable(output)
+    if os.path.realpath(output) == os.path.realpath(model):
+        raise UsageError(f"cannot write {output}: it is the model")
+    if output.suffix == ".npy" and outputs != 1:
+        raise UsageError(f"cannot write {output}: the model has {outputs} outputs, which need an .npz file")
+
+
+def _feed(graph: Any, arguments: tuple[str, ...]) -> dict[str, Any]:
+    from fusion.files.arrays import read_inputs
+    from fusion.verify.inputs import candidates
+
+    required = [str(value.name) for value in graph.inputs if not value.is_initializer()]
+    optional = [str(value.name) for value in graph.inputs if value.is_initializer()]
+    is_named = any(argument.startswith(f"{name}=") for argument in arguments for name in optional)
+    is_named |= any(argument.endswith(".npz") for argument in arguments)
+    given = read_inputs(arguments, required + optional if is_named else required)
+    feed = next(candidates(graph, given))
+    for name in required:
+        if name not in given:
+            _log.warning("input %r is not given: using random values of shape %s", name, feed[name].shape)
+    return feed
+
+
+def _describe(result: Any) -> str:
+    if not hasattr(result, "dtype"):
+        return type(result).__name__
+    text = f"{result.dtype} {list(result.shape)}"
+    if result.size and result.dtype.kind in "fiu":
+        text += f", from {result.min():.6g} to {result.max():.6g}"
+    return text
