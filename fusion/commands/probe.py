@@ -58,7 +58,7 @@ def command(
     """
     from fusion.capability import CapabilityTable
     from fusion.default_target import choose_target
-    from fusion.miopen.grid import DTYPES, LAYERS, grid_row
+    from fusion.miopen.grid import grid
     from fusion.miopen.portable.finder import find_library
     from fusion.miopen.probe import Probe
     from fusion.miopen.verdicts import MiopenVerdicts
@@ -70,7 +70,7 @@ def command(
     problems = _problems_of(models, input_shapes, fp16)
     ours = CapabilityTable(chip, kernels="hip")
     if not models:
-        problems = [each for dtype in DTYPES for layer in LAYERS for each in grid_row(dtype, layer)]
+        problems = grid()
         if output is None and via is None and not (chip.is_amd and find_library("libMIOpen")):
             why = "none was found; --via probes the one in an image" if chip.is_amd else "it needs an AMD GPU"
             click.echo(f"{chip.name}, without MIOpen: {why}")

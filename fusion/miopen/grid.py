@@ -31,3 +31,7 @@ def grid_row(dtype: str, layer: str) -> list[ConvProblem]:
         ConvProblem(dtype, 1, channels, (size, size), filters, window, groups, epilogue)
         for epilogue in EPILOGUES.values()
     ]
+
+
+def grid() -> list[ConvProblem]:
+    return [problem for dtype in DTYPES for layer in LAYERS for problem in grid_row(dtype, layer)]

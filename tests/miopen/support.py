@@ -6,6 +6,8 @@ from pathlib import Path
 
 from fusion.epilogue import Epilogue
 from fusion.problem import ConvProblem, Window
+from fusion.runtime.devices.emulator import Emulator
+from fusion.targets import find_target
 
 DOUBLES = Path(__file__).with_name("doubles")
 RELU = Epilogue(bias=True, activation="Relu")
@@ -23,6 +25,18 @@ class Filters(enum.IntEnum):
     SKIPS_ONE = 37
     LEAKY_ONLY = 41
     DIRECT = 44
+
+
+class EmulatedGpu(Emulator):
+    """A device that MIOpen may share: the double computes in the emulator's memory."""
+
+    stream = 0
+
+    def __init__(self):
+        super().__init__(find_target("gfx1030"))
+
+    def select(self):
+        pass
 
 
 def build_rocm(root, *flags):

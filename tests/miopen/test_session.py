@@ -1,4 +1,4 @@
-"""Sessions that run convolutions on MIOpen: the double computes in the emulator's memory."""
+"""Sessions that run convolutions on MIOpen."""
 
 import contextlib
 import logging
@@ -8,22 +8,11 @@ import onnx
 import pytest
 
 import fusion
-from fusion.runtime.devices.emulator import Emulator
 from fusion.runtime.steps import LibraryCall
-from fusion.targets import find_target
+from tests.miopen.support import EmulatedGpu
 from tests.support import MODEL_TOLERANCE, relative_error, run_on_onnxruntime
 
 pytestmark = pytest.mark.usefixtures("compilations", "gpu")
-
-
-class Gpu(Emulator):
-    stream = 0
-
-    def __init__(self):
-        super().__init__(find_target("gfx1030"))
-
-    def select(self):
-        pass
 
 
 @pytest.fixture
@@ -60,7 +49,7 @@ def miopen_steps(session, model, shape=(1, 8, 6, 7)):
 
 
 def load_and_run(model, shape=(1, 8, 6, 7), **options):
-    with contextlib.closing(fusion.InferenceSession(model, Gpu(), **options)) as session:
+    with contextlib.closing(fusion.InferenceSession(model, EmulatedGpu(), **options)) as session:
         return miopen_steps(session, model, shape)
 
 
@@ -85,7 +74,7 @@ def test_a_residual_block(monkeypatch, caplog, layout, size):
 
 def test_shapes_seen_before_are_not_compiled_again(compilations):
     model = make_model("y = Conv(x, w, b)", "N,8,6,7", w=(8, 8, 3, 3), b=(8,))
-    session = fusion.InferenceSession(model, Gpu(), kernels="miopen")
+    session = fusion.InferenceSession(model, EmulatedGpu(), kernels="miopen")
     counts = []
     for batch in (1, 3, 1, 3):
         assert miopen_steps(session, model, (batch, 8, 6, 7))
@@ -146,6 +135,6 @@ def test_what_kernels_miopen_needs(no_miopen):
     with pytest.raises(fusion.UsageError, match="need an AMD GPU, and the device is emulated"):
         fusion.InferenceSession(conv_relu(), "emulator", kernels="miopen")
     with pytest.raises(fusion.DeviceError, match="no MIOpen was found"):
-        fusion.InferenceSession(conv_relu(), Gpu(), kernels="miopen")
+        fusion.InferenceSession(conv_relu(), EmulatedGpu(), kernels="miopen")
     with pytest.raises(fusion.UsageError, match="unknown kernels"):
         fusion.InferenceSession(conv_relu(), "emulator", kernels="MIOpen")
