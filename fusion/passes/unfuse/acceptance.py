@@ -106,14 +106,18 @@ def _look_at_addends(node: ir.Node, conv: Convolution) -> Judgement | None:
     for name in TENSOR_OPERANDS:
         if name not in conv.operands:
             continue
-        sizes = known_sizes(conv.operands[name]) or []
-        differs = any(None not in pair and pair[0] != pair[1] for pair in zip(sizes, output, strict=False))
-        if differs or (conv.operands[name].shape is not None and len(sizes) != len(output)):
+        sizes = known_sizes(conv.operands[name])
+        if sizes is not None and _differ(sizes, output):
             return Judgement(Status.WILL_NOT_LOAD, f"{describe_misfit(conv, name)}; the first run fails")
-        if (sizes != output or None in sizes) and not same_shape(conv.operands[name], node.outputs[0]):
+        if not same_shape(conv.operands[name], node.outputs[0]):
             cause = "nothing proves that what it adds has the output's shape; --input-shape may settle it"
             return Judgement(Status.CANNOT_TELL, cause)
     return None
+
+
+def _differ(these: list[int | None], those: list[int | None]) -> bool:
+    pairs = zip(these, those, strict=False)
+    return len(these) != len(those) or any(None not in (this, that) and this != that for this, that in pairs)
 
 
 def _ask(conv: Convolution, table: CapabilityTable) -> Judgement:

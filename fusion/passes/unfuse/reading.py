@@ -14,6 +14,7 @@ from fusion.epilogue import CHANNEL_OPERANDS
 from fusion.errors import ModelError, UnsupportedError
 from fusion.ops import OWN_DOMAIN, OWN_VERSION, Convolution, read_conv
 from fusion.passes.editing import input_at
+from fusion.passes.sizes import dims_of
 
 
 @contextlib.contextmanager
@@ -46,9 +47,9 @@ def dtype_of(*values: ir.Value | None) -> np.dtype[Any]:
 
 
 def rank_of(value: ir.Value) -> int:
-    if value.shape is None:
+    if (dims := dims_of(value)) is None:
         raise UnsupportedError("the rank of its input is unknown")
-    return value.shape.rank()
+    return len(dims)
 
 
 def check_own_version(node: ir.Node, model: ir.Model) -> None:
@@ -87,9 +88,8 @@ def output_sizes(conv: Convolution) -> list[int | None]:
 
 
 def known_sizes(value: ir.Value) -> list[int | None] | None:
-    if value.shape is None:
-        return None
-    return [dim if isinstance(dim, int) and dim >= 0 else None for dim in value.shape]
+    dims = dims_of(value)
+    return None if dims is None else [dim if isinstance(dim, int) else None for dim in dims]
 
 
 def describe_misfit(conv: Convolution, name: str) -> str:
