@@ -93,7 +93,10 @@ def _read(proto: onnx.TypeProto, sizes: dict[str, Size]) -> Inferred:
 
     if not proto.HasField("tensor_type"):
         is_container = proto.HasField("sequence_type") or proto.HasField("optional_type")
-        return ir.serde.deserialize_type_proto_for_type(proto) if is_container else None, None
+        # onnx-ir has no type for what ZipMap gives.
+        if not is_container or proto.sequence_type.elem_type.HasField("map_type"):
+            return None, None
+        return ir.serde.deserialize_type_proto_for_type(proto), None
     tensor = proto.tensor_type
     dims = tuple(map(read_dim, tensor.shape.dim)) if tensor.HasField("shape") else None
     return ir.TensorType(ir.DataType(tensor.elem_type)) if tensor.elem_type else None, dims

@@ -51,6 +51,12 @@ def judge(nodes: list[ir.Node], model: ir.Model, table: CapabilityTable) -> list
     return [_ask(each, table) if isinstance(each, Convolution) else each for each in first_looks]
 
 
+def judge_without_table(node: ir.Node, model: ir.Model, runtime: Runtime) -> Judgement | None:
+    """None for a convolution that loads, and whose kernel only a table can name."""
+    look = _first_look(node, model, runtime)
+    return look if isinstance(look, Judgement) else None
+
+
 def fused_problems(model: ir.Model) -> list[ConvProblem]:
     """What `judge` may ask a table about."""
     looks = (
