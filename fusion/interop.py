@@ -33,13 +33,8 @@ def to_ir(model: object) -> ir.Model:
     )
 
 
-def from_ir(model: ir.Model, like: object) -> Any:
-    """`model` as the same kind of object as `like`; for a path, the ir.Model itself."""
-    return converter_to_kind_of(like)(model)
-
-
 def converter_to_kind_of(like: object) -> Callable[[ir.Model], Any]:
-    """`from_ir` for later, without keeping `like` and its weights alive."""
+    """Gives an ir.Model for a path. It does not keep `like` and its weights alive."""
     if isinstance(like, bytes | bytearray | memoryview):
         return saving.to_bytes
     if isinstance(like, onnx.ModelProto):

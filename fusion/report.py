@@ -52,7 +52,8 @@ class RuntimeReport:
     """Whether a runtime can execute the optimized model."""
 
     name: str
-    loads: bool
+    loads: bool | None
+    """None if we cannot tell."""
     note: str | None
     """Why it does not, or what to know if it does."""
 
@@ -62,7 +63,7 @@ class Verification:
     """How closely the optimized model agrees with the original."""
 
     error: float
-    """The largest relative error among the values compared."""
+    """The largest relative error among the outputs and the values that stand in for them."""
     tolerance: float
     values_compared: int
     input_shapes: Mapping[str, tuple[int, ...]]

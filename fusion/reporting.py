@@ -1,12 +1,14 @@
 """From the pipeline's decisions to a `Report`."""
 
-from collections import Counter
+from collections.abc import Hashable
 
 import onnx_ir as ir
 
 from fusion.capability import CapabilityTable, Verdict
-from fusion.fused_nodes import fits_fused_conv
+from fusion.ops import is_fused_conv
 from fusion.passes.editing import is_op, walk
+from fusion.passes.unfuse.acceptance import Status, judge_without_table
+from fusion.passes.unfuse.finding import nonstandard_nodes
 from fusion.pipeline import Decision
 from fusion.report import ConvReport, MiopenAnswer, Report, RuntimeReport
 from fusion.runtimes import RUNTIMES, Runtime
@@ -19,7 +21,6 @@ def count_nodes(model: ir.Model) -> int:
 def make_report(
     model: ir.Model, table: CapabilityTable, decisions: list[Decision], nodes_before: int
 ) -> Report:
-    fused = [decision for decision in decisions if decision.fused]
     return Report(
         target=table.target.name,
         runtime=table.runtime.name,
@@ -28,10 +29,7 @@ def make_report(
         nodes_before=nodes_before,
         nodes_after=count_nodes(model),
         convolutions=tuple(map(_convolution, decisions)),
-        runtimes=(
-            *(_runtime(runtime, fused, table) for runtime in RUNTIMES.values()),
-            RuntimeReport(name="ort-cpu", loads=True, note=None),
-        ),
+        runtimes=_runtimes(model, table.runtime),
     )
 
 
@@ -64,14 +62,34 @@ def _miopen_answer(verdict: Verdict) -> MiopenAnswer | None:
     )
 
 
-def _runtime(runtime: Runtime, fused: list[Decision], table: CapabilityTable) -> RuntimeReport:
-    problems = [decision.problem for decision in fused if decision.problem is not None]
-    # A runtime that loads any fused node inlines the functions of ours.
-    native = [each for each in problems if fits_fused_conv(each.epilogue) or not runtime.providers]
-    if failures := Counter(filter(None, map(runtime.load_failure, native))):
-        return RuntimeReport(name=runtime.name, loads=False, note=failures.most_common(1)[0][0])
-    if fused and runtime is not table.runtime and not runtime.runs_own_nodes:
-        return RuntimeReport(name=runtime.name, loads=True, note="fused nodes may run as separate kernels")
-    return RuntimeReport(
-        name=runtime.name, loads=True, note=runtime.advice if runtime is table.runtime else None
-    )
+def _runtimes(model: ir.Model, chosen: Runtime) -> tuple[RuntimeReport, ...]:
+    """As `fuse check` would judge, but no kernels are looked up for a runtime that was not chosen."""
+    kinds = {_kind(node): node for node in nonstandard_nodes(model.graph, model)}
+    reports = {name: _runtime(each, chosen, model, list(kinds.values())) for name, each in RUNTIMES.items()}
+    # Ours leaves to ONNX Runtime's CPU whatever it has no kernel for, so the two load the same files.
+    return (*reports.values(), RuntimeReport(name="ort-cpu", loads=reports["fusion"].loads, note=None))
+
+
+def _kind(node: ir.Node) -> Hashable:
+    """What decides whether a well-formed node loads."""
+    types = tuple(None if value is None else value.dtype for value in node.inputs)
+    return node.op_identifier(), str(node.attributes.get("activation")), types
+
+
+def _runtime(runtime: Runtime, chosen: Runtime, model: ir.Model, nodes: list[ir.Node]) -> RuntimeReport:
+    notes: dict[Status, str] = {}
+    for node in nodes:
+        if judgement := judge_without_table(node, model, runtime):
+            subject = "" if is_fused_conv(node) else f"{node.op_type}: "
+            notes.setdefault(judgement.status, subject + judgement.cause)
+    if model.functions and not runtime.providers:
+        notes.setdefault(Status.WILL_NOT_LOAD, f"{runtime.title} loads no function")
+    for status, loads in ((Status.WILL_NOT_LOAD, False), (Status.CANNOT_TELL, None)):
+        if status in notes:
+            return RuntimeReport(name=runtime.name, loads=loads, note=notes[status])
+    note = notes.get(Status.NOT_ONE_KERNEL)
+    if runtime is chosen:
+        note = "; ".join(filter(None, (note, runtime.advice))) or None
+    elif not runtime.runs_own_nodes and any(map(is_fused_conv, nodes)):
+        note = f"but fused nodes may run as separate kernels; see --runtime {runtime.name}"
+    return RuntimeReport(name=runtime.name, loads=True, note=note)

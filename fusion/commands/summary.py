@@ -9,6 +9,7 @@ from fusion.commands.terminal import printable
 from fusion.report import ConvReport, MiopenAnswer, Report, Verification
 
 _PROVIDERS = {"hip": "ours:", "miopen": "MIOpen:", None: "no kernel"}
+_ANSWERS = {True: "yes", False: "no", None: "unknown"}
 _MOST_REASONS = 8
 
 
@@ -78,7 +79,7 @@ def _reasons(title: str, convolutions: Sequence[ConvReport]) -> Iterator[str]:
 
 def _runtimes(report: Report) -> Iterator[str]:
     yield _heading("Runtimes that can execute it")
-    yield from _table((each.name, "yes" if each.loads else "no", each.note or "") for each in report.runtimes)
+    yield from _table((each.name, _ANSWERS[each.loads], each.note or "") for each in report.runtimes)
 
 
 def _verification(verification: Verification | None) -> Iterator[str]:
@@ -87,8 +88,8 @@ def _verification(verification: Verification | None) -> Iterator[str]:
     shapes = ", ".join(f"{name} {list(shape)}" for name, shape in verification.input_shapes.items())
     yield _heading("Verified against the original on ONNX Runtime's CPU")
     yield (
-        f"  largest error {verification.error:.1e} in {_counted(verification.values_compared, 'value')}, "
-        f"tolerance {verification.tolerance:.0e}"
+        f"  error {verification.error:.1e}, tolerance {verification.tolerance:.0e}, "
+        f"{_counted(verification.values_compared, 'value')} compared"
     )
     if shapes:
         yield f"  on {printable(shapes)}"

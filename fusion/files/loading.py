@@ -1,9 +1,8 @@
 """Reading a model. Its weights stay where they are until somebody asks for them."""
 
-import contextlib
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 import onnx
@@ -73,8 +72,7 @@ def copy_model(model: ir.Model) -> ir.Model:
             return tensor
         return tensors.placeholder(tensor, skeleton.MARK, len(weights) - 1)
 
-    with _as_model_errors():
-        proto = skeleton.serialize(model, set_aside)
+    proto = skeleton.serialize(model, set_aside)
     return _build(proto, lambda tensor: weights[tensor.offset or 0], files)
 
 
@@ -159,8 +157,7 @@ def _build(
     is_sorted = validate(proto)
     if proto.training_info:
         logger.warning("the model's training_info is dropped")
-    with _as_model_errors():
-        model = skeleton.deserialize(proto, resolve)
+    model = skeleton.deserialize(proto, resolve)
     for graph in (model.graph, *(function.graph for function in model.functions.values())):
         if "ai.onnx" in graph.opset_imports:
             graph.opset_imports.setdefault("", graph.opset_imports.pop("ai.onnx"))
@@ -168,16 +165,3 @@ def _build(
             graph.sort()
     model.meta[DATA_FILES] = files
     return model
-
-
-@contextlib.contextmanager
-def _as_model_errors() -> Iterator[None]:
-    """onnx-ir wraps a fault once for each level of the graph; the innermost names it."""
-    try:
-        yield
-    except (ir.serde.SerdeError, TypeError) as error:
-        cause: BaseException = error
-        while cause.__cause__:
-            cause = cause.__cause__
-        summary = str(cause).partition("\n")[0][:200]
-        raise ModelError(f"the model is malformed or unsupported: {summary}") from error

@@ -14,6 +14,7 @@ from typing import TypeAlias
 import onnx
 import onnx_ir as ir
 
+from fusion.errors import ModelError
 from fusion.files import tensors
 from fusion.files.tensors import SparseTensor
 
@@ -28,6 +29,20 @@ Exchange: TypeAlias = Callable[[ir.TensorProtocol], ir.TensorProtocol]
 _serializing = threading.RLock()
 
 
+@contextlib.contextmanager
+def _as_model_errors() -> Iterator[None]:
+    """onnx-ir wraps a fault once for each level of the graph; the innermost names it."""
+    try:
+        yield
+    except (ir.serde.SerdeError, TypeError) as error:
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        summary = str(cause).partition("\n")[0][:200]
+        raise ModelError(f"the model is malformed or unsupported: {summary}") from error
+
+
+@_as_model_errors()
 def serialize(model: ir.Model, exchange: Exchange = lambda tensor: tensor) -> onnx.ModelProto:
     """`model` as a proto, with `exchange(tensor)` in the place of each dense tensor."""
     sparse: list[onnx.SparseTensorProto] = []
@@ -50,6 +65,7 @@ def serialize(model: ir.Model, exchange: Exchange = lambda tensor: tensor) -> on
     return proto
 
 
+@_as_model_errors()
 def deserialize(
     proto: onnx.ModelProto, resolve: Callable[[ir.ExternalTensor], ir.TensorProtocol]
 ) -> ir.Model:

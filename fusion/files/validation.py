@@ -113,6 +113,9 @@ class _Body:
         return False
 
     def _check_attribute(self, attribute: onnx.AttributeProto) -> None:
+        _check_text(attribute.name)
+        if attribute.type == onnx.AttributeProto.UNDEFINED and not attribute.ref_attr_name:
+            raise ModelError(f"the attribute {attribute.name!r} has no type")
         if attribute.HasField("t"):
             _check_tensor(attribute.t)
         elif attribute.HasField("g"):

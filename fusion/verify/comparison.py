@@ -17,6 +17,9 @@ from fusion.verify.landmarks import Cliff, Landmark, find_cliffs, shared_values,
 
 TOLERANCES = {"float32": 1e-4, "float16": 2e-2}
 """Of a whole model, by the narrowest type that it computes in."""
+_INNER_SLACK = 10
+"""Layers are watched for faults that never reach an output. Their rounding, which pooling later averages
+out, is several times the output's: 7 times in a float16 ResNet-50."""
 
 
 def verify(original: ir.Model, optimized: ir.Model, given: Mapping[str, Array]) -> Verification:
@@ -38,24 +41,31 @@ class _Comparison:
 
     def judge(self) -> Verification:
         logits = [each for cliff in self._cliffs if cliff.saturates for each in cliff.inputs]
-        found = self._measure([*self._outputs, *self._layers, *logits])
+        found = self._measure([*self._outputs, *logits, *self._layers])
+        # Small logits saturate nothing, so there the outputs speak for them.
+        decisive = [*self._outputs, *(each for each in logits if found[each].magnitude >= 1)]
         output_error = max((found[each].error for each in self._outputs), default=0.0)
         cliffs: list[Cliff] = []
-        if self._faults(found) and not any(each.is_nan for each in found.values()):
+        if not self._agree(found, decisive) and not any(each.is_nan for each in found.values()):
             # Past each cliff, go on from the original's result, and hold the cliff's inputs to account.
             cliffs = [cliff for cliff in self._cliffs if cliff.outputs]
             if cliffs:
-                found = self._measure([*found, *(each for cliff in cliffs for each in cliff.inputs)], cliffs)
-        if self._faults(found):
+                decisive += [each for cliff in cliffs for each in cliff.inputs]
+                found = self._measure([*decisive, *found], cliffs)
+        if not self._agree(found, decisive):
             raise VerificationError(self._describe_first_fault(found, cliffs))
         return Verification(
-            error=max((each.error for each in found.values()), default=0.0),
+            error=max((found[each].error for each in decisive), default=0.0),
             tolerance=self._tolerance,
             values_compared=len(found),
             input_shapes={name: np.shape(array) for name, array in self._inputs.items()},
             judged_before=tuple(sorted({cliff.op_type for cliff in cliffs})),
             output_error=output_error,
         )
+
+    def _agree(self, found: Mapping[Landmark, Difference], decisive: Sequence[Landmark]) -> bool:
+        roughly = all(each.error <= _INNER_SLACK * self._tolerance for each in found.values())
+        return roughly and not self._faults({each: found[each] for each in decisive})
 
     def _choose_inputs(self, given: Mapping[str, Array]) -> dict[str, Array]:
         """The first candidates on which the original gives numbers."""
@@ -137,10 +147,9 @@ class _Comparison:
             start = max((at for each in unseen if (at := position[each.optimized]) < limit), default=start)
         node = values[first.optimized].producer()
         origin = f" (from {node.op_type} node {node.name!r})" if node is not None and node.name else ""
-        return (
-            f"the first value that differs is {first.original!r}{origin}: it {found[first].description}; "
-            f"the tolerance is {self._tolerance:.0e}"
-        )
+        bound = f", over {self._tolerance:.0e}" if np.isfinite(found[first].error) else ""
+        fault = found[first].description + bound
+        return f"the first value that differs is {first.original!r}{origin}: it {fault}"
 
 
 def _check_interface(original: ir.Graph, optimized: ir.Graph) -> None:

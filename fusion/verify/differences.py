@@ -13,6 +13,8 @@ class Difference:
     """‖actual - expected‖ / ‖expected‖; infinite where no tolerance can excuse it."""
     description: str = ""
     is_nan: bool = False
+    magnitude: float = 0.0
+    """The root mean square of `expected`."""
 
 
 def difference(actual: Any, expected: Any, floor: float = 0.0) -> Difference:
@@ -46,8 +48,12 @@ def _of_tensors(actual: np.ndarray, expected: np.ndarray, floor: float) -> Diffe
     if not np.array_equal(actual[~finite], expected[~finite], equal_nan=True):
         return Difference(math.inf, "has a number where the original has NaN or infinity")
     reference = expected[finite].astype(np.float64)
-    distance = float(np.linalg.norm(actual[finite] - reference))
-    size = max(float(np.linalg.norm(reference)), floor * math.sqrt(reference.size))
-    if size == 0:
-        return Difference(math.inf if distance else 0.0, "is not zero, and the original's is")
-    return Difference(distance / size, f"has a relative error of {distance / size:.1e}")
+    deviation, magnitude = _root_mean_square(actual[finite] - reference), _root_mean_square(reference)
+    if max(magnitude, floor) == 0:
+        return Difference(math.inf if deviation else 0.0, "is not zero, and the original's is")
+    error = deviation / max(magnitude, floor)
+    return Difference(error, f"has a relative error of {error:.1e}", magnitude=magnitude)
+
+
+def _root_mean_square(values: np.ndarray) -> float:
+    return float(np.linalg.norm(values)) / math.sqrt(values.size or 1)
