@@ -19,6 +19,8 @@ class HipDevice(Gpu):
         try:
             status, count = hip.hipGetDeviceCount()
         except RuntimeError as error:
+            if "libamdhip64.so: cannot open" not in str(error):
+                raise DeviceError(f"hip: {error}") from error
             raise DeviceError("hip: libamdhip64.so was not found; install ROCm or set ROCM_PATH") from error
         if status or index >= count:
             raise DeviceError(f"hip: there is no GPU {index} ({status.name if status else f'{count} found'})")
