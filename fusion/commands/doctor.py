@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from fusion.commands import options
 from fusion.commands.terminal import printable, progress_bars
 from fusion.errors import DeviceError
 
@@ -18,8 +19,8 @@ if TYPE_CHECKING:
 
 
 @click.command("doctor")
-@click.option("--self-test", is_flag=True, help="Run every path through the kernels against NumPy.")
-@click.option("--device", default="auto", show_default=True, help="Where --self-test runs.")
+@click.option("--self-test", is_flag=True, help="Run every kernel path against NumPy, on --device.")
+@options.device
 def command(self_test: bool, device: str) -> None:
     """Show the GPUs and the ROCm libraries found, and what to install.
 

@@ -100,3 +100,12 @@ device = click.option(
     help="hip[:N], cuda[:N] or emulator[:CHIP]; auto is the first GPU.",
 )
 """`device: str`"""
+
+session_kernels = click.option(
+    "--kernels",
+    type=click.Choice(["all", "miopen", "hip"], case_sensitive=False),
+    default="all",
+    show_default=True,
+    help="Who runs the convolutions: MIOpen, our kernels (hip), or ours unless tuning found MIOpen faster.",
+)
+"""`kernels: str`"""

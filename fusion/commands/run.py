@@ -26,6 +26,7 @@ _log = logging.getLogger(__name__)
     help="Where to save the outputs, by name. A model's only output may go to an .npy file.",
 )
 @options.device
+@options.session_kernels
 def command(model: Path, inputs: tuple[str, ...], output: Path | None, **settings: Any) -> None:
     """Run MODEL once. An input that is not given gets seeded random values."""
     from fusion.files import load_model

@@ -86,7 +86,9 @@ def _lines(stream: IO[bytes], patience: float) -> Iterator[bytes]:
                 return
             *lines, rest = (rest + chunk).split(b"\n")
             yield from lines
-    raise DeviceError(f"the probe said nothing for {patience:g} s and was stopped")
+    raise DeviceError(
+        f"the probe said nothing for {patience:g} s and was stopped; if it runs in an image, pull that first"
+    )
 
 
 def _parse(line: bytes) -> dict[str, Any] | None:

@@ -39,13 +39,14 @@ class EmulatedGpu(Emulator):
         pass
 
 
-def build_rocm(root, *flags):
-    """A ROCm installation of doubles. Its HIP has a soname of its own, so it displaces no other."""
+def build_rocm(root, *flags, hip=None):
+    """A ROCm installation of doubles. Its HIP, unless given, has a soname that displaces no other."""
     lib = root / "lib"
-    lib.mkdir()
+    lib.mkdir(exist_ok=True)
     shared = ["c++", "-std=c++17", "-shared", "-fPIC"]
-    hip = lib / "libamdhip64.so.double"
-    subprocess.run([*shared, DOUBLES / "hip.cpp", f"-Wl,-soname,{hip.name}", "-o", hip], check=True)
+    if hip is None:
+        hip = lib / "libamdhip64.so.double"
+        subprocess.run([*shared, DOUBLES / "hip.cpp", f"-Wl,-soname,{hip.name}", "-o", hip], check=True)
     linking = ["-Wl,--no-as-needed,-rpath,$ORIGIN", hip, "-ldl", "-o", lib / "libMIOpen.so.1"]
     subprocess.run([*shared, *flags, DOUBLES / "miopen.cpp", *linking], check=True)
     return root

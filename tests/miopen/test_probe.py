@@ -87,6 +87,13 @@ def test_with_the_gpu_numbers_are_compared(monkeypatch):
     assert "1.0e-02" in wrong.message and "never written" in holed.message
 
 
+def test_a_full_gpu_settles_nothing(monkeypatch):
+    monkeypatch.setenv("DOUBLE_GPU", "gfx1030")
+    verdict = CapabilityTable(GFX1030, kernels="miopen").ask(problem(size=(4096, 4096)))
+    assert not verdict.certain and "out of memory" in verdict.reason
+    assert not Probe(GFX1030).rows
+
+
 @pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_the_comparison_accepts_right_numbers(monkeypatch, rocm_7, layout, dtype):

@@ -104,8 +104,9 @@ def test_resnet50_fuses_in_part_and_its_table_decides_alike(enter, tmp_path):
     for node in nodes:
         if node.op_type in taps:
             taps[node.op_type].append(onnx.helper.get_node_attr_value(node, "kernel_shape")[0])
-    assert sorted(taps["FusedConv"]) == [3] * 16 + [7]
-    assert taps["Conv"] == [1] * 36
+    # For the 3x3 layers on small maps, as for every 1x1, MIOpen prefers the Winograd that Debian strips.
+    assert sorted(taps["FusedConv"]) == [3] * 9 + [7]
+    assert sorted(taps["Conv"]) == [1] * 36 + [3] * 7
 
 
 def test_the_executor(enter):

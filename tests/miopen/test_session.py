@@ -9,7 +9,8 @@ import pytest
 
 import fusion
 from fusion.runtime.steps import LibraryCall
-from tests.miopen.support import EmulatedGpu
+from tests.miopen.support import EmulatedGpu, build_rocm
+from tests.runtime import hip_double
 from tests.support import MODEL_TOLERANCE, relative_error, run_on_onnxruntime
 
 pytestmark = pytest.mark.usefixtures("compilations", "gpu")
@@ -138,3 +139,22 @@ def test_what_kernels_miopen_needs(no_miopen):
         fusion.InferenceSession(conv_relu(), EmulatedGpu(), kernels="miopen")
     with pytest.raises(fusion.UsageError, match="unknown kernels"):
         fusion.InferenceSession(conv_relu(), "emulator", kernels="MIOpen")
+
+
+@pytest.mark.parametrize("shares_our_hip", [True, False])
+def test_fuse_run_on_the_hip_device(tmp_path, compilations, shares_our_hip):
+    rocm = hip_double.build_rocm(tmp_path / "rocm")
+    build_rocm(rocm, hip=rocm / "lib/libamdhip64.so" if shares_our_hip else None)
+    model, x = conv_relu(), np.random.default_rng(0).standard_normal((1, 8, 6, 7), np.float32)
+    onnx.save(model, tmp_path / "model.onnx")
+    np.save(tmp_path / "x.npy", x)
+    arguments = [tmp_path / "model.onnx", "--input", f"x={tmp_path}/x.npy", "-o", tmp_path / "y.npy"]
+    ran = hip_double.run_python(
+        rocm, "-m", hip_double.__name__, "gfx1030", "run", *arguments, "--kernels", "miopen"
+    )
+    if not shares_our_hip:
+        assert ran.returncode and "uses another libamdhip64" in ran.stderr
+        return
+    assert ran.returncode == 0 and "warning" not in ran.stderr, ran.stderr
+    assert any("fuse-probe-" not in line for line in compilations())
+    assert relative_error(np.load(tmp_path / "y.npy"), run_on_onnxruntime(model, {"x": x})[0]) < 1e-5

@@ -96,6 +96,8 @@ class Examiner:
             return self._failure(Outcome.FAILED, error)
 
     def _failure(self, outcome: Outcome, error: CallError) -> Row:
+        if error.function == "hipMalloc":  # Another program may hold the memory today.
+            return Row(Outcome.INTERRUPTED, message="the GPU is out of memory")
         return Row(outcome, solver=self._log.solver(), message=self._log.complaint() or str(error))
 
     def _buffers(self, sizes: dict[str, int], owner: contextlib.ExitStack) -> dict[str, int]:

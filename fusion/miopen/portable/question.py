@@ -81,7 +81,7 @@ class Outcome(enum.Enum):
     WRONG_RESULT = "wrong-result"
     CRASHED = "crashed"
     INTERRUPTED = "interrupted"
-    """Out of time, or killed from outside. That may be the machine's doing, so it settles nothing."""
+    """Out of time or memory, or killed. That may be the machine's doing, so it settles nothing."""
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,8 @@ from fusion.miopen.portable.question import MARK, Outcome, Question, Row
 _MOST_CHILDREN = 8
 _QUESTIONS_PER_CHILD = 4
 """At least this many, or loading the library once more is not worth it."""
+_TAINTING = (Outcome.FAILED, Outcome.WRONG_RESULT)
+"""After these, a GPU's error or a stray write could spoil the same child's next answers."""
 
 
 class Child:
@@ -49,14 +51,15 @@ class Child:
         self.connection.close()
         os.setpgrp()  # So that a compiler it started ends with it.
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        for number in (signal.SIGALRM, signal.SIGTERM):
+            signal.signal(number, signal.SIG_DFL)
         restart_clock(self._seconds)
         isolate(folder)
         self.log.capture()
         try:
             work(connection)
         except (OSError, CallError, AttributeError) as error:
-            connection.send({"error": self.log.complaint() or str(error)})
+            connection.send({"error": self.log.complaint() or str(error), "interrupted": True})
 
     def ask(self, question: Question) -> None:
         self.question = question
@@ -154,13 +157,16 @@ def _ask(request: dict[str, Any], folder: Path) -> None:
                 working[child.connection] = child
             child = working[wait(list(working))[0]]
             message = child.receive()
+            is_sound = "error" not in message
             if child.question is not None:
-                reply(key=child.question.key, row=_row(message, child).to_json())
+                row = _row(message, child)
+                reply(key=child.question.key, row=row.to_json())
+                is_sound &= row.outcome not in _TAINTING
             else:
                 reply(**message)
-                if "error" in message:  # It did not even start, and no other would.
+                if not is_sound:  # It did not even start, and no other would.
                     return
-            if waiting and "error" not in message:
+            if waiting and is_sound:
                 child.ask(waiting.pop())
             else:
                 working.pop(child.connection).close()

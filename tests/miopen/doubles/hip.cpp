@@ -1,5 +1,5 @@
 // As much of libamdhip64 as the probe needs. It has one GPU if $DOUBLE_GPU names its arch, and
-// that GPU's memory is the host's.
+// that GPU's memory is the host's, up to 64 MiB a piece.
 
 #include <cstdlib>
 #include <cstring>
@@ -19,7 +19,7 @@ int hipGetDevicePropertiesR0600(char *properties, int) {
     return 0;
 }
 
-int hipMalloc(void **address, size_t bytes) { return (*address = calloc(bytes, 1)) ? 0 : 2; }
+int hipMalloc(void **address, size_t bytes) { return bytes < (64 << 20) && (*address = calloc(bytes, 1)) ? 0 : 2; }
 int hipFree(void *address) { return free(address), 0; }
 int hipMemcpy(void *to, const void *from, size_t bytes, int) { return memcpy(to, from, bytes), 0; }
 int hipSetDevice(int) { return 0; }
