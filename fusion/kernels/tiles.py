@@ -6,6 +6,16 @@ from dataclasses import dataclass, replace
 from fusion.kernels.tensor import VECTOR_BYTES
 from fusion.targets import Family, Target
 
+INSTRUCTION_CHUNKS = {
+    Family.FMA: 1,
+    Family.DOT2: 1,
+    Family.WMMA_GFX11: 2,
+    Family.WMMA_GFX12: 2,
+    Family.MFMA: 4,
+    Family.MMA: 2,
+}
+"""The depth that one `Matrix::multiply` of matrix.h takes, in units of 16 bytes."""
+
 
 @dataclass(frozen=True)
 class Tile:
@@ -74,9 +84,8 @@ def tiles_for(dtype: str, target: Target) -> tuple[Tile, ...]:
 
 def _fits(tile: Tile, family: Family, target: Target) -> bool:
     rows_per_copy = tile.threads(target) // tile.chunks
-    instruction_chunks = 4 if family is Family.MFMA else 1
     return (
         2 * tile.lds_bytes <= target.lds_per_unit
         and tile.pixels % rows_per_copy == tile.filters % rows_per_copy == 0
-        and tile.chunks // tile.waves[2] % instruction_chunks == 0
+        and tile.chunks // tile.waves[2] % INSTRUCTION_CHUNKS[family] == 0
     )
