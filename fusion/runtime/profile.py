@@ -83,6 +83,8 @@ def _time(engine: Engine, step: Step, ceilings: Ceilings) -> StepTime:
         kernel, operations = str(work.kernel), work.operations
         if operations:
             on_matrix_units = work.kernel.name == "gemm" and step.writes[0].dtype == np.float16
-            floors["arithmetic"] = operations / ceilings.operations_per_ms("float16" if on_matrix_units else "float32")
+            floors["arithmetic"] = operations / ceilings.operations_per_ms(
+                "float16" if on_matrix_units else "float32"
+            )
     limit = max(floors, key=floors.__getitem__)
     return StepTime(step.node, kernel, time_steps(engine, [step]), floors[limit], limit, operations, moved)

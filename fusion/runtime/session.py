@@ -17,7 +17,7 @@ from fusion.runtime.devices import open_device
 from fusion.runtime.devices.protocol import Device
 from fusion.runtime.engine import Engine
 from fusion.runtime.lowering import Lowering
-from fusion.runtime.miopen import open_miopen
+from fusion.runtime.miopen import fuse_for_miopen, open_miopen
 from fusion.runtime.operators import operator_for
 from fusion.runtime.plan import Plan
 from fusion.runtime.program import Program
@@ -54,8 +54,10 @@ class InferenceSession:
         tuner = Tuner(self._engine)
         self._miopen = open_miopen(self._engine, tuner, kernels, tune=tune)
         loaded = to_ir(model)
-        fuse_for = "miopen" if kernels == "miopen" else "hip"
-        pipeline.run(loaded, CapabilityTable(target, kernels=fuse_for, progress=progress))
+        if kernels == "miopen":
+            fuse_for_miopen(loaded, target, progress)
+        else:
+            pipeline.run(loaded, CapabilityTable(target, kernels="hip"))
         self._graph = graph = loaded.graph
         operators = []
         for node in graph:

@@ -9,7 +9,7 @@ import pytest
 
 import fusion
 from fusion.runtime.steps import LibraryCall
-from tests.miopen.support import EmulatedGpu, build_rocm
+from tests.miopen.support import EmulatedGpu, Filters, build_rocm
 from tests.runtime import hip_double
 from tests.support import MODEL_TOLERANCE, relative_error, run_on_onnxruntime
 
@@ -95,6 +95,13 @@ def test_what_miopen_cannot_take_runs_on_our_kernel(caplog):
     model = make_model("y = Conv<pads=[0,0,1,1]>(x, w)", w=(8, 8, 3, 3))
     assert load_and_run(model, kernels="miopen") == []
     assert "pads both sides" in caplog.text
+
+
+@pytest.mark.parametrize(("filters", "expected"), [(8, ["conv+RELU NHWC"]), (Filters.WRONG, [])])
+def test_a_node_that_came_fused_stays_fused_at_any_size(caplog, filters, expected):
+    model = fusion.optimize(conv_relu(filters, "N,8,6,7"), target="gfx1030", kernels="hip").model
+    assert load_and_run(model, kernels="miopen") == expected
+    assert caplog.text.count("our kernels run what MIOpen cannot") == (not expected)
 
 
 def test_by_default_ours_run_and_miopen_is_not_asked(compilations):
