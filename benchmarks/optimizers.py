@@ -110,6 +110,20 @@ def measure(model, folder, arguments):
             )
 
 
+def warm_up(folder, arguments):
+    """Give every tool compiled bytecode, as pip would. Without it, imports take up to twice as long."""
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    os.environ["PYTHONPYCACHEPREFIX"] = str(folder / "bytecode")
+    for command in commands(write_chain(folder, 10), folder / "out.onnx", arguments).values():
+        run_once(command, arguments.time_limit)
+
+
+def write_chain(folder, size):
+    path = folder / f"chain_{size}.onnx"
+    subprocess.run([sys.executable, HERE / "chain_model.py", str(size), path], check=True)
+    return path
+
+
 def count_nodes(model):
     return int(subprocess.check_output([sys.executable, "-c", COUNT_NODES, model]))
 
@@ -136,9 +150,8 @@ def main():
     print_row(["---", "--:", "---", "--:", "--:", "--:"])
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        chains = {folder / f"chain_{size}.onnx": size for size in arguments.chains}
-        for path, size in chains.items():
-            subprocess.run([sys.executable, HERE / "chain_model.py", str(size), path], check=True)
+        warm_up(folder, arguments)
+        chains = [write_chain(folder, size) for size in arguments.chains]
         for model in (*arguments.models, *chains):
             for row in measure(model, folder, arguments):
                 print_row(row)
