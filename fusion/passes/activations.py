@@ -149,10 +149,14 @@ def _functions(term: Term) -> frozenset[str]:
 
 
 _FUNCTIONS = {
-    name: {_functions(term) for term in _spellings(activation, (0.5,) * len(activation.parameters))}
+    name: {
+        _functions(term)
+        for sample in (0.0, 0.5)
+        for term in _spellings(activation, (sample,) * len(activation.parameters))
+    }
     for name, activation in ACTIVATIONS.items()
 }
-"""What the spellings of each activation call, arithmetic aside."""
+"""What each activation's spellings call, arithmetic aside. A spelling must hold at one of the samples."""
 _OPERATORS = _ARITHMETIC.union(_SWISH_DEFAULTS, *itertools.chain(*_FUNCTIONS.values()))
 
 

@@ -49,7 +49,7 @@ class _Inference:
 
     def _visit_graph(self, graph: ir.Graph) -> None:
         for value in graph.initializers.values():
-            if value.const_value is not None and not value.is_graph_input():
+            if value.const_value is not None and not value.is_graph_input() and not value.is_graph_output():
                 value.type = ir.TensorType(value.const_value.dtype)
                 value.shape = ir.Shape(value.const_value.shape.numpy())
         self._visit_nodes(graph)

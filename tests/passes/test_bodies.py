@@ -1,0 +1,134 @@
+"""Fusion inside If, Loop and Scan bodies and local functions."""
+
+from functools import partial
+
+import numpy as np
+from onnx import AttributeProto, helper, numpy_helper
+
+from tests.passes.support import SHAPE, Cases, Net, assert_equivalent, optimize
+
+cases = Cases()
+DYNAMIC = ("n", 4, "h", "w")
+
+
+def block(n, x):
+    y = n.norm(n.conv(x))
+    return n.Add(n.Mul(y, n.Sigmoid(y)), x)
+
+
+for condition in (True, False):
+    cases.add(
+        f"both branches, taking the {condition} one",
+        lambda n, c=condition: n.branch(lambda: block(n, n.x), lambda: n.Relu(n.conv()), c),
+        "Conv+bias+Relu Conv+bias+SiLU+residual If",
+        declared=DYNAMIC,
+    )
+cases.add("a loop", lambda n: n.loop(n.x, lambda x: block(n, x)), "Identity Conv+bias+SiLU+residual Loop")
+cases.add(
+    "a loop of unknown size",
+    lambda n: n.loop(n.x, lambda x: block(n, x), [None] * 4),
+    "Identity Conv+bias+SiLU+residual Loop",
+)
+cases.add(
+    "a branch in a loop",
+    lambda n: n.loop(n.x, lambda x: n.branch(lambda: block(n, x), lambda: n.Neg(x))),
+    "Identity Neg Conv+bias+SiLU+residual If Loop",
+)
+cases.add(
+    "Z from outside a loop",
+    lambda n: n.loop(n.x, lambda x: n.Add(n.conv(x), n.x), DYNAMIC),
+    "Identity Conv+bias+Z Loop",
+    declared=DYNAMIC,
+)
+cases.add(
+    "a carried value that grows",
+    lambda n: n.loop(n.x, lambda x: n.Concat(x, n.Add(n.conv(x), n.x), axis=0), (None, 4, 6, 6)),
+    "Identity Conv Add Concat Loop",
+    shape=(1, 4, 6, 6),
+)
+cases.add(
+    "Z from branches of one shape",
+    lambda n: n.Add(n.conv(), n.branch(lambda: n.Abs(n.x), lambda: n.Neg(n.x))),
+    "Neg Abs If Conv+bias+Z",
+    declared=DYNAMIC,
+)
+cases.add(
+    "an addend from branches of two shapes",
+    lambda n: n.Add(n.conv(), n.branch(lambda: n.GlobalMaxPool(n.x), lambda: n.Neg(n.x))),
+    "Conv Neg GlobalMaxPool If Add",
+)
+cases.add(
+    "a branch that hands on an outer value",
+    lambda n: n.branch(partial(n.Identity, n.Tanh(n.x)), lambda: n.Neg(n.random(*SHAPE))),
+    "Tanh Identity Identity If",
+)
+
+
+@cases("Conv+bias+Relu Scan")
+def a_scan(n):
+    body = n.body(lambda: n.Relu(n.conv("row")), [n.describe("row", SHAPE)])
+    return n.describe(n.Scan(n.input((3, *SHAPE)), body=body, num_scan_inputs=1), [None] * 5)
+
+
+def define_layer(n):
+    """Its strides are an attribute, its bias is optional, and it holds a constant."""
+
+    def layer(x, weights, bias):
+        y = n.Conv(x, weights, bias)
+        n.nodes[-1].attribute.append(helper.make_attribute_ref("strides", AttributeProto.INTS))
+        n.nodes[-1].attribute[-1].ref_attr_name = "strides"
+        return n.Relu(n.Mul(y, n.Constant(value=numpy_helper.from_array(np.float32(-2)))))
+
+    n.define("Layer", ["x", "weights", "bias"], layer, ["strides"])
+
+
+@cases("Conv+bias+Relu Conv+Relu")
+def a_function_called_twice(n):
+    define_layer(n)
+    y = n.Layer(n.x, n.random(3, 4, 1, 1), n.random(3), strides=[2, 2], domain="local")
+    return n.Layer(y, n.random(5, 3, 2, 2), domain="local")
+
+
+@cases("Neg Conv+Relu If")
+def a_function_in_a_branch_in_a_function(n):
+    define_layer(n)
+
+    def outer(x, weights, condition):
+        then = n.body(lambda: n.Layer(x, weights, domain="local"))
+        return n.If(condition, then_branch=then, else_branch=n.body(lambda: n.Neg(x)))
+
+    n.define("Outer", ["x", "weights", "condition"], outer)
+    return n.Outer(n.x, n.random(4, 4, 1, 1), n.fed(np.array(True)), domain="local")
+
+
+@cases("Square Conv+bias+Z", declared=DYNAMIC)
+def a_function_with_no_convolution_stays(n):
+    n.define("Square", ["x"], lambda x: n.Mul(x, x))
+    return n.Add(n.conv(), n.Square(n.x, domain="local"))
+
+
+@cases.each
+def test_structure(case):
+    assert optimize(case.model()[0]).nodes == case.nodes
+
+
+@cases.each
+def test_numbers(case):
+    assert_equivalent(*case.model())
+
+
+def test_only_the_inlined_functions_go():
+    net = Net()
+    define_layer(net)
+    net.define("Unused", ["x", "weights"], lambda x, weights: net.Conv(x, weights))
+    outcome = optimize(net.model(net.Layer(net.x, net.random(4, 4, 1, 1), domain="local")))
+    assert [function.name for function in outcome.proto.functions] == ["Unused"]
+
+
+def test_a_function_of_another_opset_stays_with_the_reason():
+    net = Net(opset=11)
+    net.define("Layer", ["x", "weights"], lambda x, weights: net.Softmax(net.Conv(x, weights)))
+    net.opset = 13
+    outcome = optimize(net.model(net.Layer(net.x, net.random(4, 4, 1, 1), domain="local")))
+    assert outcome.nodes == "Layer"
+    assert outcome.decisions[0].reason == "it is in the function 'Layer', which was not inlined"
