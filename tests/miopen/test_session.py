@@ -139,6 +139,15 @@ def test_tuning_survives_a_broken_miopen(monkeypatch, caplog):
     assert caplog.text.count("going on without MIOpen") == 1
 
 
+def test_a_broken_miopen_that_was_asked_for_fails_every_run(monkeypatch):
+    model = make_model("y = Conv(x, w)", "N,8,6,7", w=(8, 8, 3, 3))
+    session = fusion.InferenceSession(model, EmulatedGpu(), kernels="miopen")
+    monkeypatch.setenv("DOUBLE_DIES_AT_START", "1")
+    for _ in range(2):
+        with pytest.raises(fusion.DeviceError, match="does not start"):
+            miopen_steps(session, model)
+
+
 def test_what_kernels_miopen_needs(no_miopen):
     with pytest.raises(fusion.UsageError, match="need an AMD GPU, and the device is emulated"):
         fusion.InferenceSession(conv_relu(), "emulator", kernels="miopen")
@@ -148,6 +157,7 @@ def test_what_kernels_miopen_needs(no_miopen):
         fusion.InferenceSession(conv_relu(), "emulator", kernels="MIOpen")
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize("shares_our_hip", [True, False])
 def test_fuse_run_on_the_hip_device(tmp_path, compilations, shares_our_hip):
     rocm = hip_double.build_rocm(tmp_path / "rocm")

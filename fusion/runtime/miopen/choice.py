@@ -60,13 +60,12 @@ class MiopenConvolutions:
         operands: Mapping[str, Tensor],
     ) -> Tensor | None:
         self._decide([problem])
-        if (question := self._chosen[problem]) is None:
+        if (question := self._chosen.get(problem)) is None:
             return None
         return self._calls.emit(builder, problem, question, {"x": x, "w": weights, **operands})
 
     def _decide(self, problems: list[ConvProblem]) -> None:
         new = [each for each in dict.fromkeys(problems) if each not in self._chosen]
-        self._chosen.update(dict.fromkeys(new))
         wanted = [each for each in new if self._is_worth_asking(each)]
         try:
             if wanted:
