@@ -117,7 +117,7 @@ def device_code(term: Term) -> str:
     def spell(current: Term) -> str:
         if isinstance(current, Call):
             return names[current]
-        return current.name if isinstance(current, Variable) else _float_literal(current)
+        return current.name if isinstance(current, Variable) else float_literal(current)
 
     steps = [
         f"const float {name} = {PRIMITIVES[each.op].device.format(*map(spell, each.arguments))};"
@@ -126,7 +126,7 @@ def device_code(term: Term) -> str:
     return " ".join([*steps, f"return {spell(term)};"])
 
 
-def _float_literal(number: float) -> str:
+def float_literal(number: float) -> str:
     with np.errstate(over="ignore"):
         single = np.float32(number)
     if np.isfinite(single):

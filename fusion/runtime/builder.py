@@ -11,6 +11,7 @@ from fusion.kernels.conv import Schedule
 from fusion.kernels.kernel import Launch
 from fusion.kernels.tensor import VECTOR_BYTES, Storage, Tensor, channels_last
 from fusion.problem import ConvProblem
+from fusion.runtime.slots import Slot
 from fusion.runtime.steps import Step
 from fusion.targets import Target
 
@@ -33,7 +34,10 @@ class Builder:
         self.steps: list[Step] = []
         self.node = ""
         """The name of the node that is being emitted."""
+        self.slot: Slot | None = None
+        """Where a Concat wants that node's output."""
         self._copies: dict[Hashable, Tensor] = {}
+        self._joined: dict[Hashable, Tensor] = {}
 
     def launch(self, launch: Launch) -> None:
         if 0 not in launch.grid:
@@ -59,19 +63,36 @@ class Builder:
         is_aligned = tensor.offset * tensor.dtype.itemsize % VECTOR_BYTES == 0
         if tuple(shape) == tensor.shape and is_aligned and tensor.permute(order).is_contiguous:
             return tensor
-        made: dict[Hashable, Tensor] = (
-            _packed.setdefault(tensor.storage, {}) if tensor.is_constant else self._copies
-        )
-        source = None if tensor.is_constant else tensor.storage  # a key must not keep a constant alive
-        key = (source, tensor.shape, tensor.strides, tensor.offset, order, padded_to)
-        if key not in made:
+
+        def arrange() -> Tensor:
             result = Tensor.empty(shape, tensor.dtype, order)
-            made[key] = _fill(result, tensor, order) if tensor.is_constant else self.copy(tensor, result)
+            return _fill(result, tensor, order) if tensor.is_constant else self.copy(tensor, result)
+
+        return self.derived(tensor, (order, padded_to), arrange)
+
+    def derived(self, tensor: Tensor, how: Hashable, make: Callable[[], Tensor]) -> Tensor:
+        """What `make` makes of `tensor`, once per run; or once for good, if it is a whole constant."""
+        # A part or a broadcast of a constant may differ with each input size, and must not pile up.
+        if tensor.is_constant and tensor.size * tensor.dtype.itemsize == tensor.storage.nbytes:
+            made, source = _packed.setdefault(tensor.storage, {}), None  # a key must not keep it alive
+        else:
+            made, source = self._copies, tensor.storage
+        key = (source, tensor.shape, tensor.strides, tensor.offset, how)
+        if key not in made:
+            made[key] = make()
         return made[key]
 
     def reshape(self, tensor: Tensor, shape: Sequence[int]) -> Tensor:
         """A view where the layout allows one."""
-        return tensor.reshape(shape) or self.dense(tensor).view(shape)
+        if view := tensor.reshape(shape):
+            return view
+        if not tensor.is_constant and long_axes(tensor)[-1] != max(long_axes(tensor)):
+            # A channel shuffle, say: the channels stay last if the new shape can have them so.
+            result = Tensor.empty(shape, tensor.dtype, channels_last(len(shape)))
+            if destination := result.reshape(tensor.shape):
+                self.copy(tensor, destination)
+                return result
+        return self.dense(tensor).view(shape)
 
     def pixels(self, tensor: Tensor, vector: int = 1) -> Tensor:
         """An [N, C, ...] tensor as [pixel, channel], where each `vector` channels are one access."""
@@ -81,9 +102,37 @@ class Builder:
         assert rows is not None
         return rows
 
-    def result(self, shape: Sequence[int], dtype: np.dtype[Any]) -> Tensor:
-        """Memory for the current node's output, channels last. Pixels may lie any 16-byte multiple apart."""
-        return Tensor.empty(shape, dtype, channels_last(len(shape)))
+    def result(
+        self, shape: Sequence[int], dtype: np.dtype[Any], order: Sequence[int] | None = None
+    ) -> Tensor:
+        """Memory for the current node's output, with its axes in `order`, or channels last.
+
+        If the channels are last, pixels may lie any 16-byte multiple apart.
+        """
+        usual = channels_last(len(shape))
+        if order is None or _long(order, shape) == _long(usual, shape):
+            return self.in_slot(shape, dtype) or Tensor.empty(shape, dtype, usual)
+        return Tensor.empty(shape, dtype, order)
+
+    def in_slot(self, shape: Sequence[int], dtype: np.dtype[Any], *, allocate: bool = True) -> Tensor | None:
+        """The current node's part of a Concat's output, if it has one."""
+        slot = self.slot
+        if slot is None or len(shape) < 2 or shape[1] != slot.channels:
+            return None
+        whole = (shape[0], slot.buffer.channels, *shape[2:])
+        key = (slot.buffer, whole, dtype)
+        if allocate and key not in self._joined:
+            self._joined[key] = Tensor.empty(whole, dtype, channels_last(len(shape)))
+        return self._joined[key].narrow(1, slot.start, slot.channels) if key in self._joined else None
+
+
+def long_axes(tensor: Tensor) -> list[int]:
+    """Those longer than 1, from outermost to innermost in memory."""
+    return _long(tensor.order, tensor.shape)
+
+
+def _long(order: Sequence[int], shape: Sequence[int]) -> list[int]:
+    return [axis for axis in order if shape[axis] != 1]
 
 
 def as_pixels(tensor: Tensor) -> Tensor | None:

@@ -10,17 +10,16 @@ import numpy.typing as npt
 
 from fusion import pipeline
 from fusion.capability import CapabilityTable
-from fusion.errors import ModelError, UnsupportedError
+from fusion.errors import ModelError
 from fusion.interop import to_ir
 from fusion.progress import Progress, silent
 from fusion.runtime.devices import open_device
 from fusion.runtime.devices.protocol import Device
 from fusion.runtime.engine import Engine
-from fusion.runtime.lowering import Lowering
 from fusion.runtime.miopen import fuse_for_miopen, open_miopen
-from fusion.runtime.operators import operator_for
 from fusion.runtime.plan import Plan
 from fusion.runtime.program import Program
+from fusion.runtime.survey import Survey
 from fusion.runtime.tuning import Tuner
 
 
@@ -59,13 +58,10 @@ class InferenceSession:
         else:
             pipeline.run(loaded, CapabilityTable(target, kernels="hip"))
         self._graph = graph = loaded.graph
-        operators = []
-        for node in graph:
-            try:
-                operators.append(operator_for(node, graph.opset_imports[""]))
-            except UnsupportedError as refusal:
-                raise ModelError(f"cannot run {node.op_type} node {node.name!r}: {refusal}") from refusal
-        lowering = Lowering(operators, list(graph.inputs), list(graph.outputs), target)
+        survey = Survey(graph, graph.opset_imports[""])
+        for node, reason in survey.refusals.items():
+            raise ModelError(f"cannot run {node.op_type} node {node.name!r}: {reason}")
+        lowering = survey.lower(list(graph), list(graph.inputs), list(graph.outputs), target)
         self._program = Program(lowering, self._engine, tuner, tune=tune, miopen=self._miopen)
         self._program.build()
 

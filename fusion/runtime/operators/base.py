@@ -1,10 +1,13 @@
 """The contract of an operator: a node, as launches."""
 
 import abc
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any, ClassVar
 
+import numpy as np
 import onnx_ir as ir
 
+from fusion.errors import UnsupportedError, UsageError
 from fusion.kernels.kernel import Kernel
 from fusion.kernels.tensor import Tensor
 from fusion.runtime.builder import Builder
@@ -13,6 +16,9 @@ from fusion.targets import Target
 
 class Operator(abc.ABC):
     """Made once per node, when the model loads. Raises `UnsupportedError` then if it cannot run it."""
+
+    fills_result: ClassVar[bool] = True
+    """Whether what it takes from `Builder.result` is its output, which may then lie inside a Concat's."""
 
     def __init__(self, node: ir.Node, opset: int) -> None:
         self.node, self.opset = node, opset
@@ -25,6 +31,10 @@ class Operator(abc.ABC):
     def outputs(self) -> Sequence[ir.Value]:
         return self.node.outputs
 
+    def absorb(self, available: Collection[ir.Node]) -> Sequence[ir.Node]:
+        """Takes over nodes that follow it, and returns them in order. Its inputs and outputs change."""
+        return ()
+
     def kernels(self, target: Target) -> Iterable[Kernel]:
         """All that `emit` may launch at any size, apart from the builder's copies."""
         return ()
@@ -32,3 +42,68 @@ class Operator(abc.ABC):
     @abc.abstractmethod
     def emit(self, builder: Builder, inputs: Sequence[Tensor | None]) -> Sequence[Tensor]:
         """Runs once per input shape. Raises `UsageError` if the shapes do not fit the node."""
+
+
+def dtype_of(value: ir.Value | None) -> np.dtype[Any]:
+    """Of a value that the catalog has checked."""
+    assert value is not None and value.dtype is not None
+    return value.dtype.numpy()
+
+
+def dims_at_load(value: ir.Value | None) -> tuple[int | None, ...]:
+    """None stands for a length that is known only at run time."""
+    if value is None or value.shape is None:
+        raise UnsupportedError("the rank of its input is unknown")
+    return tuple(dim if isinstance(dim, int) and dim >= 0 else None for dim in value.shape)
+
+
+def required(inputs: Sequence[Tensor | None], count: int) -> list[Tensor]:
+    """The first `count` inputs."""
+    present = [each for each in inputs[:count] if each is not None]
+    if len(present) < count:
+        raise UsageError(f"it needs {count} inputs")
+    return present
+
+
+def optional(inputs: Sequence[Tensor | None], index: int) -> Tensor | None:
+    return inputs[index] if index < len(inputs) else None
+
+
+def integers(node: ir.Node, name: str, given: Tensor | None) -> list[int] | None:
+    """What was the attribute `name` in older opsets, and is the host operand `given` in newer ones."""
+    numbers = node.attributes.get_ints(name) if given is None else given.numpy().reshape(-1).tolist()
+    return None if numbers is None else list(numbers)
+
+
+def resolve_axes(axes: Iterable[int], rank: int) -> list[int]:
+    """Counted from the front."""
+    axes = list(axes)
+    if any(not -rank <= axis < rank for axis in axes) or len({axis % rank for axis in axes}) < len(axes):
+        raise UsageError(f"its axes {axes} do not fit a tensor of rank {rank}")
+    return [axis % rank for axis in axes]
+
+
+def axis_of(node: ir.Node, rank: int, default: int) -> int:
+    return resolve_axes([node.attributes.get_int("axis", default)], rank)[0]
+
+
+def broadcast_shape(*shapes: Sequence[int]) -> tuple[int, ...]:
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        raise UsageError(
+            f"the shapes {' and '.join(str(tuple(each)) for each in shapes)} do not broadcast"
+        ) from None
+
+
+def stretched(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """`tensor`, broadcast to exactly `shape`."""
+    if broadcast_shape(tensor.shape, shape) != tuple(shape):
+        raise UsageError(f"the shape {tensor.shape} does not broadcast to {tuple(shape)}")
+    return tensor.broadcast_to(shape)
+
+
+def synthetic(array: np.ndarray[Any, Any]) -> ir.Value:
+    """A constant that an operator derives at load and lists among its inputs. It is in no graph."""
+    tensor = ir.Tensor(array)
+    return ir.Value(type=ir.TensorType(tensor.dtype), shape=ir.Shape(array.shape), const_value=tensor)

@@ -9,7 +9,8 @@
 
 // Declared here, since <cmath> would double the time to compile.
 extern "C" {
-float acosf(float), asinf(float), atanf(float), ceilf(float), cosf(float), coshf(float), erff(float), exp2f(float),
+float acosf(float), acoshf(float), asinf(float), asinhf(float), atanf(float), atanhf(float),
+    ceilf(float), cosf(float), coshf(float), erff(float), exp2f(float),
     expf(float), expm1f(float), fabsf(float), floorf(float), fmaxf(float, float), fminf(float, float),
     fmodf(float, float), log1pf(float), logf(float), powf(float, float), rintf(float), sinf(float), sinhf(float),
     sqrtf(float), tanf(float), tanhf(float), truncf(float);

@@ -1,0 +1,33 @@
+// The functions that generated formulas and reductions call, beyond those of kernel.h.
+#pragma once
+#include "kernel.h"
+
+DEVICE float infinity() { return bit_cast<float>(0x7f800000u); }
+
+// A NaN on either side wins.
+template <class T> DEVICE T maximum(T a, T b) { return b > a || b != b ? b : a; }
+template <class T> DEVICE T minimum(T a, T b) { return b < a || b != b ? b : a; }
+template <class T> DEVICE T magnitude(T x) { return x < 0 ? -x : x; }
+DEVICE float magnitude(float x) { return fabsf(x); }
+template <class T> DEVICE T sign_of(T x) { return x > 0 ? 1 : x < 0 ? -1 : x; }
+
+// Integers divide towards zero. The two cases that trap on a CPU have results: x / 0 is 0, and MIN / -1 wraps.
+template <class T> DEVICE T quotient(T a, T b) { return b == 0 ? 0 : b < 0 && b == T(-1) ? -a : a / b; }
+DEVICE float quotient(float a, float b) { return a / b; }
+template <class T> DEVICE T remainder_like_dividend(T a, T b) { return b == 0 ? 0 : a - quotient(a, b) * b; }
+DEVICE float remainder_like_dividend(float a, float b) { return fmodf(a, b); }
+template <class T> DEVICE T remainder_like_divisor(T a, T b) {
+    const T rest = remainder_like_dividend(a, b);
+    return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+}
+
+DEVICE float log_add_exp(float a, float b) {
+    return maximum(a, b) + log1pf(a == b ? 1.0f : expf(-fabsf(a - b)));  // equal infinities have no difference
+}
+
+// An integer that sorts as the float does, with a NaN highest, and then as `tie_break`.
+DEVICE long long sort_key(float x, int tie_break) {
+    const int bits = bit_cast<int>(x);
+    const int order = x != x ? 0x7fffffff : bits < 0 ? -(bits & 0x7fffffff) : bits;
+    return order * 0x100000000LL + static_cast<unsigned>(tie_break);
+}

@@ -1,0 +1,38 @@
+// A chain of elementwise operators over tensors of any layout, which may broadcast.
+#include "arithmetic.h"
+#include "walk.h"
+
+struct alignas(8) Operand {
+    Input<char> data;  // of the type that the generated code names
+    int is_one_load;
+    int step;  // from one element of a vector to the next
+    int strides[8];
+};
+
+template <class T, int N> DEVICE Pack<T, N> fetch(const Operand& operand, const Coordinates& at) {
+    const Input<T> data = {reinterpret_cast<const T*>(operand.data.data)};
+    const int first = at.offset(operand.strides);
+    if (N == 1 || operand.is_one_load) return data.template load<N>(first);
+    Pack<T, N> values;
+    UNROLL for (int i = 0; i < N; ++i) values[i] = data[first + i * operand.step];
+    return values;
+}
+
+// Defines Result, VECTOR, and `compute<N>`, which fetches each operand and applies the formula.
+#include "generated.h"
+
+struct Arguments {
+    Output<Result> y;
+    Operand operands[8];
+    Axes axes;
+    int items, is_wide;
+    int y_strides[8];
+    float parameters[16];
+};
+
+KERNEL elementwise(const Arguments a) {
+    if (grid_index() >= a.items) return;
+    const Coordinates at(grid_index(), a.axes);
+    if (a.is_wide) a.y.store(at.offset(a.y_strides), compute<VECTOR>(a.operands, a.parameters, at));
+    else a.y.store(at.offset(a.y_strides), compute<1>(a.operands, a.parameters, at));
+}

@@ -1,0 +1,72 @@
+"""Shape arithmetic, which NumPy does once per plan."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from fusion.errors import UsageError
+from fusion.kernels.arguments import INDEX_LIMIT
+from fusion.kernels.tensor import Tensor
+from fusion.passes import evaluation
+from fusion.passes.editing import Array, is_op
+from fusion.runtime.builder import Builder
+from fusion.runtime.operators.base import Operator, dtype_of, required
+
+
+def can_evaluate(node: ir.Node) -> bool:
+    is_known = is_op(node, "Shape", "Size", *evaluation.OPERATORS)
+    return is_known and len(node.outputs) == 1 and node.outputs[0].dtype in evaluation.NUMPY_TYPES
+
+
+class OnHost(Operator):
+    def __init__(self, node: ir.Node, opset: int) -> None:
+        super().__init__(node, opset)
+        self._latest: tuple[Sequence[Tensor | None], Tensor] | None = None
+        """Kept, so that what follows from weights alone is computed and uploaded once."""
+
+    @property
+    def inputs(self) -> Sequence[ir.Value | None]:
+        return self.node.inputs[:1] if self.node.op_type == "CastLike" else self.node.inputs
+
+    def emit(self, builder: Builder, inputs: Sequence[Tensor | None]) -> Sequence[Tensor]:
+        latest = self._latest
+        if latest is None or latest[0] != inputs:
+            with np.errstate(all="ignore"):
+                result = self._evaluate(inputs).astype(dtype_of(self.outputs[0]))
+            self._latest = latest = (inputs, Tensor.constant(result))
+        return [latest[1]]
+
+    def _evaluate(self, inputs: Sequence[Tensor | None]) -> Array:
+        node = self.node
+        if node.op_type == "Shape":
+            span = slice(node.attributes.get_int("start"), node.attributes.get_int("end"))
+            return np.array(required(inputs, 1)[0].shape[span])
+        if node.op_type == "Size":
+            return np.array(required(inputs, 1)[0].size)
+        arrays = [None if each is None else each.numpy() for each in inputs]
+        present = [each for each in arrays if each is not None]
+        if node.op_type == "Range":
+            result = _range(*present)
+        else:
+            if node.op_type == "ConstantOfShape":
+                _check_size(np.prod(present[0], dtype=np.float64))
+            result = evaluation.evaluate(node, arrays)
+        if result is None:
+            shown = ", ".join(str(each.tolist() if each.size <= 8 else f"<{each.shape}>") for each in present)
+            raise UsageError(f"{node.op_type} is not defined for its inputs {shown}")
+        return result
+
+
+def _range(start: Array, limit: Array, delta: Array) -> Array | None:
+    """ONNX's formula, which a constant fold avoids where runtimes round differently."""
+    if {start.size, limit.size, delta.size} != {1} or delta.item() == 0:
+        return None
+    count = max(np.ceil((limit.item() - start.item()) / delta.item()), 0)
+    _check_size(count)
+    return np.asarray(start.reshape(()) + np.arange(int(count)) * delta.reshape(()))
+
+
+def _check_size(elements: float) -> None:
+    if not elements < INDEX_LIMIT:
+        raise UsageError(f"its result would have {elements:g} elements, too many for 32-bit indices")

@@ -1,0 +1,227 @@
+"""MatMul and Gemm, each one launch of the implicit GEMM."""
+
+import functools
+import math
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+
+from fusion.epilogue import TENSOR_OPERANDS, Epilogue
+from fusion.errors import ModelError, UsageError
+from fusion.kernels import conv, gemm
+from fusion.kernels.elementwise import Chain
+from fusion.kernels.kernel import Kernel
+from fusion.kernels.tensor import Tensor, ceil_div
+from fusion.kernels.walk import vector_of
+from fusion.passes.editing import input_at
+from fusion.problem import ConvProblem, Window
+from fusion.runtime.builder import Builder, as_pixels
+from fusion.runtime.operators.base import (
+    Operator,
+    broadcast_shape,
+    dims_at_load,
+    dtype_of,
+    required,
+    stretched,
+    synthetic,
+)
+from fusion.runtime.operators.convolution import ConvLayer
+from fusion.runtime.operators.tails import Columns, Tail
+from fusion.targets import Target
+
+_Dims = tuple[int | None, ...]
+_POINTWISE = Window((1, 1), (1, 1), (1, 1), (0, 0, 0, 0))
+_TYPICAL_LENGTHS = (33, 1025)
+"""Stand for a short and a long unknown axis. They are odd, so their variants write any width."""
+
+
+class _ByMatrix:
+    """Rows times one matrix of known size: a pointwise convolution, and tuned like one."""
+
+    def __init__(self, dtype: str, rows: _Dims, depth: int, columns: int, epilogue: Epilogue) -> None:
+        count = None if None in rows else math.prod(filter(None, rows))
+        self._rows_are_images = len(rows) == 1
+        batch, width = (count, 1) if self._rows_are_images else (1, count)
+        self._layer = ConvLayer(
+            ConvProblem(dtype, batch, depth, (1, width), columns, _POINTWISE, 1, epilogue)
+        )
+
+    def kernels(self, target: Target) -> Iterable[Kernel]:
+        return self._layer.kernels(target)
+
+    def emit(self, builder: Builder, a: Tensor, b: Tensor, operands: Mapping[str, Tensor]) -> Tensor | None:
+        rows, (depth, columns) = math.prod(a.shape[:-1]), b.shape
+
+        def as_image(tensor: Tensor) -> Tensor:
+            width = tensor.shape[-1]
+            shape = (rows, 1, 1, width) if self._rows_are_images else (1, 1, rows, width)
+            return builder.reshape(tensor, shape).permute((0, 3, 1, 2))
+
+        arranged = {
+            name: as_image(each) if name in TENSOR_OPERANDS else each for name, each in operands.items()
+        }
+        weights = b.permute((1, 0)).view((columns, depth, 1, 1))
+        return as_pixels(self._layer.emit(builder, as_image(a), weights, arranged))
+
+
+class _Batched:
+    """A matrix on the right for each on the left: the groups of a convolution.
+
+    Any length may be unknown at load, so the depth is padded to whole vectors, and the variants are those
+    of typical sizes.
+    """
+
+    def __init__(self, dtype: str, dims: _Dims, epilogue: Epilogue) -> None:
+        """`dims` are the batch's, the rows, the columns and the depth."""
+        self._dtype, self._epilogue, self._vector = dtype, epilogue, vector_of(np.dtype(dtype))
+        self._samples = []
+        for typical in _TYPICAL_LENGTHS:
+            batch = math.prod(dim or 1 for dim in dims[:-3])
+            self._samples.append(self._problem(batch, *(dim or typical for dim in dims[-3:])))
+        self._variants = functools.cache(self._choose_variants)
+
+    def kernels(self, target: Target) -> Iterable[Kernel]:
+        return self._variants(target).values()
+
+    def emit(self, builder: Builder, a: Tensor, b: Tensor, operands: Mapping[str, Tensor]) -> Tensor | None:
+        batch = broadcast_shape(a.shape[:-2], b.shape[:-2])
+        count, (rows, depth), columns = math.prod(batch), a.shape[-2:], b.shape[-1]
+        problem = self._problem(count, rows, columns, depth)
+
+        def stacked(tensor: Tensor) -> Tensor:
+            height, padded = tensor.shape[-2], problem.channels // count
+            tensor = tensor.broadcast_to((*batch, height, depth))
+            view = tensor.reshape((count, height, depth))
+            if view and depth == padded and view.moves_in_vectors(2, self._vector):
+                return view
+            return builder.dense(tensor, padded_to=padded).view((count, height, padded))
+
+        def by_row(tensor: Tensor) -> Tensor:
+            return tensor.view((count, rows, columns)).permute((1, 0, 2))
+
+        arranged = {
+            name: by_row(builder.dense(each))
+            if name in TENSOR_OPERANDS
+            else builder.dense(each.broadcast_to((count, columns)))
+            for name, each in operands.items()
+        }
+        y = Tensor.empty((count, rows, columns), a.dtype)
+        variants = self._variants(builder.target)
+        schedule = conv.best(problem, builder.target, variants)
+        x, weights = stacked(a).permute((1, 0, 2)), stacked(_transposed(b))
+        launch = schedule.launch(problem, builder.target, x, weights, arranged, by_row(y))
+        builder.launch(replace(launch, kernel=variants[schedule.variant]))
+        return y
+
+    def _problem(self, count: int, rows: int, columns: int, depth: int) -> ConvProblem:
+        channels = count * max(ceil_div(depth, self._vector), 1) * self._vector
+        return ConvProblem(
+            self._dtype, 1, channels, (1, rows), count * columns, _POINTWISE, count, self._epilogue
+        )
+
+    def _choose_variants(self, target: Target) -> dict[conv.Schedule, Kernel]:
+        best = {conv.best(each, target, gemm.variants(each, target)).variant: each for each in self._samples}
+        return {variant: variant.kernel(sample, target) for variant, sample in best.items()}
+
+
+class MatMul(Operator):
+    fills_result = False
+
+    def __init__(self, node: ir.Node, opset: int) -> None:
+        super().__init__(node, opset)
+        self._dtype = dtype_of(node.inputs[0])
+        self._left, self._right = dims_at_load(node.inputs[0]), dims_at_load(input_at(node, 1))
+        if not self._left or not self._right:
+            raise ModelError("it multiplies a scalar")
+        self._tail = Tail(node.outputs[0], {})
+
+    @property
+    def inputs(self) -> Sequence[ir.Value | None]:
+        return [*self.node.inputs[:2], *self._tail.operands.values()]
+
+    @property
+    def outputs(self) -> Sequence[ir.Value]:
+        return [self._tail.result]
+
+    def absorb(self, available: Collection[ir.Node]) -> Sequence[ir.Node]:
+        if min(len(self._left), len(self._right)) < 2:
+            return ()
+        columns = Columns(self._right[-1] or 1, max(len(self._left), len(self._right)))
+        return self._tail.grow(columns, available, addends=True)
+
+    @functools.cached_property
+    def _product(self) -> _ByMatrix | _Batched:
+        left = self._left if len(self._left) > 1 else (1, *self._left)
+        *batch, depth, columns = self._right if len(self._right) > 1 else (*self._right, 1)
+        if depth and columns and not batch:
+            return _ByMatrix(self._dtype.name, left[:-1], depth, columns, self._tail.epilogue)
+        return _Batched(self._dtype.name, (*left[:-1], columns, depth), self._tail.epilogue)
+
+    def kernels(self, target: Target) -> Iterable[Kernel]:
+        return self._product.kernels(target)
+
+    def emit(self, builder: Builder, inputs: Sequence[Tensor | None]) -> Sequence[Tensor]:
+        a, b, *operands = required(inputs, len(inputs))
+        return [self._multiply(builder, a, b, dict(zip(self._tail.operands, operands, strict=True)))]
+
+    def _multiply(self, builder: Builder, a: Tensor, b: Tensor, operands: Mapping[str, Tensor]) -> Tensor:
+        left = a if a.rank > 1 else a.view((1, a.size))
+        right = b if b.rank > 1 else b.view((b.size, 1))
+        if left.shape[-1] != right.shape[-2]:
+            raise UsageError(f"matrices of shapes {a.shape} and {b.shape} cannot be multiplied")
+        batch = broadcast_shape(left.shape[:-2], right.shape[:-2])
+        full = (*batch, left.shape[-2], right.shape[-1])
+        shape = (*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.rank > 1 else ()))
+        if 0 in full:
+            return Tensor.empty(shape, a.dtype)
+        fitted = {
+            name: stretched(each, full)
+            if name in TENSOR_OPERANDS
+            else stretched(each.view((each.size,)), full[-1:])
+            for name, each in operands.items()
+        }
+        y = self._product.emit(builder, left, right, fitted)
+        assert y is not None
+        return y.view(shape)
+
+
+class Gemm(MatMul):
+    """alpha * A B + beta * C. If alpha is not 1 it is the epilogue's scale, and C comes after it."""
+
+    def __init__(self, node: ir.Node, opset: int) -> None:
+        super().__init__(node, opset)
+        if (len(self._left), len(self._right)) != (2, 2):
+            raise ModelError("its inputs are not matrices")
+        self._flips = [bool(node.attributes.get_int(name)) for name in ("transA", "transB")]
+        self._left, self._right = (
+            dims[::-1] if flip else dims
+            for dims, flip in zip((self._left, self._right), self._flips, strict=True)
+        )
+        alpha, self._beta = (node.attributes.get_float(name, 1.0) for name in ("alpha", "beta"))
+        operands = {}
+        self._scaling = None
+        if (c := input_at(node, 2)) is not None and self._beta != 0:
+            per_column, whole = ("bias", "z") if alpha == 1 else ("shift", "residual")
+            operands[per_column if set(dims_at_load(c)[:-1]) <= {1} else whole] = c
+            if self._beta != 1:
+                self._scaling = Chain("beta", (self._dtype,), ((self._dtype, "x0 * p[0]"),))
+        if alpha != 1:
+            operands["scale"] = synthetic(np.full(self._right[1] or 1, alpha, self._dtype))
+        self._tail = Tail(node.outputs[0], operands)
+
+    def kernels(self, target: Target) -> Iterable[Kernel]:
+        return [*super().kernels(target), *([self._scaling.kernel] if self._scaling else [])]
+
+    def emit(self, builder: Builder, inputs: Sequence[Tensor | None]) -> Sequence[Tensor]:
+        a, b, *operands = required(inputs, len(inputs))
+        a, b = (_transposed(each) if flip else each for each, flip in zip((a, b), self._flips, strict=True))
+        if self._scaling:
+            c, operands[0] = operands[0], Tensor.empty(operands[0].shape, self._dtype)
+            builder.launch(self._scaling.launch([c], operands[0], [self._beta]))
+        return super().emit(builder, [a, b, *operands])
+
+
+def _transposed(tensor: Tensor) -> Tensor:
+    return tensor.permute((*range(tensor.rank - 2), tensor.rank - 1, tensor.rank - 2))

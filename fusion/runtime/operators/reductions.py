@@ -1,0 +1,94 @@
+"""The Reduce operators, the global pools, ArgMax and ArgMin."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from fusion.errors import UsageError
+from fusion.kernels import reductions
+from fusion.kernels.kernel import Kernel
+from fusion.kernels.reduce import Reduce
+from fusion.kernels.tensor import Tensor
+from fusion.runtime.builder import Builder
+from fusion.runtime.operators.base import (
+    Operator,
+    axis_of,
+    dtype_of,
+    integers,
+    optional,
+    required,
+    resolve_axes,
+)
+from fusion.targets import Target
+
+REDUCTIONS = {
+    "GlobalAveragePool": reductions.MEAN,
+    "GlobalMaxPool": reductions.MAX,
+    "ReduceL1": reductions.L1,
+    "ReduceL2": reductions.L2,
+    "ReduceLogSum": reductions.LOG_SUM,
+    "ReduceLogSumExp": reductions.LOG_SUM_EXP,
+    "ReduceMax": reductions.MAX,
+    "ReduceMean": reductions.MEAN,
+    "ReduceMin": reductions.MIN,
+    "ReduceProd": reductions.PRODUCT,
+    "ReduceSum": reductions.SUM,
+    "ReduceSumSquare": reductions.SUM_SQUARE,
+}
+
+
+def as_rows(builder: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
+    """`x` with `axes` merged into one last axis, in whatever order they have in memory."""
+    kept = [axis for axis in range(x.rank) if axis not in axes]
+    order = [*kept, *(axis for axis in x.order if axis in axes)]
+    shape = (*(x.shape[axis] for axis in kept), math.prod(x.shape[axis] for axis in axes))
+    return x.permute(order).reshape(shape) or builder.dense(x, order).permute(order).view(shape)
+
+
+def emit_reduction(
+    builder: Builder, reduce: Reduce, x: Tensor, axes: Sequence[int], centres: Tensor | None = None
+) -> Tensor:
+    """The result lacks `axes`, and has the others in the order that `x` has them in memory."""
+    rows = as_rows(builder, x, axes)
+    y = Tensor.empty(rows.shape[:-1], reduce.result, [axis for axis in rows.order if axis < rows.rank - 1])
+    if y.size:
+        builder.launch(reduce.launch(builder.target, rows, y, centres))
+    return y
+
+
+class Reduction(Operator):
+    def __init__(self, node: ir.Node, opset: int) -> None:
+        super().__init__(node, opset)
+        dtype = dtype_of(node.inputs[0])
+        if node.op_type in REDUCTIONS:
+            self._reduce = Reduce(REDUCTIONS[node.op_type], dtype, dtype)
+        else:
+            last = bool(node.attributes.get_int("select_last_index"))
+            search = reductions.index_of(largest=node.op_type == "ArgMax", last=last)
+            self._reduce = Reduce(search, dtype, np.dtype(np.int64))
+
+    def kernels(self, target: Target) -> Iterable[Kernel]:
+        return [self._reduce.kernel]
+
+    def emit(self, builder: Builder, inputs: Sequence[Tensor | None]) -> Sequence[Tensor]:
+        [x] = required(inputs, 1)
+        axes = self._axes(x, optional(inputs, 1))
+        y = emit_reduction(builder, self._reduce, x, axes)
+        if not self.node.attributes.get_int("keepdims", 1):
+            return [y]
+        return [y.view([1 if axis in axes else length for axis, length in enumerate(x.shape)])]
+
+    def _axes(self, x: Tensor, given: Tensor | None) -> Sequence[int]:
+        node = self.node
+        if node.op_type.startswith("Global"):
+            return range(2, x.rank)
+        if self._reduce.reduction.finds_index:
+            axis = axis_of(node, x.rank, 0)
+            if x.shape[axis] == 0:
+                raise UsageError(f"an input of shape {x.shape} has nothing to choose from")
+            return [axis]
+        if axes := integers(node, "axes", given):
+            return resolve_axes(axes, x.rank)
+        return () if node.attributes.get_int("noop_with_empty_axes") else range(x.rank)
