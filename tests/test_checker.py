@@ -139,6 +139,19 @@ def test_a_function_that_nothing_calls_does_no_harm():
     assert result.ok and result.fine[0].cause == "nothing calls the function that holds it"
 
 
+def test_a_function_of_another_opset_is_not_taken_for_fine(caplog):
+    model = parse(
+        """g (float[2, 2] x) => (float[2, 2] y) { y = local.Old (x) }
+        <domain: "local", opset_import: ["": 11, "com.microsoft": 1]>
+        Old (x) => (y) { s = Softmax (x) y = com.microsoft.Gelu (s) }"""
+    )
+    finding = only_finding(model)
+    assert (finding.verdict, finding.operator, finding.command) == ("cannot-tell", "Gelu", None)
+    assert all(each.command is None for each in check(model, runtime="migraphx").findings)
+    fusion.unfuse(model)
+    assert "Gelu 'y' cannot be unfused: its function is written for another opset" in caplog.text
+
+
 def test_targets_that_fare_alike_share_a_finding_and_a_command_that_suits_all():
     finding = only_finding(fused_conv(dtype="float64"), target=["gfx1102", "RX 7600", "MI300X"])
     assert finding.targets == ("gfx1102", "gfx942")

@@ -88,6 +88,9 @@ def test_it_works_outside_the_checkout_with_no_extras(source, wheel, clone, envi
     assert "fine" in run(fuse, "check", "out.onnx", *options, cwd=tmp_path)
     rejection = run(fuse, "check", "out.onnx", *options, "--runtime", "migraphx", cwd=tmp_path, status=1)
     assert "will not load" in rejection
+    # This builds the installed kernel sources, since the cache is empty.
+    running = run(fuse, "run", "out.onnx", "--device", "emulator", cwd=tmp_path, FUSE_CACHE_DIR=str(tmp_path))
+    assert "0 nodes on the CPU" in running
     [error] = run(fuse, "m.onnx", "--verify", *options, cwd=tmp_path, status=2).splitlines()
     assert "pip install onnxruntime" in error
 

@@ -117,6 +117,8 @@ def _describe(checker: Checker, path: Path, result: CheckResult) -> Iterator[str
         nodes = f"{count:,} fused or non-standard node{'' if count == 1 else 's'}"
         where = f"{checker.runtime.title} on {', '.join(checker.targets)}"
         yield f"{file}: {click.style('fine', fg='green')} for {where} ({nodes})"
+        if checker.runtime.advice:
+            yield f"  note:   {checker.runtime.advice}"
         return
     for finding in result.findings:
         verdict, colour = _VERDICTS[finding.verdict]

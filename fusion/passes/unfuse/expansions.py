@@ -120,16 +120,12 @@ def _quick_gelu(node: ir.Node, emit: Emitter) -> list[ir.Value]:
 
 
 def _gelu(activation: str, required: str, optional: str, node: ir.Node, emit: Emitter) -> list[ir.Value]:
+    """Of x * W + bias, where the operator has W or bias."""
     inputs = read_inputs(node, required, optional)
+    if "W" in inputs:
+        inputs["x"] = emit.op("MatMul", [inputs["x"], inputs["W"]])
     x: Term = _X + Variable("bias") if "bias" in inputs else _X
     return [emit.formula(ACTIVATIONS[activation].formula(x), inputs, dtype_of(*node.inputs, *node.outputs))]
-
-
-def _gemm_fast_gelu(node: ir.Node, emit: Emitter) -> list[ir.Value]:
-    inputs = read_inputs(node, "x W", "bias")
-    inputs["x"] = emit.op("MatMul", [inputs["x"], inputs["W"]])
-    x: Term = _X + Variable("bias") if "bias" in inputs else _X
-    return [emit.formula(ACTIVATIONS["GeluTanh"].formula(x), inputs, dtype_of(*node.inputs))]
 
 
 _RULES: dict[tuple[str, str], Rule] = {
@@ -140,7 +136,7 @@ _RULES: dict[tuple[str, str], Rule] = {
     (MICROSOFT_DOMAIN, "Gelu"): partial(_gelu, "Gelu", "x", ""),
     (MICROSOFT_DOMAIN, "BiasGelu"): partial(_gelu, "Gelu", "x bias", ""),
     (MICROSOFT_DOMAIN, "FastGelu"): partial(_gelu, "GeluTanh", "x", "bias"),
-    (MICROSOFT_DOMAIN, "GemmFastGelu"): _gemm_fast_gelu,
+    (MICROSOFT_DOMAIN, "GemmFastGelu"): partial(_gelu, "GeluTanh", "x W", "bias"),
     (MICROSOFT_DOMAIN, "SkipLayerNormalization"): normalization.skip_layer_norm,
     (MICROSOFT_DOMAIN, "SkipSimplifiedLayerNormalization"): normalization.skip_rms_norm,
     # ONNX Runtime writes these two into the default domain, whatever the opset.
