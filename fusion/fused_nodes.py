@@ -71,7 +71,7 @@ def _define(model: ir.Model, problem: ConvProblem) -> str:
     version = model.opset_imports.setdefault(OWN_DOMAIN, OWN_VERSION)
     if version != OWN_VERSION:
         raise ModelError(f"the model uses version {version} of the domain {OWN_DOMAIN!r}, not {OWN_VERSION}")
-    name = _function_name(problem)
+    name = function_name(problem)
     if (OWN_DOMAIN, name, "") not in model.functions:
         declared = {**CONV_ATTRIBUTES, **_DESCRIPTIVE_ATTRIBUTES}
         function = ir.Function(
@@ -85,7 +85,7 @@ def _define(model: ir.Model, problem: ConvProblem) -> str:
     return name
 
 
-def _function_name(problem: ConvProblem) -> str:
+def function_name(problem: ConvProblem) -> str:
     """Such as `Conv2d_bias_SiLU_float16`. It holds all that the body depends on."""
     _, *steps = str(replace(problem.epilogue, parameters=())).split("+")
     parameters = (struct.pack(">f", each).hex() for each in problem.epilogue.parameters)

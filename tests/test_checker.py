@@ -81,14 +81,18 @@ def test_an_input_shape_settles_z():
 
 @pytest.mark.parametrize(
     ("attributes", "cause"),
-    [("", "its activation '' is unknown"), ('<activation = "Elu">', "Elu needs activation_alpha")],
+    [
+        ("", "its activation '' is unknown"),
+        ('<activation = "Elu">', "Elu needs activation_alpha"),
+        ('<activation = "Relu", alpha = "1">', "wrong type"),
+    ],
 )
 def test_a_malformed_gemm_will_not_load(attributes, cause):
     model = parse(
         f"g (float[2, 2] x) => (float[2, 2] y) {{ y = com.microsoft.FusedGemm {attributes} (x, x) }}"
     )
     finding = only_finding(model)
-    assert (finding.verdict, finding.cause) == ("will-not-load", cause)
+    assert finding.verdict == "will-not-load" and cause in finding.cause
 
 
 def silu():
@@ -108,6 +112,15 @@ def test_our_own_node_needs_its_function_and_its_format():
     finding = only_finding(model)
     assert (finding.verdict, finding.command) == ("cannot-tell", None)
     assert "newer release" in finding.cause
+
+
+def test_our_own_node_must_agree_with_its_function():
+    model = silu()
+    [activation] = (each for each in model.graph.node[0].attribute if each.name == "activation")
+    activation.s = b"Mish"
+    assert "another function" in only_finding(model).cause
+    with pytest.raises(fusion.ModelError, match="malformed"):
+        fusion.unfuse(model)
 
 
 def test_nodes_are_found_in_subgraphs_and_functions():

@@ -209,6 +209,12 @@ def test_new_constants_ask_for_no_new_input_in_ir_3():
     assert [value.name for value in assert_unfuses(model).graph.input] == ["x"]
 
 
+def test_a_model_that_imports_no_standard_opset_gains_one():
+    model = fused_conv()
+    del model.opset_import[0]
+    assert_standard(fusion.unfuse(model))
+
+
 def test_a_z_that_broadcasts_becomes_an_add_that_does():
     attributes, z = 'activation = "Relu"', "float[1, 4, 1, 1]"
     plain = fusion.unfuse(fused_conv(attributes, "x, w, b, z", z))

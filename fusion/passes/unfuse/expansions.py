@@ -28,10 +28,12 @@ from fusion.passes.unfuse.reading import (
 Rule: TypeAlias = Callable[[ir.Node, Emitter], Sequence[ir.Value | None]]
 """Gives a value for each of the node's outputs that it can compute."""
 
+DEFAULT_OPSET = 13
+"""For a model of fused nodes alone, which need not import the standard operators."""
+
 _X = Variable("x")
 _FIRST_OPSET_WITH_BROADCASTING = 7
 _FIRST_OPSET_WITH_OPTIONAL_C = 11
-_GEMM_ATTRIBUTES = ("alpha", "beta", "transA", "transB")
 _GEMM_ACTIVATIONS = {
     "Celu": ("alpha",),
     "Elu": ("alpha",),
@@ -69,7 +71,10 @@ def _fused_gemm(node: ir.Node, emit: Emitter) -> list[ir.Value]:
     inputs = list(read_inputs(node, "A B", "C").values())
     if len(inputs) == 2 and emit.opset < _FIRST_OPSET_WITH_OPTIONAL_C:
         inputs.append(emit.constant([0], dtype_of(*inputs)))
-    attributes = [each for name, each in node.attributes.items() if name in _GEMM_ATTRIBUTES]
+    attributes = [
+        *(ir.AttrFloat32(name, node.attributes.get_float(name, 1.0)) for name in ("alpha", "beta")),
+        *(ir.AttrInt64(name, node.attributes.get_int(name, 0)) for name in ("transA", "transB")),
+    ]
     return [_named_activation(node, emit, emit.op("Gemm", inputs, attributes))]
 
 
@@ -155,7 +160,7 @@ def expand(node: ir.Node, model: ir.Model) -> Expansion:
         raise UnsupportedError("fuse knows no standard operators for it")
     check_own_version(node, model)
     rule = _fused_conv if is_fused_conv(node) else _RULES[node.domain, node.op_type]
-    emit = Emitter(opset(model))
+    emit = Emitter(opset(model) or DEFAULT_OPSET)
     try:
         with checking_attributes():
             values = dict(enumerate(rule(node, emit)))

@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from fusion.epilogue import CHANNEL_OPERANDS
 from fusion.errors import ModelError, UnsupportedError
+from fusion.fused_nodes import function_name
 from fusion.ops import OWN_DOMAIN, OWN_VERSION, Convolution, read_conv
 from fusion.passes.editing import input_at
 from fusion.passes.sizes import dims_of
@@ -42,6 +43,10 @@ def dtype_of(*values: ir.Value | None) -> np.dtype[Any]:
     """The type that all of `values` share."""
     for value in values:
         if value is not None and value.dtype:
+            if not value.dtype.is_floating_point():
+                raise ModelError(
+                    f"it computes in {value.dtype.name.lower()}, which is no floating-point type"
+                )
             return value.dtype.numpy()
     raise UnsupportedError("the type of its input is unknown")
 
@@ -64,6 +69,9 @@ def read_fused_conv(node: ir.Node) -> Convolution:
         raise ModelError(f"it has {len(node.outputs)} outputs instead of one")
     with checking_attributes():
         conv = read_conv(node)
+    # Other runtimes execute the function, and ours the attributes. The function's name ties the two.
+    if node.domain == OWN_DOMAIN and node.op_type != function_name(conv.problem):
+        raise ModelError(f"its attributes describe {function_name(conv.problem)}, which is another function")
     for name, operand in {"input": conv.x, **conv.operands}.items():
         if operand.dtype and operand.dtype.numpy().name != conv.problem.dtype:
             raise ModelError(f"its {_title(name)} is {operand.dtype.numpy().name}, unlike its weights")

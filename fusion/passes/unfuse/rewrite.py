@@ -14,7 +14,7 @@ from fusion.passes.inline_functions import remove_uncalled
 from fusion.passes.inputs import separate_weights_from_inputs
 from fusion.passes.shapes import infer_shapes
 from fusion.passes.unfuse.acceptance import Status, judge
-from fusion.passes.unfuse.expansions import Expansion, expand
+from fusion.passes.unfuse.expansions import DEFAULT_OPSET, Expansion, expand
 from fusion.passes.unfuse.finding import OTHER_OPSET, expose, label, nonstandard_nodes, still_hidden
 from fusion.passes.unfuse.operators import NCHWC_DOMAIN
 
@@ -85,6 +85,7 @@ def _undo(nodes: Iterable[ir.Node], model: ir.Model, *, hidden: Iterable[ir.Node
         more = f" and {len(others)} more" if others else ""
         logger.warning("%s %r%s cannot be unfused: %s", op_type, first, more, cause)
     if undone:
+        model.opset_imports.setdefault("", DEFAULT_OPSET)
         separate_weights_from_inputs(model)
         _drop_unused_definitions(model)
     return undone
