@@ -15,7 +15,7 @@ from fusion.errors import ModelError, UnsupportedError, UsageError
 from fusion.findings import CheckResult, Finding, NodeName
 from fusion.miopen.table_file import target_id
 from fusion.ops import OWN_DOMAIN
-from fusion.passes.editing import subgraphs
+from fusion.passes.editing import label, subgraphs
 from fusion.passes.inputs import fix_input_shapes
 from fusion.passes.shapes import infer_shapes
 from fusion.passes.unfuse.acceptance import Judgement, Status, judge
@@ -25,7 +25,6 @@ from fusion.passes.unfuse.finding import (
     expose,
     is_call,
     is_standard,
-    label,
     nonstandard_nodes,
     still_hidden,
 )

@@ -43,6 +43,11 @@ def is_op(node: ir.Node | None, *op_types: str) -> bool:
     return node is not None and node.op_type in op_types and node.domain == ""
 
 
+def label(node: ir.Node) -> str:
+    """Its name, or that of its output if it has none."""
+    return node.name or next((output.name for output in node.outputs if output.name), node.op_type)
+
+
 def opset(model: ir.Model) -> int:
     return model.opset_imports.get("", model.opset_imports.get("ai.onnx", 0))
 

@@ -11,7 +11,7 @@ from fusion.errors import ModelError, UnsupportedError
 from fusion.fused_nodes import make_fused_node
 from fusion.ops import OWN_DOMAIN, Convolution, is_fused_conv, is_plain_conv, read_conv
 from fusion.passes.chains import Chain, follow, why_it_ends
-from fusion.passes.editing import Names, is_op, remove, take_over, walk
+from fusion.passes.editing import Names, is_op, label, remove, take_over, walk
 from fusion.passes.eligibility import QUANTIZED_CONVS, why_left_alone
 from fusion.passes.sizes import dims_of
 from fusion.problem import ConvProblem
@@ -79,7 +79,7 @@ def _survey(model: ir.Model) -> list[Chain | Decision]:
         if function.domain != OWN_DOMAIN:
             reason = f"it is in the function {function.name!r}, which was not inlined"
             found += [
-                Decision(_label(node), None, reason, is_fused_conv(node))
+                Decision(label(node), None, reason, is_fused_conv(node))
                 for node in _convolutions(function.graph)
             ]
     return found
@@ -96,13 +96,13 @@ def _convolutions(graph: ir.Graph) -> list[ir.Node]:
 def _examine(node: ir.Node) -> Chain | Decision:
     fused = is_fused_conv(node)
     if node.op_type in QUANTIZED_CONVS:
-        return Decision(_label(node), None, "it is quantized")
+        return Decision(label(node), None, "it is quantized")
     try:
         conv = _with_proven_sizes(read_conv(node))
     except (ModelError, UnsupportedError) as error:
-        return Decision(_label(node), None, str(error), fused)
+        return Decision(label(node), None, str(error), fused)
     reason = "it was fused already" if fused else why_left_alone(node)
-    return Decision(_label(node), conv.problem, reason, fused) if reason else follow(node, conv)
+    return Decision(label(node), conv.problem, reason, fused) if reason else follow(node, conv)
 
 
 def _with_proven_sizes(conv: Convolution) -> Convolution:
@@ -112,10 +112,6 @@ def _with_proven_sizes(conv: Convolution) -> Convolution:
         return conv
     batch, _, *size = (dim if isinstance(dim, int) else None for dim in dims)
     return replace(conv, problem=replace(conv.problem, batch=batch, size=tuple(size)))
-
-
-def _label(node: ir.Node) -> str:
-    return node.name or next((output.name for output in node.outputs if output.name), node.op_type)
 
 
 def _problems(found: list[Chain | Decision]) -> list[ConvProblem]:
@@ -178,7 +174,7 @@ def _decide(chain: Chain, wanted: ConvProblem, supported: ConvProblem, table: Ca
     else:
         reason = why_it_ends(chain)
     return Decision(
-        _label(chain.node),
+        label(chain.node),
         chain.problem,
         reason,
         fused=bool(chain.links),

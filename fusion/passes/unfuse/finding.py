@@ -46,8 +46,3 @@ def still_hidden(model: ir.Model) -> list[ir.Node]:
                 called[function] = None
                 callers.append(function.graph)
     return [node for function in called for node in nonstandard_nodes(function, model)]
-
-
-def label(node: ir.Node) -> str:
-    """Its name, or that of its output if it has none."""
-    return node.name or next((output.name for output in node.outputs if output.name), node.op_type)
