@@ -16,6 +16,7 @@ from fusion.passes.duplicates import merge_duplicates
 from fusion.passes.editing import opset
 from fusion.passes.extra import as_ir_pass, run_in_place
 from fusion.passes.fold_affine import fold_affine
+from fusion.passes.fold_branches import fold_branches
 from fusion.passes.fold_constants import fold_constants
 from fusion.passes.fold_pads import fold_pads
 from fusion.passes.fuse_convs import Decision as Decision
@@ -93,6 +94,7 @@ _PREPARATION = (
 # go before the folds that want a sole reader, and merging, which adds readers, comes after them.
 _SIMPLIFICATION = (
     Pass("fold-constants", "Compute what depends only on constants and sizes.", _on_model(fold_constants)),
+    Pass("fold-branches", "Replace an If by the branch that it always takes.", _on_model(fold_branches)),
     Pass("remove-no-ops", "Remove Identity, Dropout and their like.", _on_model(remove_no_ops)),
     _DEAD_CODE,
     Pass("fold-pads", "Fold a Pad into the Conv after it.", _on_model(fold_pads)),
@@ -124,7 +126,7 @@ def candidate_problems(model: ir.Model, options: Options | None = None) -> list[
     """The distinct problems that `run` would ask the table about. Simplifies `model` in place."""
     job = Job(model, options or Options(), None)
     _run(job)
-    with np.errstate(all="ignore"):
+    with _blaming(f"the pass {_FUSION.name!r}"):
         return list(dict.fromkeys([*fuse_convs.candidates(model), *job.inherited]))
 
 

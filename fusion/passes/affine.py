@@ -9,6 +9,9 @@ import onnx_ir as ir
 
 from fusion.passes.editing import Array, constant, constant_tensor, is_op, sole_reader
 
+_MAX_RUN = 32
+"""Nodes. Without a bound, a long row that cannot be folded would be read again from each of its nodes."""
+
 
 @dataclass(frozen=True)
 class Channels:
@@ -62,7 +65,9 @@ def vanishes(array: Array, dtype: ir.DataType) -> bool:
 def affine_run(value: ir.Value, channels: Channels) -> list[tuple[ir.Node, Affine]]:
     """The affine nodes that follow `value` in a row, each with the effect of the row up to it."""
     run: list[tuple[ir.Node, Affine]] = []
-    while (node := sole_reader(value)) and (step := _read_affine(node, value, channels)):
+    while (
+        len(run) < _MAX_RUN and (node := sole_reader(value)) and (step := _read_affine(node, value, channels))
+    ):
         run.append((node, run[-1][1].then(step) if run else step))
         value = node.outputs[0]
     return run

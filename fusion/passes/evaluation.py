@@ -27,7 +27,7 @@ def evaluate(node: ir.Node, inputs: Sequence[Array | None]) -> Array | None:
     try:
         with np.errstate(all="ignore"):
             return np.asarray(OPERATORS[node.op_type](node, *inputs))
-    except (ArithmeticError, LookupError, TypeError, ValueError):
+    except (ArithmeticError, LookupError, MemoryError, TypeError, ValueError):
         # It may stand in a branch that never runs. If it does run, the runtime reports it.
         return None
 

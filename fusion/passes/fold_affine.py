@@ -25,13 +25,36 @@ from fusion.passes.sizes import dims_of
 
 def fold_affine(model: ir.Model) -> bool:
     names, budget = Names(model), Budget(model)
-    layers = [node for node in walk(model.graph) if is_layer(node, "Conv", "ConvTranspose", "Gemm")]
-    folded = sum(_fold_into(layer, names, budget) for layer in layers)
-    # A BatchNormalization that follows no layer takes in what follows it instead.
-    return (
-        folded + sum(_fold_into_norm(n, names) for n in walk(model.graph) if is_op(n, "BatchNormalization"))
-        > 0
-    )
+    changed = False
+    for node in walk(model.graph):
+        while is_layer(node, "Conv", "ConvTranspose", "Gemm") and _fold_into(node, names, budget):
+            changed = True
+        # One that is still here follows no layer, and takes in what follows it instead.
+        while is_op(node, "BatchNormalization") and _fold_into_norm(node, names):
+            changed = True
+    return changed
+
+
+def _fold_into(layer: ir.Node, names: Names, budget: Budget) -> bool:
+    weights = layer.inputs[1]
+    assert weights is not None and weights.dtype is not None
+    channels = _output_channels(layer, weights)
+    run = affine_run(layer.outputs[0], channels) if channels else []
+    if constant_tensor(weights) is None:
+        run = [(node, affine) for node, affine in run[:1] if not affine.scales]
+    if not run or channels is None or (bias := _read_bias(layer, channels)) is None:
+        return False
+
+    _, affine = run[-1]
+    new_bias = narrowed(bias * affine.scale + affine.shift, weights.dtype)
+    if new_bias is None or (affine.scales and not _scale_weights(layer, weights, affine, names, budget)):
+        return False
+    if new_bias.any() or input_at(layer, 2) is not None:
+        layer.resize_inputs(3)
+        layer.replace_input_with(2, names.add_constant(layer, f"{weights.name}_bias", new_bias))
+        layer.attributes.pop("beta", None)
+    _absorb(layer, run)
+    return True
 
 
 def _fold_into_norm(norm: ir.Node, names: Names) -> bool:
@@ -58,28 +81,6 @@ def _absorb(layer: ir.Node, run: list[tuple[ir.Node, Affine]]) -> None:
     take_over(layer.outputs[0], run[-1][0].outputs[0])
     for node, _ in run:
         remove(node)
-
-
-def _fold_into(layer: ir.Node, names: Names, budget: Budget) -> bool:
-    weights = layer.inputs[1]
-    assert weights is not None and weights.dtype is not None
-    channels = _output_channels(layer, weights)
-    run = affine_run(layer.outputs[0], channels) if channels else []
-    if constant_tensor(weights) is None:
-        run = [(node, affine) for node, affine in run[:1] if not affine.scales]
-    if not run or channels is None or (bias := _read_bias(layer, channels)) is None:
-        return False
-
-    _, affine = run[-1]
-    new_bias = narrowed(bias * affine.scale + affine.shift, weights.dtype)
-    if new_bias is None or (affine.scales and not _scale_weights(layer, weights, affine, names, budget)):
-        return False
-    if new_bias.any() or input_at(layer, 2) is not None:
-        layer.resize_inputs(3)
-        layer.replace_input_with(2, names.add_constant(layer, f"{weights.name}_bias", new_bias))
-        layer.attributes.pop("beta", None)
-    _absorb(layer, run)
-    return True
 
 
 def _output_channels(layer: ir.Node, weights: ir.Value) -> Channels | None:
@@ -110,17 +111,19 @@ def _scale_weights(layer: ir.Node, weights: ir.Value, affine: Affine, names: Nam
         return False
     # NumPy multiplies in float64 a buffer at a time, so no wide copy of the weights is made.
     new = np.multiply(old, _per_weight(layer, old, affine.scale), out=np.empty_like(old), casting="same_kind")
-    if (
-        not np.isfinite(new).all()
-        or vanishes(new, ir.DataType.from_numpy(new.dtype))
-        or new.any() != old.any()
-    ):
+    if not np.isfinite(new).all() or _underflowed(new, old, affine):
         return False
     if budget.is_private(weights):
         weights.const_value = ir.Tensor(new, name=weights.name)
     else:
         layer.replace_input_with(1, names.add_constant(layer, f"{weights.name}_scaled", new))
     return True
+
+
+def _underflowed(new: Array, old: Array, affine: Affine) -> bool:
+    if new.any():
+        return vanishes(new, ir.DataType.from_numpy(new.dtype))
+    return bool(old.any() and affine.scale.any())
 
 
 def _per_weight(layer: ir.Node, weights: Array, scale: Array) -> Array:

@@ -34,7 +34,6 @@ from fusion.passes.inline_functions import remove_uncalled
 from fusion.passes.onnx_inference import find_schema
 
 _FULL, _HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
-_LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _NEEDS_RANGE = frozenset(
     {"Exp", "Pow", "Reciprocal", "Log", "Sinh", "Cosh", "Tan", "CumSum", "Det", "Einsum", "Range"}
     | {"ReduceSum", "ReduceSumSquare", "ReduceProd", "ReduceL1", "ReduceL2", "ReduceLogSumExp"}
@@ -57,7 +56,7 @@ class _Converter:
     def __init__(self, model: ir.Model) -> None:
         self.results: dict[ir.Value, ir.Value] = {}
         """The float16 result behind each float32 value that is now a Cast of it."""
-        self._copies: dict[tuple[ir.Graph | None, ir.Value], ir.Value | None] = {}
+        self._copies: dict[tuple[ir.Graph | None, ir.Value], ir.Value] = {}
         self._model = model
         self._names = Names(model)
         self._in_activations = _activation_nodes(model)
@@ -93,7 +92,7 @@ class _Converter:
 
     def _is_reached(self, node: ir.Node, positions: list[int]) -> bool:
         values = [value for index in positions if (value := node.inputs[index]) is not None]
-        if is_op(node, *_LAYERS) or is_fused_conv(node):
+        if _starts_half_precision(node):
             return bool(values) and not is_quantized(node)
         computed = [value for value in values if constant_tensor(value) is None]
         return any(value in self.results for value in computed) and all(
@@ -102,8 +101,9 @@ class _Converter:
 
     def _convert_node(self, node: ir.Node, inputs: list[int], outputs: list[int]) -> None:
         values = {index: value for index in inputs if (value := node.inputs[index]) is not None}
-        constants = [value for value in values.values() if constant_tensor(value) is not None]
-        if not all(self._constant(node, value) for value in constants):
+        # A bias too small to hold is lost in the sum anyway. Any other constant may be a factor or a bound.
+        has_bias = is_op(node, "Conv", "ConvTranspose", "Gemm")
+        if not all(_fits(value, may_vanish=has_bias and index == 2) for index, value in values.items()):
             return
         halves = [
             self._half(node, value) if index in values and value else value
@@ -149,24 +149,18 @@ class _Converter:
         self.results[full] = half
         return cast
 
-    def _half(self, reader: ir.Node, value: ir.Value) -> ir.Value | None:
+    def _half(self, reader: ir.Node, value: ir.Value) -> ir.Value:
         if value in self.results:
             return self.results[value]
         if (reader.graph, value) not in self._copies:
-            cast = self._cast(value, _HALF, f"{value.name}_float16")
-            reader.prepend(cast)
-            self._copies[reader.graph, value] = cast.outputs[0]
-        return self._copies[reader.graph, value]
-
-    def _constant(self, reader: ir.Node, value: ir.Value) -> ir.Value | None:
-        """A constant in float16. None if it does not fit."""
-        if (reader.graph, value) not in self._copies:
-            full = constant(value)
-            assert full is not None
-            half = full.astype(np.float16)
-            fits = np.array_equal(np.isinf(half), np.isinf(full)) and not vanishes(full, _HALF)
-            name = f"{value.name}_float16"
-            self._copies[reader.graph, value] = self._names.add_constant(reader, name, half) if fits else None
+            stem = f"{value.name}_float16"
+            if (full := constant(value)) is not None:
+                copy = self._names.add_constant(reader, stem, full.astype(np.float16))
+            else:
+                cast = self._cast(value, _HALF, stem)
+                reader.prepend(cast)
+                copy = cast.outputs[0]
+            self._copies[reader.graph, value] = copy
         return self._copies[reader.graph, value]
 
     def _cast(self, value: ir.Value, dtype: ir.DataType, stem: str) -> ir.Node:
@@ -174,6 +168,19 @@ class _Converter:
         return ir.Node(
             "", "Cast", [value], [ir.AttrInt64("to", dtype.value)], outputs=[output], name=output.name
         )
+
+
+def _starts_half_precision(node: ir.Node) -> bool:
+    return is_op(node, "Conv", "ConvTranspose", "Gemm", "MatMul") or is_fused_conv(node)
+
+
+def _fits(value: ir.Value, *, may_vanish: bool) -> bool:
+    """Whether float16 can hold a constant. What is computed is taken to fit."""
+    full = constant(value)
+    if full is None:
+        return True
+    largest = np.abs(full).max(initial=0, where=np.isfinite(full))
+    return bool(largest <= np.finfo(np.float16).max) and (may_vanish or not vanishes(full, _HALF))
 
 
 def _is_full(value: ir.Value | None) -> bool:

@@ -77,7 +77,8 @@ class Net:
         """Four channels to four, keeping the size unless told otherwise."""
         axes = self.rank - 2
         if weights is None:
-            weights = self.random(4, 4 // attributes.get("group", 1), *[kernel] * axes) / kernel
+            shape = (4, 4 // attributes.get("group", 1), *[kernel] * axes)
+            weights = (self.random(*shape) / kernel).astype(self.dtype)
         if "auto_pad" not in attributes:
             attributes.setdefault("pads", [kernel // 2] * 2 * axes)
         return self.Conv(x or self.x, weights, *([self.random(4)] if bias else []), **attributes)
@@ -96,10 +97,9 @@ class Net:
         nodes, self.nodes = self.nodes, outer
         return helper.make_graph(nodes, next(self._names), inputs, outputs)
 
-    def branch(self, then, otherwise, condition=True):
-        return self.If(
-            self.fed(np.array(condition)), then_branch=self.body(then), else_branch=self.body(otherwise)
-        )
+    def branch(self, then, otherwise, condition=True, fixed=False):
+        chosen = condition if fixed else self.fed(np.array(condition))
+        return self.If(chosen, then_branch=self.body(then), else_branch=self.body(otherwise))
 
     def loop(self, first, step, declared=SHAPE, turns=3):
         turn, going, carried = (next(self._names) for _ in range(3))

@@ -64,6 +64,25 @@ cases.add(
 )
 
 
+@cases("Conv+bias+Relu Neg", declared=DYNAMIC)
+def branches_that_are_always_taken(n):
+    """They use the same names, as siblings may."""
+    y, channels = n.conv(), n.Gather(n.Shape(n.x), 1)
+
+    def branch(op_type, x):
+        node = helper.make_node(op_type, [x], ["inner"], name="inner")
+        return helper.make_graph([node], "branch", [], [n.describe("inner")])
+
+    y = n.If(n.Equal(channels, 4), then_branch=branch("Relu", y), else_branch=branch("Tanh", y))
+    return n.If(n.Equal(channels, 3), then_branch=branch("Abs", y), else_branch=branch("Neg", y))
+
+
+@cases("Conv+bias+Relu")
+def a_constant_branch_with_weights_of_its_own(n):
+    layer = n.body(lambda: n.conv(weights=n.Constant(value=numpy_helper.from_array(n.random(4, 4, 3, 3)))))
+    return n.Relu(n.If(True, then_branch=layer, else_branch=n.body(lambda: n.Neg(n.x))))
+
+
 @cases("Conv+bias+Relu Scan")
 def a_scan(n):
     body = n.body(lambda: n.Relu(n.conv("row")), [n.describe("row", SHAPE)])

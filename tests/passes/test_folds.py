@@ -1,5 +1,7 @@
 """BatchNormalization, per-channel arithmetic and Pad, folded into a layer."""
 
+from functools import reduce
+
 import numpy as np
 import pytest
 
@@ -19,6 +21,8 @@ add(
     lambda n: n.Div(n.Sub(n.random(4, 1, 1), n.Mul(2.0, n.Sub(n.conv(), 1.5))), n.positive(1, 4, 1, 1)),
     "Conv",
 )
+add("a scale of zero", lambda n: n.Add(n.Mul(n.conv(), 0.0), 2.0), "Conv")
+add("a long row", lambda n: reduce(lambda y, _: n.Mul(y, 1.01), range(500), n.conv()), "Conv")
 add("a constant over the output", lambda n: n.Div(2.0, n.Add(n.conv(), 50.0)), "Conv Div")
 add("[4] is along the width", lambda n: n.Add(n.conv(), n.random(4)), "Conv Add", shape=(4, 4, 4, 4))
 add("[4, 1] is along the height", lambda n: n.Mul(n.conv(), n.random(4, 1)), "Conv Mul", shape=(4, 4, 4, 4))

@@ -31,6 +31,7 @@ add(
     lambda n: n.Min(n.Relu(n.conv()), n.positive(6) * 1e-9),
     "Cast Conv+bias+Relu Cast Min",
 )
+add("a tiny bias", lambda n: n.Conv(n.x, n.random(4, 4, 1, 1), n.random(4) * 1e-9), "Cast Conv Cast")
 add("large weights stay", lambda n: n.Relu(n.conv(weights=n.random(4, 4, 3, 3) * 1e6)), "Conv+bias+Relu")
 add(
     "Exp inside an activation goes along",

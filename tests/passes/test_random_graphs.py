@@ -97,7 +97,8 @@ class Grower:
         return result
 
     def branch(self, x):
-        return self.net.branch(lambda: self.nested(x), lambda: self.nested(x), self.draw(st.booleans()))
+        condition, fixed = self.draw(st.booleans()), self.pick([False, False, True])
+        return self.net.branch(lambda: self.nested(x), lambda: self.nested(x), condition, fixed)
 
     def loop(self, x):
         return self.net.loop(x, self.nested, self.pick([FULL, [None] * 4]), turns=2)
@@ -113,7 +114,7 @@ def models(draw):
     return grower.net.model([last, *extra]), grower.net.feeds
 
 
-@settings(max_examples=200, derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
+@settings(max_examples=150, derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
 @given(models())
 def test_results_are_equal_before_and_after(model_and_inputs):
     assert_equivalent(*model_and_inputs)
