@@ -69,7 +69,7 @@ def volume():
 GEMM = f"com.microsoft.FusedGemm <{RELU}> (x, x)"
 CASES = {
     "3-D": (volume, OURS, "not-one-kernel", "3-D"),
-    "gemm on ours": (lambda: other(GEMM), OURS, "not-one-kernel", "separate standard operators"),
+    "gemm on ours": (lambda: other(GEMM), OURS, "not-one-kernel", "unfuses it at each load"),
     "gemm on ort-rocm": (lambda: other(GEMM), ORT_ROCM, "not-one-kernel", "leaves it to the CPU"),
     "gemm on migraphx": (lambda: other(GEMM), MIGRAPHX, "will-not-load", "does not have this operator"),
     "conv on migraphx": (fused_conv, MIGRAPHX, "will-not-load", "loads no fused convolution"),

@@ -142,9 +142,9 @@ def _look_up(node: ir.Node, runtime: Runtime) -> Judgement:
     name = node.op_type if node.domain in ("", MICROSOFT_DOMAIN) else node.domain
     if name in support.runs:
         return Judgement(Status.FINE, f"{title} has this operator")
+    if support.expands and has_rule(node):
+        return Judgement(Status.NOT_ONE_KERNEL, f"{title} has no kernel for it, and unfuses it at each load")
     if name in support.runs_on_cpu:
-        if support.expands and has_rule(node):
-            return Judgement(Status.NOT_ONE_KERNEL, f"{title} runs it as separate standard operators")
         return Judgement(Status.NOT_ONE_KERNEL, f"{title} leaves it to the CPU")
     if name in support.lacks or (support.is_complete and not onnx.defs.has(node.op_type)):
         return Judgement(Status.WILL_NOT_LOAD, f"{title} does not have this operator")

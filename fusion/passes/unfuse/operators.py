@@ -38,7 +38,6 @@ _ON_BOTH_GPU_RUNTIMES = frozenset(
         "MultiHeadAttention",
         "NhwcConv",
         "QuickGelu",
-        "RotaryEmbedding",
         "SimplifiedLayerNormalization",
         "SkipLayerNormalization",
         "SkipSimplifiedLayerNormalization",
@@ -51,7 +50,6 @@ _ON_ROCM_PROVIDER = _ON_BOTH_GPU_RUNTIMES | {
     "FusedMatMul",
     "GemmFastGelu",
     "SkipGroupNorm",
-    "TransposeMatMul",
 }
 _QUANTIZED = frozenset(
     {
@@ -73,13 +71,15 @@ _ON_OTHER_HARDWARE = frozenset({"FusedMatMulActivation", "NhwcFusedConv"})
 
 SUPPORT = {
     "fusion": Support(
-        runs_on_cpu=(_ON_ROCM_PROVIDER | _NOT_ON_ROCM_PROVIDER) - _NOT_ON_CPU,
+        runs_on_cpu=(_ON_ROCM_PROVIDER | _NOT_ON_ROCM_PROVIDER | {"RotaryEmbedding"}) - _NOT_ON_CPU,
         lacks=_ON_OTHER_HARDWARE,
         expands=True,
     ),
     "ort-rocm": Support(runs=_ON_ROCM_PROVIDER, runs_on_cpu=_NOT_ON_ROCM_PROVIDER, lacks=_ON_OTHER_HARDWARE),
     "migraphx": Support(
-        runs=_ON_BOTH_GPU_RUNTIMES | _QUANTIZED | {"DequantizeLinear", "ImageScaler", "QuantizeLinear"},
+        runs=_ON_BOTH_GPU_RUNTIMES
+        | _QUANTIZED
+        | {"DequantizeLinear", "ImageScaler", "QuantizeLinear", "RotaryEmbedding"},
         lacks=frozenset({NCHWC_DOMAIN}),
         is_complete=True,
     ),
