@@ -5,7 +5,6 @@ loads neither onnx nor numpy.
 """
 
 import importlib
-import logging
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -44,8 +43,6 @@ _HOMES = {
 }
 
 __all__ = sorted(_HOMES)
-
-logging.getLogger(__name__).addHandler(logging.NullHandler())
 
 
 def __getattr__(name: str) -> Any:

@@ -36,6 +36,18 @@ class Target:
     def is_amd(self) -> bool:
         return self.name.startswith("gfx")
 
+    @property
+    def nominal(self) -> "Target":
+        """The chip, whichever of its products this is.
+
+        Kernels are chosen for it and not for a device's own count of compute units, so that a cache
+        which was filled with no GPU serves every product.
+        """
+        try:
+            return replace(self, compute_units=find_target(self.name).compute_units)
+        except UsageError:
+            return self
+
 
 _GFX11, _GFX12 = Family.WMMA_GFX11, Family.WMMA_GFX12
 

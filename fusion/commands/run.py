@@ -1,6 +1,5 @@
 """`fuse run`"""
 
-import contextlib
 import logging
 import os
 from pathlib import Path
@@ -27,6 +26,12 @@ _log = logging.getLogger(__name__)
 )
 @options.device
 @options.session_kernels
+@click.option(
+    "--cpu-fallback/--no-cpu-fallback",
+    default=True,
+    show_default=True,
+    help="Whether nodes that have no kernel may run on ONNX Runtime's CPU provider.",
+)
 def command(model: Path, inputs: tuple[str, ...], output: Path | None, **settings: Any) -> None:
     """Run MODEL once. An input that is not given gets seeded random values."""
     from fusion.files import load_model
@@ -40,7 +45,7 @@ def command(model: Path, inputs: tuple[str, ...], output: Path | None, **setting
     feed = _feed(loaded.graph, inputs)
     with (
         progress_bars() as progress,
-        contextlib.closing(InferenceSession(loaded, progress=progress, **settings)) as session,
+        InferenceSession(loaded, progress=progress, **settings) as session,
     ):
         results = dict(zip(names, session.run(None, feed), strict=True))
     if output is not None:

@@ -46,5 +46,9 @@ def build_all(
         pool.shutdown(cancel_futures=True)
 
 
+def is_cached(compiler: Compiler, kernel: Kernel) -> bool:
+    return DiskCache(FOLDER).get(_key(compiler, compiler.source(kernel))) is not None
+
+
 def _key(compiler: Compiler, source: str) -> str:
     return f"{compiler.identity}\n{source}"

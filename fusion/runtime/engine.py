@@ -1,5 +1,6 @@
 """What one session holds on its device: loaded kernels, constants and the arena."""
 
+import contextlib
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -24,9 +25,10 @@ class Buffer:
         if nbytes <= self.nbytes:
             return
         self.close()
-        self.address, self.nbytes = self._device.allocate(nbytes), nbytes
+        self.address = self._device.allocate(nbytes)
         if self._zeroed:
             self._device.upload(self.address, np.zeros(nbytes, np.uint8))
+        self.nbytes = nbytes
 
     def close(self) -> None:
         address, self.address, self.nbytes = self.address, 0, 0
@@ -40,7 +42,13 @@ class Engine:
         self.functions: dict[Kernel, Any] = {}
         self.compiles = 0
         self.arena, self.counters = Buffer(device), Buffer(device, zeroed=True)
-        self._constants: dict[weakref.ref[Storage], int] = {}
+        self.demands: dict[object, int] = {}
+        """The bytes of arena that each open plan needs."""
+        self._constants: dict[weakref.ref[Storage], Buffer] = {}
+
+    @property
+    def held_bytes(self) -> int:
+        return sum(buffer.nbytes for buffer in (self.arena, self.counters, *self._constants.values()))
 
     def load(self, kernels: Iterable[Kernel]) -> None:
         wanted = [kernel for kernel in kernels if kernel not in self.functions]
@@ -53,18 +61,25 @@ class Engine:
         key = weakref.ref(storage)
         if key not in self._constants:
             assert storage.contents is not None
-            self._constants[key] = self.device.allocate(max(storage.nbytes, 1))
-            if storage.nbytes:
-                self.device.upload(self._constants[key], storage.contents)
-        return self._constants[key]
+            buffer = Buffer(self.device)
+            with contextlib.ExitStack() as on_failure:
+                on_failure.callback(buffer.close)
+                buffer.reserve(max(storage.nbytes, 1))
+                if storage.nbytes:
+                    self.device.upload(buffer.address, storage.contents)
+                on_failure.pop_all()
+            self._constants[key] = buffer
+        return self._constants[key].address
 
-    def free_unused_constants(self) -> None:
-        """Those that were made for one shape, once its plan is gone."""
+    def trim(self) -> None:
+        """Frees the constants of plans that are gone, and an arena twice as large as the others need."""
         for key in [key for key in self._constants if key() is None]:
-            self.device.free(self._constants.pop(key))
+            self._constants.pop(key).close()
+        if self.arena.nbytes > 2 * max(self.demands.values(), default=0):
+            self.arena.close()
 
     def close(self) -> None:
         self.arena.close()
         self.counters.close()
         while self._constants:
-            self.device.free(self._constants.popitem()[1])
+            self._constants.popitem()[1].close()

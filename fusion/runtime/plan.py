@@ -12,6 +12,7 @@ from fusion.kernels.arguments import INDEX_LIMIT, pack
 from fusion.kernels.kernel import Launch
 from fusion.kernels.tensor import Tensor
 from fusion.runtime.devices.protocol import Call, Recording
+from fusion.runtime.dlpack import Borrowed
 from fusion.runtime.engine import Engine
 from fusion.runtime.memory_plan import plan_memory
 from fusion.runtime.steps import LibraryCall, Step, Trace
@@ -46,11 +47,12 @@ class Plan:
         """Makes room in the arena, and records the steps unless they are recorded for its address."""
         engine = self._engine
         engine.arena.reserve(self._memory.arena_bytes)
+        engine.demands[self] = self._memory.arena_bytes
         engine.counters.reserve(self._memory.counter_bytes)
         addresses = (engine.arena.address, engine.counters.address)
         if addresses == self._recorded_at:
             return
-        self.close()
+        self._forget_recordings()
         for is_ours, steps in itertools.groupby(self.trace.steps, lambda step: isinstance(step.work, Launch)):
             if is_ours:
                 self._recordings.append(engine.device.record([self._call(step) for step in steps]))
@@ -61,10 +63,14 @@ class Plan:
                 ]
         self._recorded_at = addresses
 
-    def upload(self, arrays: Sequence[npt.NDArray[Any]]) -> None:
+    def upload(self, arrays: Sequence[npt.NDArray[Any] | Borrowed]) -> None:
         self.prepare()
         for tensor, array in zip(self.trace.inputs, arrays, strict=True):
-            if tensor.size:
+            if not tensor.size or tensor.is_constant:
+                continue
+            if isinstance(array, Borrowed):
+                array.copy_to(self._engine, tensor, self.address_of(tensor))
+            else:
                 self._engine.device.upload(self.address_of(tensor), np.ascontiguousarray(array))
 
     def replay(self) -> None:
@@ -72,11 +78,15 @@ class Plan:
             enqueue()
 
     def download(self) -> list[npt.NDArray[Any]]:
-        arrays = [np.empty(tensor.shape, tensor.dtype) for tensor in self.trace.outputs]
-        for tensor, array in zip(self.trace.outputs, arrays, strict=True):
-            if tensor.size:
-                self._engine.device.download(array, self.address_of(tensor))
-        return arrays
+        return [self.read(tensor) for tensor in self.trace.outputs]
+
+    def read(self, output: Tensor) -> npt.NDArray[Any]:
+        if output.is_constant:
+            return output.numpy().copy()
+        array = np.empty(output.shape, output.dtype)
+        if output.size:
+            self._engine.device.download(array, self.address_of(output))
+        return array
 
     def run(self, arrays: Sequence[npt.NDArray[Any]]) -> list[npt.NDArray[Any]]:
         self.upload(arrays)
@@ -84,6 +94,10 @@ class Plan:
         return self.download()
 
     def close(self) -> None:
+        self._engine.demands.pop(self, None)
+        self._forget_recordings()
+
+    def _forget_recordings(self) -> None:
         self._recorded_at, self._queue = None, []
         while self._recordings:
             self._recordings.pop().close()

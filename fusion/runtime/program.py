@@ -6,10 +6,15 @@ from collections.abc import Collection, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy.typing as npt
+import onnx_ir as ir
 
+from fusion.kernels import copy
 from fusion.kernels.conv import Schedule
+from fusion.kernels.kernel import Kernel
 from fusion.kernels.tensor import Tensor
 from fusion.problem import ConvProblem
+from fusion.runtime.devices.protocol import Memory
+from fusion.runtime.dlpack import Borrowed
 from fusion.runtime.engine import Engine
 from fusion.runtime.lowering import Lowering
 from fusion.runtime.plan import Plan
@@ -36,34 +41,59 @@ class Program:
         self._engine, self._tuner, self._tune, self._miopen = engine, tuner, tune, miopen
         self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
 
-    def build(self) -> None:
-        """Compile now all that any run will need."""
-        inputs = self.lowering.inputs
-        if all(
-            value.dtype is not None and value.shape is not None and value.shape.is_static()
-            for value in inputs
-        ):
-            self._plan([Tensor.empty(value.shape.numpy(), value.dtype.numpy()) for value in inputs])  # type: ignore[union-attr]
-        else:
-            self._engine.load(self.lowering.kernels())
+    def kernels(self) -> list[Kernel]:
+        """What to compile at load. A plan made ahead brings the rest, and no run needs more."""
+        kernels = self.lowering.kernels() if self._static_inputs() is None else []
+        if self._engine.device.location[0] != Memory.HOST:
+            dtypes = {
+                value.dtype.numpy()
+                for value in self.lowering.inputs
+                if value.is_graph_input() and value.dtype
+            }
+            kernels += [each for dtype in dtypes for each in copy.kernels(dtype, dtype)]  # for strided inputs
+        return kernels
 
-    def plan_for(self, arrays: Sequence[npt.NDArray[Any]]) -> Plan:
-        return self._plan([Tensor.empty(array.shape, array.dtype) for array in arrays])
+    def plan_ahead(self) -> None:
+        if (inputs := self._static_inputs()) is not None:
+            self._plan(inputs)
+
+    def load_inputs(self, arrays: Sequence[npt.NDArray[Any] | Borrowed]) -> Plan:
+        """The plan for these inputs, ready to replay on them."""
+        plan = self._plan([*map(self._describe, self.lowering.inputs, arrays)])
+        plan.upload(arrays)
+        return plan
 
     def close(self) -> None:
         while self._plans:
             self._plans.popitem()[1].close()
 
+    def _describe(self, value: ir.Value, array: npt.NDArray[Any] | Borrowed) -> Tensor:
+        if value not in self.lowering.host_inputs:
+            return Tensor.empty(array.shape, array.dtype)
+        return Tensor.constant(
+            array.download(self._engine.device) if isinstance(array, Borrowed) else array.copy()
+        )
+
+    def _static_inputs(self) -> list[Tensor] | None:
+        if self.lowering.host_inputs:
+            return None
+        inputs = []
+        for value in self.lowering.inputs:
+            if value.dtype is None or value.shape is None or not value.shape.is_static():
+                return None
+            inputs.append(Tensor.empty(value.shape.numpy(), value.dtype.numpy()))
+        return inputs
+
     def _plan(self, inputs: Sequence[Tensor]) -> Plan:
-        key = tuple((tensor.shape, tensor.dtype) for tensor in inputs)
+        key = tuple((each.shape, each.dtype, each.is_constant and each.numpy().tobytes()) for each in inputs)
         if key not in self._plans:
-            if len(self._plans) >= MAX_PLANS:
-                self._plans.popitem(last=False)[1].close()
-                self._engine.free_unused_constants()
             if self._tune:
                 self._tuner.tune(self._problems(inputs))
             trace = functools.partial(self.lowering.trace, inputs, self._tuner.choose)
             self._plans[key] = Plan(self._miopen.take_part(trace) if self._miopen else trace(), self._engine)
+            if len(self._plans) > MAX_PLANS:
+                self._plans.popitem(last=False)[1].close()
+                self._engine.trim()
         self._plans.move_to_end(key)
         return self._plans[key]
 

@@ -1,26 +1,34 @@
 """`InferenceSession`: a model, loaded on a device."""
 
-import threading
-from collections.abc import Mapping, Sequence
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import logging
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
-import numpy as np
-import numpy.typing as npt
-
-from fusion import pipeline
-from fusion.capability import CapabilityTable
-from fusion.errors import ModelError
+from fusion.errors import ModelError, UsageError
 from fusion.interop import to_ir
+from fusion.passes.inputs import separate_weights_from_inputs
 from fusion.progress import Progress, silent
-from fusion.runtime.devices import open_device
+from fusion.runtime import dlpack, fallback
+from fusion.runtime.devices import CHOICES, open_device
 from fusion.runtime.devices.protocol import Device
 from fusion.runtime.engine import Engine
+from fusion.runtime.loader import Assumptions, Rewrite, fuse_for_our_kernels, prepare, take_apart
+from fusion.runtime.lowering import Lowering
 from fusion.runtime.miopen import fuse_for_miopen, open_miopen
 from fusion.runtime.plan import Plan
 from fusion.runtime.program import Program
-from fusion.runtime.survey import Survey
+from fusion.runtime.runner import CLOSED, Runner
+from fusion.runtime.sharing import SharedDevice
+from fusion.runtime.signature import ModelMetadata, NodeArg, Signature
 from fusion.runtime.tuning import Tuner
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -33,65 +41,187 @@ class Stats:
     """The names of the nodes that run on the CPU."""
     device: str
     """What executes the rest: a GPU's product name, or the emulator."""
+    device_bytes: int
+    """Of weights and working memory that the session holds now."""
 
 
 class InferenceSession:
+    """Runs a model on our kernels, with the interface of `onnxruntime.InferenceSession`.
+
+    Any thread may call any method.
+
+    Args:
+        model: A path, bytes, ModelProto, ir.Model, graphsurgeon Graph or ONNXProgram, fused or not.
+        device: `auto`, `hip[:N]`, `cuda[:N]`, `emulator[:CHIP]`, or a device object, which stays open.
+        cpu_fallback: Whether nodes that have no kernel may run on ONNX Runtime's CPU provider.
+        kernels: For the convolutions: `hip` (ours), `miopen`, or `all` for whichever tuning chose.
+        tune: Time the candidates for each convolution at each new size, and keep the results on disk.
+        progress: Told of compiling and tuning.
+
+    Raises:
+        ModelError: The model is malformed, or needs the CPU and may not use it.
+        DeviceError: The GPU or its compiler is absent, or fails.
+    """
+
+    _fuses = True
+
     def __init__(
         self,
         model: object,
         device: str | Device = "auto",
         *,
+        cpu_fallback: bool = True,
         kernels: str = "all",
         tune: bool = False,
         progress: Progress = silent,
     ) -> None:
-        self._owns_device = isinstance(device, str)
-        self._engine = Engine(open_device(device) if isinstance(device, str) else device, progress)
-        self._lock = threading.Lock()
+        if not isinstance(device, str) and not hasattr(device, "compiler"):
+            raise UsageError(f"the device must be {CHOICES}, not {type(device).__name__}")
+        source = to_ir(model)
+        separate_weights_from_inputs(source)
+        self._signature, self._metadata = Signature(source.graph), ModelMetadata.of(source)
+        self._source = source
+        self._cpu_fallback, self._tune = cpu_fallback, tune
         self._launches = 0
-        target = self._engine.device.target
-        tuner = Tuner(self._engine)
-        self._miopen = open_miopen(self._engine, tuner, kernels, tune=tune)
-        loaded = to_ir(model)
-        if kernels == "miopen":
-            fuse_for_miopen(loaded, target, progress)
-        else:
-            pipeline.run(loaded, CapabilityTable(target, kernels="hip"))
-        self._graph = graph = loaded.graph
-        survey = Survey(graph, graph.opset_imports[""])
-        for node, reason in survey.refusals.items():
-            raise ModelError(f"cannot run {node.op_type} node {node.name!r}: {reason}")
-        lowering = survey.lower(list(graph), list(graph.inputs), list(graph.outputs), target)
-        self._program = Program(lowering, self._engine, tuner, tune=tune, miopen=self._miopen)
-        self._program.build()
+        self._cpu_nodes: dict[str, None] = {}
+        self._runners: dict[Assumptions, Runner] = {}
+        self._is_closed = False
+        opened = open_device(device) if isinstance(device, str) else device
+        self._shared = SharedDevice.of(opened, owned=isinstance(device, str))
+        self._engine = Engine(opened, progress)
+        self._cleanup = contextlib.ExitStack()
+        self._cleanup.callback(self._engine.close)
+        try:
+            with self._shared.turn():
+                self._release = self._shared.hold(self, self._cleanup.close)
+                self._start(kernels, progress)
+        except BaseException:
+            self.close()
+            raise
+
+    def run(
+        self, output_names: Iterable[str] | None, input_feed: Mapping[str, Any], run_options: object = None
+    ) -> list[Any]:
+        """The named outputs, or all for None, as NumPy arrays. An input may be a DLPack tensor on the GPU.
+
+        `run_options` is accepted for ONNX Runtime's callers, and ignored.
+
+        Raises:
+            UsageError: An input is wrong. The session stays usable, as it does when memory runs out.
+            DeviceError: The GPU is out of memory, or failed.
+        """
+        return self._run(output_names, input_feed, on_device=False)
+
+    def run_on_device(self, output_names: Iterable[str] | None, input_feed: Mapping[str, Any]) -> list[Any]:
+        """As `run`, but tensors of numbers stay on the GPU, as objects that `torch.from_dlpack` takes."""
+        return self._run(output_names, input_feed, on_device=True)
+
+    def get_inputs(self) -> list[NodeArg]:
+        return copy.deepcopy(self._signature.inputs)
+
+    def get_outputs(self) -> list[NodeArg]:
+        return copy.deepcopy(self._signature.outputs)
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        return copy.deepcopy(self._signature.overridable)
+
+    def get_modelmeta(self) -> ModelMetadata:
+        return copy.deepcopy(self._metadata)
+
+    def get_providers(self) -> list[str]:
+        return ["FusionExecutionProvider", *(["CPUExecutionProvider"] if self._cpu_nodes else [])]
 
     @property
     def stats(self) -> Stats:
-        return Stats(self._engine.compiles, self._launches, [], self._engine.device.name)
-
-    def run(
-        self, output_names: Sequence[str] | None, input_feed: Mapping[str, npt.ArrayLike]
-    ) -> list[npt.NDArray[Any]]:
-        arrays = [np.asarray(input_feed[value.name or ""]) for value in self._graph.inputs]
-        with self._lock:
-            plan = self._program.plan_for(arrays)
-            results = plan.run(arrays)
-            self._launches = len(plan.trace.steps)
-        by_name = {value.name: result for value, result in zip(self._graph.outputs, results, strict=True)}
-        return [by_name[name] for name in output_names] if output_names else results
-
-    def _loaded_plan(self, input_feed: Mapping[str, npt.ArrayLike]) -> tuple[Engine, Plan]:
-        """For benchmarks: the plan of a model that runs on the device alone, with these inputs uploaded."""
-        arrays = [np.asarray(input_feed[value.name or ""]) for value in self._graph.inputs]
-        plan = self._program.plan_for(arrays)
-        plan.upload(arrays)
-        return self._engine, plan
+        engine = self._engine
+        return Stats(
+            engine.compiles, self._launches, [*self._cpu_nodes], engine.device.name, engine.held_bytes
+        )
 
     def close(self) -> None:
-        with self._lock:
-            self._program.close()
-            if self._miopen:
-                self._miopen.close()
-            self._engine.close()
-            if self._owns_device:
-                self._engine.device.close()
+        """Releases the memory, as collecting the session would. Runs that are under way finish or fail."""
+        with self._shared.turn():
+            self._is_closed = True
+            self._runners.clear()
+            vars(self).pop("_source", None)
+            self._release()
+        with self._shared.turn():  # in case another thread took the release upon itself
+            pass
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _start(self, kernels: str, progress: Progress) -> None:
+        self._tuner = Tuner(self._engine)
+        self._miopen = open_miopen(self._engine, self._tuner, kernels, tune=self._tune)
+        if self._miopen:
+            self._cleanup.callback(self._miopen.close)
+        self._rewrite: Rewrite = fuse_for_our_kernels if self._fuses else take_apart
+        if self._fuses and kernels == "miopen":
+            self._rewrite = functools.partial(fuse_for_miopen, progress=progress)
+        self._runner(Assumptions())
+
+    def _runner(self, assumptions: Assumptions) -> Runner:
+        if assumptions in self._runners:
+            return self._runners[assumptions]
+        model = to_ir(self._source) if self._signature.allows_exceptions else self._source
+        prepared = prepare(model, self._engine.device.target, assumptions, self._rewrite)
+        if prepared.refusals and not self._cpu_fallback:
+            raise ModelError(
+                f"the CPU is forbidden, and no kernel runs {fallback.summarize(prepared.refusals)}"
+            )
+        runner = Runner(prepared, self._shared, self._program_for)
+        self._cleanup.callback(runner.close)
+        self._engine.load(kernel for program in runner.programs for kernel in program.kernels())
+        for program in runner.programs:
+            program.plan_ahead()
+        if prepared.refusals and not self._cpu_nodes:
+            _log.warning("the CPU runs %s", fallback.summarize(prepared.refusals))
+        self._cpu_nodes = self._cpu_nodes | dict.fromkeys(map(fallback.label, prepared.refusals))
+        self._runners[assumptions] = runner
+        return runner
+
+    def _program_for(self, lowering: Lowering) -> Program:
+        return Program(lowering, self._engine, self._tuner, tune=self._tune, miopen=self._miopen)
+
+    def _run(
+        self, names: Iterable[str] | None, input_feed: Mapping[str, Any], *, on_device: bool
+    ) -> list[Any]:
+        chosen = self._signature.chosen_outputs(names)
+        runner, feed = self._admit(input_feed)
+        results, self._launches = runner.run(feed, chosen, on_device=on_device)
+        return results
+
+    def _admit(self, input_feed: Mapping[str, Any]) -> tuple[Runner, dict[str, Any]]:
+        """The checked inputs, and the load of the model that holds for them."""
+        signature, feed = self._signature, {}
+        signature.check_names(input_feed)
+        with self._shared.turn() as device:
+            if self._is_closed:
+                raise UsageError(CLOSED)
+            for name, given in input_feed.items():
+                try:
+                    tensor = dlpack.borrow(given, device) if dlpack.is_on_a_gpu(given) else given
+                    feed[name] = signature.checked(name, tensor)
+                except UsageError as error:
+                    raise UsageError(f"input {name!r}: {error}") from error
+            overrides = any(each.name in feed for each in signature.overridable)
+            return self._runner(Assumptions(not overrides, signature.symbols_agree(feed))), feed
+
+    def _loaded_plan(self, input_feed: Mapping[str, Any]) -> tuple[Engine, Plan]:
+        """For benchmarks: the plan of a model that runs on the device alone, with these inputs uploaded."""
+        runner, feed = self._admit(input_feed)
+        if len(runner.stages) != 1 or not runner.programs:
+            raise UsageError("the model does not run on the device in one piece, so it has no single plan")
+        [(piece, _)], values = runner.stages, runner.known_values(feed)
+        with self._shared.turn():
+            return self._engine, runner.programs[0].load_inputs([values[value] for value in piece.inputs])
+
+
+class UnfusedSession(InferenceSession):
+    """For benchmarks: each convolution apart from its epilogue, even if the model came fused."""
+
+    _fuses = False

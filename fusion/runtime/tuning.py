@@ -26,6 +26,7 @@ _REPEATS, _SAMPLES = 8, 5
 class Tuner:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
+        self._nominal = engine.device.target.nominal
         self._cache = DiskCache(FOLDER)
         self._measured: dict[ConvProblem, Schedule] = {}
 
@@ -36,7 +37,9 @@ class Tuner:
         stored = self._stored(problem)
         if stored is not None and (built is None or stored.variant in built):
             return stored
-        return conv.best(problem, self._engine.device.target, built)
+        schedule, target = conv.best(problem, self._nominal, built), self._engine.device.target
+        # The split is an argument of the launch, so it can follow the device's own size.
+        return schedule if target == self._nominal else conv.best(problem, target, [schedule.variant])
 
     def tune(self, problems: Iterable[ConvProblem]) -> None:
         """Time the candidates of each static problem that has no stored result."""

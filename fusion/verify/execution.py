@@ -22,7 +22,7 @@ _RANDOM = (
     "RandomUniform",
     "RandomUniformLike",
 )
-_FATAL_ONLY = 4
+FATAL_ONLY = 4
 
 
 class ExecutionError(Exception):
@@ -55,7 +55,7 @@ class Runner:
                 zip(self._names, self._session.run(self._names, {**inputs, **self._forced}), strict=True)
             )
         except Exception as error:
-            raise ExecutionError(_gist(error)) from error
+            raise ExecutionError(gist(error)) from error
 
 
 def values_by_name(graph: ir.Graph) -> dict[str, ir.Value]:
@@ -93,7 +93,7 @@ def _load(model: ir.Model) -> Any:
     onnxruntime = require_onnxruntime()
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.log_severity_level = _FATAL_ONLY
+    options.log_severity_level = FATAL_ONLY
     options.enable_cpu_mem_arena = False
     with tempfile.TemporaryDirectory(prefix="fuse-verify-", ignore_cleanup_errors=True) as folder:
         path = Path(folder, "model.onnx")
@@ -103,10 +103,10 @@ def _load(model: ir.Model) -> Any:
                 str(path), options, providers=["CPUExecutionProvider"], enable_fallback=False
             )
         except Exception as error:
-            raise ExecutionError(_gist(error).replace(f"Load model from {path} failed:", "")) from error
+            raise ExecutionError(gist(error).replace(f"Load model from {path} failed:", "")) from error
 
 
-def _gist(error: Exception) -> str:
+def gist(error: Exception) -> str:
     """Without the status code, and without the places in ONNX Runtime's source."""
     text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", " ".join(str(error).split()))
     return re.sub(r"\S+\.(cc|h):\d+ .*?\)( const)?( \[with .*?\])? ", "", text)[:400]

@@ -8,6 +8,7 @@ from fusion.errors import DeviceError, UsageError
 from fusion.extras import require
 from fusion.kernels.kernel import Kernel
 from fusion.runtime.devices.gpu import Gpu, checked
+from fusion.runtime.devices.protocol import Memory
 from fusion.targets import find_target
 
 _RENAMED = {
@@ -25,7 +26,7 @@ class CudaDevice(Gpu):
 
     def __init__(self, index: int) -> None:
         self._driver = driver = require("cuda.bindings.driver", "the cuda device")
-        self.index = index
+        self.location = (Memory.CUDA, index)
         try:
             checked(driver.cuInit, 0)
         except RuntimeError as error:

@@ -11,7 +11,7 @@ import numpy.typing as npt
 from fusion.errors import DeviceError
 from fusion.kernels.kernel import Kernel
 from fusion.runtime.compilers import compiler_for
-from fusion.runtime.devices.protocol import Call
+from fusion.runtime.devices.protocol import Call, Memory
 from fusion.targets import Target
 
 _NON_BLOCKING_STREAM = 1
@@ -22,14 +22,18 @@ class Gpu(abc.ABC):
     """A `Device`. Calls are named as in HIP, without the prefix."""
 
     end_of_launch_options: int
+    location: tuple[Memory, int]
 
     def __init__(self, name: str, target: Target, capture_mode: Any) -> None:
         self.name, self.target = name, target
         self.compiler = compiler_for(target)
         self._capture_mode = capture_mode
-        self._cleanup = contextlib.ExitStack()
-        self.stream = self._own("StreamCreateWithFlags", "StreamDestroy", _NON_BLOCKING_STREAM)
-        self._events = [self._own("EventCreateWithFlags", "EventDestroy", 0) for _ in range(2)]
+        self._functions: dict[bytes, Any] = {}
+        self._is_closed = False
+        with contextlib.ExitStack() as self._cleanup:
+            self.stream = self._own("StreamCreateWithFlags", "StreamDestroy", _NON_BLOCKING_STREAM)
+            self._events = [self._own("EventCreateWithFlags", "EventDestroy", 0) for _ in range(2)]
+            self._cleanup = self._cleanup.pop_all()
 
     @abc.abstractmethod
     def _function(self, name: str) -> Callable[..., tuple[Any, ...]]:
@@ -40,6 +44,8 @@ class Gpu(abc.ABC):
         """Make this the calling thread's current GPU."""
 
     def call(self, name: str, *arguments: Any) -> Any:
+        if self._is_closed:
+            raise DeviceError(f"{self.name} is closed")
         self.select()
         return checked(self._function(name), *arguments)
 
@@ -49,9 +55,15 @@ class Gpu(abc.ABC):
         return handle
 
     def load(self, kernel: Kernel, code: bytes) -> Any:
-        self._cleanup.callback(len, code)  # HIP may go on reading the image until it is unloaded
-        module = self._own("ModuleLoadData", "ModuleUnload", code)
-        return self.call("ModuleGetFunction", module, kernel.name.encode())
+        # Sessions share what is loaded. The key also keeps the image, which HIP may go on reading.
+        if code not in self._functions:
+            module = self._own("ModuleLoadData", "ModuleUnload", code)
+            self._functions[code] = self.call("ModuleGetFunction", module, kernel.name.encode())
+        return self._functions[code]
+
+    def stream_handle(self) -> int:
+        self.select()
+        return int(self.stream)
 
     def allocate(self, nbytes: int) -> int:
         return int(self.call("Malloc", nbytes))
@@ -67,6 +79,9 @@ class Gpu(abc.ABC):
     def download(self, array: npt.NDArray[Any], address: int) -> None:
         self.call("MemcpyDtoHAsync", array.ctypes.data, address, array.nbytes, self.stream)
         self.synchronize()
+
+    def copy(self, destination: int, source: int, nbytes: int) -> None:
+        self.call("MemcpyDtoDAsync", destination, source, nbytes, self.stream)
 
     def synchronize(self) -> None:
         self.call("StreamSynchronize", self.stream)
@@ -89,13 +104,17 @@ class Gpu(abc.ABC):
         self.call("ModuleLaunchKernel", call.function, *shape, self.stream, None, ctypes.addressof(options))
 
     def record(self, calls: Sequence[Call]) -> "Graph":
-        self.call("StreamBeginCapture", self.stream, self._capture_mode)
-        try:
-            for call in calls:
-                self.launch(call)
-        finally:
-            graph = self.call("StreamEndCapture", self.stream)
-        return Graph(self, graph)
+        with contextlib.ExitStack() as cleanup:
+            self.call("StreamBeginCapture", self.stream, self._capture_mode)
+            try:
+                for call in calls:
+                    self.launch(call)
+            finally:
+                graph = self.call("StreamEndCapture", self.stream)
+                cleanup.callback(self.call, "GraphDestroy", graph)
+            executable = self.call("GraphInstantiateWithFlags", graph, 0)
+            cleanup.callback(self.call, "GraphExecDestroy", executable)
+            return Graph(self, executable, cleanup.pop_all())
 
     def time(self, enqueue: Callable[[], None]) -> float:
         start, stop = self._events
@@ -106,21 +125,22 @@ class Gpu(abc.ABC):
         return float(self.call("EventElapsedTime", start, stop))
 
     def close(self) -> None:
-        self._cleanup.close()
+        try:
+            self._cleanup.close()
+        finally:
+            self._is_closed = True
 
 
 class Graph:
-    def __init__(self, gpu: Gpu, graph: Any) -> None:
-        self._gpu, self._graph = gpu, graph
-        self._executable = gpu.call("GraphInstantiateWithFlags", graph, 0)
+    def __init__(self, gpu: Gpu, executable: Any, cleanup: contextlib.ExitStack) -> None:
+        self._gpu, self._executable, self._cleanup = gpu, executable, cleanup
 
     def replay(self) -> None:
         self._gpu.call("GraphLaunch", self._executable, self._gpu.stream)
 
     def close(self) -> None:
-        self._gpu.synchronize()
-        self._gpu.call("GraphExecDestroy", self._executable)
-        self._gpu.call("GraphDestroy", self._graph)
+        with self._cleanup:
+            self._gpu.synchronize()
 
 
 def checked(function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 from fusion.errors import DeviceError, UsageError
 from fusion.extras import require
 from fusion.runtime.devices.gpu import Gpu, checked
+from fusion.runtime.devices.protocol import Memory
 from fusion.targets import find_target
 
 
@@ -15,7 +16,7 @@ class HipDevice(Gpu):
 
     def __init__(self, index: int) -> None:
         self._hip = hip = require("rocm.bindings.hip", "the hip device")
-        self.index = index
+        self.index, self.location = index, (Memory.ROCM, index)
         try:
             status, count = hip.hipGetDeviceCount()
         except RuntimeError as error:
@@ -38,6 +39,13 @@ class HipDevice(Gpu):
     def _function(self, name: str) -> Callable[..., tuple[Any, ...]]:
         function: Callable[..., tuple[Any, ...]] = getattr(self._hip, f"hip{name}")
         return function
+
+    def call(self, name: str, *arguments: Any) -> Any:
+        try:
+            return super().call(name, *arguments)
+        except DeviceError:
+            self._hip.hipGetLastError()  # or the next library to ask would take this failure for its own
+            raise
 
     def select(self) -> None:
         checked(self._hip.hipSetDevice, self.index)

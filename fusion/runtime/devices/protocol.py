@@ -1,5 +1,6 @@
 """All that the runtime asks of a device. A caller may pass an object of their own."""
 
+import enum
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -9,6 +10,14 @@ import numpy.typing as npt
 from fusion.kernels.kernel import Kernel
 from fusion.runtime.compilers import Compiler
 from fusion.targets import Target
+
+
+class Memory(enum.IntEnum):
+    """DLPack's device types."""
+
+    HOST = 1
+    CUDA = 2
+    ROCM = 10
 
 
 @dataclass(frozen=True)
@@ -43,6 +52,13 @@ class Device(Protocol):
     @property
     def compiler(self) -> Compiler: ...
 
+    @property
+    def location(self) -> tuple[Memory, int]:
+        """Whose memory its addresses point into, and the GPU's index."""
+
+    def stream_handle(self) -> int | None:
+        """The queue, as DLPack names it to the owner of a tensor that this thread is about to read."""
+
     def load(self, kernel: Kernel, code: bytes) -> Any: ...
 
     def allocate(self, nbytes: int) -> int:
@@ -55,6 +71,12 @@ class Device(Protocol):
 
     def download(self, array: npt.NDArray[Any], address: int) -> None:
         """Into a contiguous array, after the work that is queued."""
+
+    def copy(self, destination: int, source: int, nbytes: int) -> None:
+        """Queues a copy within the device."""
+
+    def synchronize(self) -> None:
+        """Waits for the work that is queued."""
 
     def launch(self, call: Call) -> None: ...
 

@@ -17,7 +17,7 @@ from fusion.errors import DeviceError
 from fusion.kernels.kernel import Kernel
 from fusion.runtime.code_cache import build
 from fusion.runtime.compilers.host import EMULATOR_FOLDER, ENTRY_POINT, HostCompiler
-from fusion.runtime.devices.protocol import Call
+from fusion.runtime.devices.protocol import Call, Memory
 from fusion.targets import TARGETS, Target
 
 _ALIGNMENT = 256
@@ -37,6 +37,8 @@ class _Launch(ctypes.Structure):
 
 
 class Emulator:
+    location = (Memory.HOST, 0)
+
     def __init__(self, target: Target) -> None:
         self.name = f"emulated {target.name}"
         self.target = target
@@ -44,6 +46,9 @@ class Emulator:
         self.allocations: dict[int, npt.NDArray[np.uint8]] = {}
         with _loading:
             self._machine = _machine()
+
+    def stream_handle(self) -> None:
+        """It has no queue: each call does its work at once."""
 
     def load(self, kernel: Kernel, code: bytes) -> Any:
         return ctypes.cast(getattr(_open_library(code), ENTRY_POINT), ctypes.c_void_p)
@@ -65,6 +70,12 @@ class Emulator:
 
     def download(self, array: npt.NDArray[Any], address: int) -> None:
         ctypes.memmove(array.ctypes.data, address, array.nbytes)
+
+    def copy(self, destination: int, source: int, nbytes: int) -> None:
+        ctypes.memmove(destination, source, nbytes)
+
+    def synchronize(self) -> None:
+        pass
 
     def launch(self, call: Call) -> None:
         regions, arguments = np.array(call.regions, np.uintp), np.frombuffer(call.arguments, np.uint64)

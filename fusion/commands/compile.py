@@ -1,0 +1,44 @@
+"""`fuse compile`"""
+
+from pathlib import Path
+
+import click
+
+from fusion.commands import options
+from fusion.commands.terminal import printable, progress_bars
+from fusion.errors import UsageError
+
+
+@click.command("compile")
+@click.argument(
+    "models", metavar="MODEL...", nargs=-1, required=True, type=click.Path(path_type=Path, readable=False)
+)
+@options.targets
+@click.option(
+    "--dump",
+    type=click.Path(path_type=Path, file_okay=False),
+    metavar="DIR",
+    help="Also save each kernel's source and code object; in a folder per chip, if there are several.",
+)
+def command(models: tuple[Path, ...], targets: tuple[str, ...], dump: Path | None) -> None:
+    """Compile the kernels of each MODEL into the cache. Needs no GPU."""
+    from fusion.runtime import code_cache
+    from fusion.runtime.devices import present_target
+    from fusion.runtime.disk_cache import DiskCache
+    from fusion.runtime.precompile import Collector
+    from fusion.targets import find_target
+
+    chips = {chip.name: chip for chip in [*map(find_target, targets)] or [present_target()]}
+    cache = DiskCache(code_cache.FOLDER)
+    advice = f"cannot write to the cache in {cache.folder}; set FUSE_CACHE_DIR to another folder"
+    for name, chip in chips.items():
+        collector = Collector(chip)
+        with progress_bars() as progress:
+            compiles = sum(collector.add(model, progress).compiles for model in models)
+        if dump is not None:
+            collector.dump(dump / name if len(chips) > 1 else dump)
+        if not all(code_cache.is_cached(collector.compiler, kernel) for kernel in collector.code_objects):
+            raise UsageError(advice)
+        total = len(collector.code_objects)
+        click.echo(f"{name}: {total} kernels, {compiles} compiled and {total - compiles} found in the cache")
+    click.echo(f"The cache is {printable(str(cache.folder.parent))}")

@@ -1,0 +1,126 @@
+"""Runs a prepared model piece by piece. Values pass between pieces through the host."""
+
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from fusion.errors import UsageError
+from fusion.runtime.dlpack import Borrowed, DeviceArray
+from fusion.runtime.fallback import CpuProgram
+from fusion.runtime.loader import Prepared
+from fusion.runtime.lowering import Lowering
+from fusion.runtime.partition import Piece
+from fusion.runtime.program import Program
+from fusion.runtime.sharing import SharedDevice
+
+CLOSED = "the session is closed"
+
+
+class Runner:
+    """Made and closed in a turn of the device. `run` takes its own turns, and none for the CPU's pieces."""
+
+    def __init__(
+        self, prepared: Prepared, shared: SharedDevice, program_for: Callable[[Lowering], Program]
+    ) -> None:
+        self._shared, self._is_closed = shared, False
+        graph = prepared.model.graph
+        self._inputs = {str(value.name): value for value in graph.inputs}
+        self._outputs = {str(value.name): value for value in graph.outputs}
+        self._defaults = {
+            value: value.const_value.numpy()
+            for value in (*graph.inputs, *graph.outputs)
+            if value.is_initializer() and value.const_value is not None
+        }
+        cpu_pieces = sum(piece.on_cpu for piece, _ in prepared.pieces)
+        self.stages: list[tuple[Piece, Program | CpuProgram]] = [
+            (
+                piece,
+                CpuProgram(piece, prepared.model, cpu_pieces) if lowering is None else program_for(lowering),
+            )
+            for piece, lowering in prepared.pieces
+        ]
+
+    @property
+    def programs(self) -> list[Program]:
+        return [program for _, program in self.stages if isinstance(program, Program)]
+
+    def known_values(self, feed: Mapping[str, Any]) -> dict[ir.Value, Any]:
+        absent = dict.fromkeys(self._inputs.values())  # only optional inputs stay so
+        return absent | self._defaults | {self._inputs[name]: each for name, each in feed.items()}
+
+    def run(self, feed: Mapping[str, Any], names: Sequence[str], *, on_device: bool) -> tuple[list[Any], int]:
+        """The outputs, and the launches that it took."""
+        values, launches = self.known_values(feed), 0
+        outputs = [self._outputs[name] for name in names]
+        wanted = set(outputs)
+        for piece, program, read_later in self._schedule(wanted):
+            given = [values[value] for value in piece.inputs]
+            if isinstance(program, CpuProgram):
+                values.update(zip(piece.outputs, program.run([*map(self._on_host, given)]), strict=True))
+            else:
+                keep = {value: on_device and value not in read_later for value in read_later | wanted}
+                launches += self._run_on_device(piece, program, given, keep, values)
+            values = {value: each for value, each in values.items() if value in read_later or value in wanted}
+        deliver = functools.partial(self._deliver, on_device=on_device)
+        return [deliver(value, values[value]) for value in outputs], launches
+
+    def close(self) -> None:
+        self._is_closed = True
+        for program in self.programs:
+            program.close()
+
+    def _schedule(
+        self, outputs: Collection[ir.Value]
+    ) -> list[tuple[Piece, Program | CpuProgram, frozenset[ir.Value]]]:
+        """The stages that `outputs` depend on, each with what those after it read of it or before it."""
+        schedule, read_later = [], frozenset[ir.Value]()
+        for piece, program in reversed(self.stages):
+            if any(value in read_later or value in outputs for value in piece.outputs):
+                schedule.append((piece, program, read_later))
+                read_later = read_later.difference(piece.outputs).union(piece.inputs)
+        return schedule[::-1]
+
+    def _run_on_device(
+        self,
+        piece: Piece,
+        program: Program,
+        given: Sequence[Any],
+        keep_on_device: Mapping[ir.Value, bool],
+        values: dict[ir.Value, Any],
+    ) -> int:
+        with self._shared.turn() as device:
+            self._check_open()
+            plan = program.load_inputs(given)
+            plan.replay()
+            for value, tensor in zip(piece.outputs, plan.trace.outputs, strict=True):
+                if keep_on_device.get(value):
+                    values[value] = DeviceArray.copy_of(self._shared, plan.address_of(tensor), tensor)
+                elif value in keep_on_device:
+                    values[value] = plan.read(tensor)
+            device.synchronize()
+            return len(plan.trace.steps)
+
+    def _on_host(self, each: Any) -> Any:
+        if not isinstance(each, Borrowed):
+            return each
+        with self._shared.turn() as device:
+            self._check_open()
+            return each.download(device)
+
+    def _deliver(self, value: ir.Value, result: Any, *, on_device: bool) -> Any:
+        result = self._on_host(result)
+        if not isinstance(result, np.ndarray):
+            return result
+        if on_device and result.dtype.kind in "biuf":
+            with self._shared.turn():
+                self._check_open()
+                return DeviceArray.holding(self._shared, result)
+        # An output may be an input or a weight itself, and the caller may write to it.
+        return result.copy() if value.producer() is None else result
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise UsageError(CLOSED)

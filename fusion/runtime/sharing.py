@@ -1,0 +1,80 @@
+"""One device among threads, sessions and the arrays that outlive them."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator
+
+from fusion.errors import DeviceError
+from fusion.runtime.devices.protocol import Device
+
+_log = logging.getLogger(__name__)
+_by_device: weakref.WeakValueDictionary[int, SharedDevice] = weakref.WeakValueDictionary()
+_registering = threading.Lock()
+
+
+class SharedDevice:
+    """Whoever uses the device takes a `turn`."""
+
+    def __init__(self, device: Device, *, owned: bool) -> None:
+        self.device = device
+        self._owned = owned
+        self._holders = 0
+        self._lock = threading.Lock()
+        self._releases: deque[Callable[[], None]] = deque()
+
+    @staticmethod
+    def of(device: Device, *, owned: bool) -> SharedDevice:
+        """The same for all who share `device`. One that is `owned` is closed after its last holder."""
+        with _registering:
+            return _by_device.setdefault(id(device), SharedDevice(device, owned=owned))
+
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[Device]:
+        try:
+            with self._lock:
+                self._run_releases()
+                yield self.device
+        finally:
+            self._run_releases_if_idle()
+
+    def hold(self, holder: object, release: Callable[[], None]) -> Callable[[], None]:
+        """Call `release` in a turn, once `holder` is collected or the returned function is called.
+
+        The caller has the turn. A collection may come in the middle of any turn, even during the
+        recording of a graph, so a release never waits: whoever ends the turn does it.
+        """
+        self._holders += 1
+        finalizer = weakref.finalize(holder, self._release_soon, release)
+        finalizer.atexit = False  # the driver may be gone by then, and frees everything anyway
+        return finalizer
+
+    def _release_soon(self, release: Callable[[], None]) -> None:
+        self._releases.append(release)
+        self._run_releases_if_idle()
+
+    def _run_releases_if_idle(self) -> None:
+        while self._releases and self._lock.acquire(blocking=False):
+            try:
+                self._run_releases()
+            finally:
+                self._lock.release()
+
+    def _run_releases(self) -> None:
+        while self._releases:
+            self._holders -= 1
+            _quietly(self._releases.popleft())
+            if self._owned and not self._holders:
+                _quietly(self.device.close)
+
+
+def _quietly(release: Callable[[], None]) -> None:
+    """After a fault a GPU refuses every call, and that fault has been raised already."""
+    try:
+        release()
+    except DeviceError as error:
+        _log.info("could not release device memory: %s", error)
