@@ -1,9 +1,11 @@
 """`fusion.optimize`, which is all that `fuse MODEL` does."""
 
+import contextlib
 import functools
+import gc
 import logging
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Generic, TypedDict, TypeVar, Unpack, overload
 
@@ -24,6 +26,8 @@ from fusion.verify import comparison, execution
 logger = logging.getLogger(__name__)
 
 M = TypeVar("M")
+
+_OBJECTS_PER_COLLECTION = 200_000
 
 
 class Result(Generic[M]):
@@ -52,7 +56,7 @@ class Result(Generic[M]):
         logger.info("saved %s", path)
 
 
-class Options(TypedDict, total=False):
+class _Keywords(TypedDict, total=False):
     """The keyword arguments of `optimize`, for its overloads."""
 
     target: str | None
@@ -70,9 +74,9 @@ class Options(TypedDict, total=False):
 
 
 @overload
-def optimize(model: str | os.PathLike[str], **options: Unpack[Options]) -> Result[ir.Model]: ...
+def optimize(model: str | os.PathLike[str], **options: Unpack[_Keywords]) -> Result[ir.Model]: ...
 @overload
-def optimize(model: M, **options: Unpack[Options]) -> Result[M]: ...
+def optimize(model: M, **options: Unpack[_Keywords]) -> Result[M]: ...
 def optimize(
     model: Any,
     *,
@@ -123,11 +127,12 @@ def optimize(
         skip=[skip] if isinstance(skip, str) else skip,
         extra_passes=extra_passes,
     )
-    optimized = interop.to_ir(model)
-    original = copy_model(optimized) if verify else None
-    nodes_before = count_nodes(optimized)
-    decisions = pipeline.run(optimized, capabilities, options)
-    report = make_report(optimized, capabilities, decisions, nodes_before)
+    with _collecting_rarely():
+        optimized = interop.to_ir(model)
+        original = copy_model(optimized) if verify else None
+        nodes_before = count_nodes(optimized)
+        decisions = pipeline.run(optimized, capabilities, options)
+        report = make_report(optimized, capabilities, decisions, nodes_before)
     _log(report)
     if original is not None:
         report = replace(report, verification=comparison.verify(original, optimized, inputs or {}))
@@ -137,6 +142,20 @@ def optimize(
 def list_passes() -> dict[str, str]:
     """What each pass does, by its name, in the order in which they run."""
     return {each.name: each.summary for each in pipeline.PASSES}
+
+
+@contextlib.contextmanager
+def _collecting_rarely() -> Iterator[None]:
+    """A large graph is millions of objects that stay alive; scanning them takes a quarter of the time."""
+    thresholds = gc.get_threshold()
+    if not 0 < thresholds[0] < _OBJECTS_PER_COLLECTION:
+        yield
+        return
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 def _log(report: Report) -> None:

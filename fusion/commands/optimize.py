@@ -79,13 +79,13 @@ def command(
     from fusion.optimizer import optimize
 
     _check_destinations(model, output, report_path, settings["table"])
-    arrays = {}
-    if inputs:
-        supplied = (value for value in load_model(model).graph.inputs if not value.is_initializer())
-        arrays = read_inputs(inputs, [str(value.name) for value in supplied])
+    source, arrays = load_model(model) if inputs else model, {}
+    if not isinstance(source, Path):
+        names = [str(value.name) for value in source.graph.inputs if not value.is_initializer()]
+        arrays = read_inputs(inputs, names)
     try:
         with progress_bars() as progress:
-            result = optimize(model, inputs=arrays, progress=progress, **settings)
+            result = optimize(source, inputs=arrays, progress=progress, **settings)
     except VerificationError as error:
         click.echo(f"fuse: verification failed, nothing was written: {printable(str(error))}", err=True)
         raise click.exceptions.Exit(1) from error

@@ -123,5 +123,7 @@ def _data_path(path: Path, origin: DataFiles) -> Path:
     folder, source = path.parent.resolve(), origin.model_path
     replaces_input = source is not None and source.resolve() == folder / path.name
     needed = set() if replaces_input else {*origin.paths, *([source.resolve()] if source else [])}
-    names = (f"{path.name}.{number}.data" if number else f"{path.name}.data" for number in itertools.count())
+    # The name goes into the model, which takes only UTF-8.
+    stem = path.name.encode(errors="replace").decode()
+    names = (f"{stem}.{number}.data" if number else f"{stem}.data" for number in itertools.count())
     return next(path.with_name(name) for name in names if (folder / name).resolve() not in needed)

@@ -110,7 +110,7 @@ class DataFiles:
         if not location or "\0" in location:
             raise ModelError(f"{location!r} is not the name of an external data file")
         path = Path(os.path.realpath(homes[0] / location))
-        is_absolute = bool(PureWindowsPath(location).anchor)
+        is_absolute = bool(PureWindowsPath(location).root)
         if is_absolute or not any(path.is_relative_to(home.resolve()) for home in homes):
             raise ModelError(f"the external data path {location!r} leaves the model's folder")
         if not path.is_file():

@@ -44,7 +44,9 @@ def _of_tensors(actual: np.ndarray, expected: np.ndarray, floor: float) -> Diffe
         return Difference(math.inf if count else 0.0, f"differs in {count} of {expected.size} elements")
     finite = np.isfinite(expected)
     if not np.isfinite(actual[finite]).all():
-        return Difference(math.inf, "has NaN or infinity where the original has a number", is_nan=True)
+        largest = np.abs(expected[finite]).max()
+        description = f"has NaN or infinity where the original has numbers, of up to {largest:.1e}"
+        return Difference(math.inf, description, is_nan=True)
     if not np.array_equal(actual[~finite], expected[~finite], equal_nan=True):
         return Difference(math.inf, "has a number where the original has NaN or infinity")
     reference = expected[finite].astype(np.float64)

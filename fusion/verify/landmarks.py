@@ -137,7 +137,10 @@ def _pair(node: ir.Node, twin: ir.Node, saturates: bool) -> Cliff | None:
         same = _settings(twin) == _settings(node) and len(inputs) == sum(map(bool, node.inputs))
     else:
         return None
-    return Cliff(node.op_type, saturates, inputs, _landmarks(node.outputs, twin.outputs) if same else ())
+    replaceable = same and all(value.type is None or _can_be_fetched(value) for value in twin.outputs)
+    return Cliff(
+        node.op_type, saturates, inputs, _landmarks(node.outputs, twin.outputs) if replaceable else ()
+    )
 
 
 def _settings(node: ir.Node) -> dict[str, object]:

@@ -10,6 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import onnx
 import pytest
 
 from fusion.errors import ModelError
@@ -128,10 +129,15 @@ def test_a_place_that_cannot_take_the_output_is_refused(tmp_path):
     assert_refused(fuse(path, "-o", tmp_path / ("n" * 300)), "File name too long")
 
 
-@pytest.mark.parametrize("name", ["模型 (1).onnx", "no-suffix", "$(x) 'y'.onnx"])
+@pytest.mark.parametrize(
+    "name",
+    ["模型 (1).onnx", "no-suffix", "a:b.onnx", os.fsdecode(b"caf\xe9.onnx"), "$(x) 'y'.onnx"],
+)
 def test_any_file_name_will_do(tmp_path, name):
     assert (
         fuse(write(two_layers(), tmp_path / "m.onnx"), "-o", tmp_path / name, "--external-data").exit_code
         == 0
     )
-    assert_equal_results(tmp_path / name, two_layers())
+    load_model(path := (tmp_path / name).rename(tmp_path / "renamed.onnx"))
+    onnx.checker.check_model(path)
+    assert_equal_results(path, two_layers())

@@ -48,7 +48,9 @@ def test_tensors_that_are_alive_together_never_overlap(seed):
         assert plan.offsets.keys() == alive.keys()
         for storage, offset in plan.offsets.items():
             assert offset % ALIGNMENT == 0
-            assert offset + storage.nbytes <= (plan.counter_bytes if storage.is_counters else plan.arena_bytes)
+            assert offset + storage.nbytes <= (
+                plan.counter_bytes if storage.is_counters else plan.arena_bytes
+            )
         for a, b in itertools.combinations(alive, 2):
             together = a.is_counters or (alive[a][0] <= alive[b][1] and alive[b][0] <= alive[a][1])
             if together and a.is_counters == b.is_counters:
