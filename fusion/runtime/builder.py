@@ -1,7 +1,7 @@
 """What operators emit their launches into, and the changes of layout that they ask for."""
 
 import weakref
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -124,6 +124,14 @@ class Builder:
         if allocate and key not in self._joined:
             self._joined[key] = Tensor.empty(whole, dtype, channels_last(len(shape)))
         return self._joined[key].narrow(1, slot.start, slot.channels) if key in self._joined else None
+
+
+def order_like(tensors: Iterable[Tensor], rank: int) -> Sequence[int]:
+    """The layout of the largest of these that has the full rank, activations before constants."""
+    candidates = [each for each in tensors if each.rank == rank and 0 not in each.strides]
+    if not candidates:
+        return range(rank)
+    return max(candidates, key=lambda each: (each.size, not each.is_constant)).order
 
 
 def long_axes(tensor: Tensor) -> list[int]:

@@ -10,14 +10,16 @@ from fusion.errors import ModelError, UnsupportedError
 from fusion.kernels.copy import MAX_RANK
 from fusion.kernels.kernel import DEVICE_TYPES
 from fusion.passes.editing import input_at
-from fusion.runtime.operators import expressions, views
+from fusion.runtime.operators import expressions, movement, normalizations, views
 from fusion.runtime.operators.base import Operator
+from fusion.runtime.operators.conv_transpose import ConvTranspose
 from fusion.runtime.operators.convolution import Convolution
 from fusion.runtime.operators.elementwise import Elementwise
 from fusion.runtime.operators.host import OnHost
 from fusion.runtime.operators.pools import WindowedPool
 from fusion.runtime.operators.products import Gemm, MatMul
 from fusion.runtime.operators.reductions import Reduction
+from fusion.runtime.operators.resize import Resize
 
 FLOATS = ("float32", "float16")
 NUMBERS = (*FLOATS, "int8", "uint8", "int32", "int64")
@@ -40,8 +42,16 @@ def _each(names: str | Iterable[str], claim: Claim) -> dict[str, Claim]:
     return dict.fromkeys(names.split() if isinstance(names, str) else names, claim)
 
 
+_GATHER_LIMITS = "an index out of range is an error if it is a constant, and otherwise gives zeros"
+_RESIZE_LIMITS = (
+    "integers only by `nearest`; no `tf_crop_and_resize`; `align_corners` with sizes or constant whole scales"
+)
+
 CATALOG: dict[str, Claim] = {
     "Conv": Claim(Convolution, limits="1-D and 2-D; the shape of the weights is known at load"),
+    "ConvTranspose": Claim(
+        ConvTranspose, limits="as Conv; with `auto_pad`, strides no longer than the window"
+    ),
     "Gemm": Claim(Gemm),
     "MatMul": Claim(MatMul, limits="the ranks are known at load"),
     **_each(expressions.ON_FLOATS, Claim(Elementwise)),
@@ -60,6 +70,21 @@ CATALOG: dict[str, Claim] = {
         Claim(Reduction, (*FLOATS, "int32", "int64"), host_operands=(1,)),
     ),
     **_each("ReduceMax ReduceMin", Claim(Reduction, (*NUMBERS, "bool"), host_operands=(1,))),
+    **_each("Softmax LogSoftmax", Claim(normalizations.RowNormalization)),
+    **_each(
+        "LayerNormalization RMSNormalization",
+        Claim(normalizations.RowNormalization, limits="statistics in float32"),
+    ),
+    **_each("GroupNormalization InstanceNormalization", Claim(normalizations.GroupNormalization)),
+    "LpNormalization": Claim(normalizations.LpNormalization),
+    "LRN": Claim(normalizations.LocalResponseNormalization),
+    **_each("Resize Upsample", Claim(Resize, NUMBERS, _RESIZE_LIMITS, host_operands=(1, 2, 3))),
+    "Concat": Claim(movement.Concat, ANY),
+    **_each("DepthToSpace SpaceToDepth", Claim(movement.PixelShuffle, ANY)),
+    **_each("Gather GatherElements", Claim(movement.Gather, ANY, _GATHER_LIMITS)),
+    "Pad": Claim(movement.Pad, ANY, host_operands=(1, 3)),
+    "Slice": Claim(movement.Slice, ANY, host_operands=(1, 2, 3, 4), is_view=True),
+    "Tile": Claim(movement.Tile, ANY, host_operands=(1,)),
     **_each("Flatten Identity", Claim(views.Reshape, ANY, is_view=True)),
     **_each("Reshape Squeeze Unsqueeze", Claim(views.Reshape, ANY, host_operands=(1,), is_view=True)),
     "Dropout": Claim(views.Dropout, limits="inference; no mask"),

@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from fusion.errors import UnsupportedError, UsageError
+from fusion.kernels.arguments import INDEX_LIMIT
 from fusion.kernels.kernel import Kernel
 from fusion.kernels.tensor import Tensor
 from fusion.runtime.builder import Builder
@@ -50,6 +51,14 @@ def dtype_of(value: ir.Value | None) -> np.dtype[Any]:
     return value.dtype.numpy()
 
 
+def shared_dtype(node: ir.Node) -> np.dtype[Any]:
+    """The type of all its inputs."""
+    dtypes = {dtype_of(value) for value in node.inputs if value is not None}
+    if len(dtypes) > 1:
+        raise UnsupportedError(f"it mixes {' with '.join(sorted(each.name for each in dtypes))}")
+    return dtypes.pop()
+
+
 def dims_at_load(value: ir.Value | None) -> tuple[int | None, ...]:
     """None stands for a length that is known only at run time."""
     if value is None or value.shape is None:
@@ -85,6 +94,13 @@ def resolve_axes(axes: Iterable[int], rank: int) -> list[int]:
 
 def axis_of(node: ir.Node, rank: int, default: int) -> int:
     return resolve_axes([node.attributes.get_int("axis", default)], rank)[0]
+
+
+def check_length(length: int) -> int:
+    """For a length that comes from a model's values, before the host makes an array that long."""
+    if not 0 <= length < INDEX_LIMIT:
+        raise UsageError(f"its result would have a length of {length}, beyond what 32-bit indices allow")
+    return length
 
 
 def broadcast_shape(*shapes: Sequence[int]) -> tuple[int, ...]:

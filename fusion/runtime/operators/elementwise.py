@@ -13,7 +13,7 @@ from fusion.kernels.elementwise import MAX_OPERANDS, MAX_PARAMETERS, Chain
 from fusion.kernels.kernel import Kernel
 from fusion.kernels.tensor import Tensor
 from fusion.passes.editing import scalar
-from fusion.runtime.builder import Builder
+from fusion.runtime.builder import Builder, order_like
 from fusion.runtime.operators.base import Operator, broadcast_shape, dtype_of, required
 from fusion.runtime.operators.expressions import READERS, Expression, Operand
 from fusion.targets import Target
@@ -75,14 +75,6 @@ class Elementwise(Operator):
         y = builder.result(shape, self._chain.result, order_like(operands, len(shape)))
         builder.launch(self._chain.launch(operands, y, list(self._numbers.values())))
         return [y]
-
-
-def order_like(tensors: Iterable[Tensor], rank: int) -> Sequence[int]:
-    """The layout of the largest of these that has the full rank, activations before constants."""
-    candidates = [each for each in tensors if each.rank == rank and 0 not in each.strides]
-    if not candidates:
-        return range(rank)
-    return max(candidates, key=lambda each: (each.size, not each.is_constant)).order
 
 
 def fuse_chains(operators: Sequence[Operator], outputs: Collection[ir.Value]) -> list[Operator]:

@@ -1,17 +1,17 @@
 """Shape arithmetic, which NumPy does once per plan."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
 
 from fusion.errors import UsageError
-from fusion.kernels.arguments import INDEX_LIMIT
 from fusion.kernels.tensor import Tensor
 from fusion.passes import evaluation
 from fusion.passes.editing import Array, is_op
 from fusion.runtime.builder import Builder
-from fusion.runtime.operators.base import Operator, dtype_of, required
+from fusion.runtime.operators.base import Operator, check_length, dtype_of, required
 
 
 def can_evaluate(node: ir.Node) -> bool:
@@ -50,7 +50,7 @@ class OnHost(Operator):
             result = _range(*present)
         else:
             if node.op_type == "ConstantOfShape":
-                _check_size(np.prod(present[0], dtype=np.float64))
+                check_length(math.prod(present[0].reshape(-1).tolist()))
             result = evaluation.evaluate(node, arrays)
         if result is None:
             shown = ", ".join(str(each.tolist() if each.size <= 8 else f"<{each.shape}>") for each in present)
@@ -62,11 +62,8 @@ def _range(start: Array, limit: Array, delta: Array) -> Array | None:
     """ONNX's formula, which a constant fold avoids where runtimes round differently."""
     if {start.size, limit.size, delta.size} != {1} or delta.item() == 0:
         return None
-    count = max(np.ceil((limit.item() - start.item()) / delta.item()), 0)
-    _check_size(count)
-    return np.asarray(start.reshape(()) + np.arange(int(count)) * delta.reshape(()))
-
-
-def _check_size(elements: float) -> None:
-    if not elements < INDEX_LIMIT:
-        raise UsageError(f"its result would have {elements:g} elements, too many for 32-bit indices")
+    steps = (limit.item() - start.item()) / delta.item()
+    if not math.isfinite(steps):
+        return None
+    count = check_length(max(math.ceil(steps), 0))
+    return np.asarray(start.reshape(()) + np.arange(count) * delta.reshape(()))

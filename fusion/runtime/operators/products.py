@@ -22,8 +22,8 @@ from fusion.runtime.operators.base import (
     Operator,
     broadcast_shape,
     dims_at_load,
-    dtype_of,
     required,
+    shared_dtype,
     stretched,
     synthetic,
 )
@@ -131,7 +131,7 @@ class MatMul(Operator):
 
     def __init__(self, node: ir.Node, opset: int) -> None:
         super().__init__(node, opset)
-        self._dtype = dtype_of(node.inputs[0])
+        self._dtype = shared_dtype(node)
         self._left, self._right = dims_at_load(node.inputs[0]), dims_at_load(input_at(node, 1))
         if not self._left or not self._right:
             raise ModelError("it multiplies a scalar")

@@ -1,0 +1,215 @@
+"""Operators that move elements about: Concat, Slice, Pad, Tile, the Gathers and the pixel shuffles."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from fusion.errors import UnsupportedError, UsageError
+from fusion.kernels import lookups
+from fusion.kernels.kernel import Kernel
+from fusion.kernels.tensor import Tensor
+from fusion.passes.editing import Array, constant, input_at
+from fusion.runtime.builder import Builder, long_axes, order_like
+from fusion.runtime.operators.base import (
+    Operator,
+    axis_of,
+    check_length,
+    dtype_of,
+    integers,
+    optional,
+    required,
+    resolve_axes,
+)
+from fusion.targets import Target
+
+
+def remapped(builder: Builder, x: Tensor, tables: Mapping[int, Array], fill: Tensor | None = None) -> Tensor:
+    """`x` at the positions that each axis's table lists, and `fill`, or zero, at negative ones."""
+    if not tables:
+        return x
+    if x.is_constant and (fill is None or fill.is_constant):
+        values = x.numpy()
+        for axis, table in tables.items():
+            filler = np.full(
+                (*values.shape[:axis], 1, *values.shape[axis + 1 :]),
+                fill.numpy().item() if fill else 0,
+                x.dtype,
+            )
+            values = np.concatenate([values, filler], axis).take(np.maximum(table, -1), axis)
+        return Tensor.constant(values)
+    shape = [len(tables[axis]) if axis in tables else length for axis, length in enumerate(x.shape)]
+    y = builder.result(shape, x.dtype, order_like([x], x.rank))
+    builder.launch(lookups.remap(x, tables, y, fill))
+    return y
+
+
+class _Remapping(Operator):
+    def kernels(self, target: Target) -> Iterable[Kernel]:
+        return [lookups.remap_kernel(dtype_of(self.inputs[0]))]
+
+
+class Concat(Operator):
+    def emit(self, builder: Builder, inputs: Sequence[Tensor | None]) -> Sequence[Tensor]:
+        parts = required(inputs, len(inputs))
+        axis = axis_of(self.node, parts[0].rank, 0)
+        if len({(each.rank, each.shape[:axis], each.shape[axis + 1 :]) for each in parts}) > 1:
+            shapes = " and ".join(str(each.shape) for each in parts)
+            raise UsageError(f"the shapes {shapes} cannot be joined along axis {axis}")
+        shape, dtype = list(parts[0].shape), parts[0].dtype
+        shape[axis] = sum(each.shape[axis] for each in parts)
+        y = builder.in_slot(shape, dtype, allocate=False) or builder.result(
+            shape, dtype, order_like(parts, len(shape))
+        )
+        start = 0
+        for part in parts:
+            place = y.narrow(axis, start, part.shape[axis])
+            if not _coincide(part, place):
+                builder.copy(part, place)
+            start += part.shape[axis]
+        return [y]
+
+
+def _coincide(a: Tensor, b: Tensor) -> bool:
+    starts_alike = a.storage is b.storage and a.offset == b.offset
+    return starts_alike and all(a.strides[axis] == b.strides[axis] for axis in long_axes(a))
+
+
+class Slice(_Remapping):
+    """A view, unless it runs backwards."""
+
+    def kernels(self, target: Target) -> Iterable[Kernel]:
+        steps = input_at(self.node, 4)
+        runs_forwards = steps is None or ((known := constant(steps)) is not None and (known > 0).all())
+        return () if runs_forwards else super().kernels(target)
+
+    def emit(self, builder: Builder, inputs: Sequence[Tensor | None]) -> Sequence[Tensor]:
+        [x] = required(inputs, 1)
+        starts, ends, axes, steps = (
+            integers(self.node, name, optional(inputs, index)) or []
+            for index, name in enumerate(("starts", "ends", "axes", "steps"), 1)
+        )
+        axes, steps = resolve_axes(axes or range(len(starts)), x.rank), steps or [1] * len(starts)
+        if not len(starts) == len(ends) == len(axes) == len(steps) or 0 in steps:
+            raise UsageError(f"its starts {starts}, ends {ends}, axes {axes} and steps {steps} make no slice")
+        tables = {}
+        for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+            # Unlike Python, ONNX moves a backward start from before the first element onto it.
+            taken = range(x.shape[axis])[max(start, -x.shape[axis]) : end : step]
+            if step < 0 and len(taken) > 1:
+                tables[axis] = np.array(taken)
+            else:
+                x = x.narrow(axis, taken.start if taken else 0, len(taken), step if len(taken) > 1 else 1)
+        return [remapped(builder, x, tables)]
+
+
+class Pad(_Remapping):
+    def __init__(self, node: ir.Node, opset: int) -> None:
+        super().__init__(node, opset)
+        self._mode = node.attributes.get_string("mode", "constant")
+        if self._mode not in ("constant", "edge", "reflect", "wrap"):
+            raise UnsupportedError(f"its mode is {self._mode!r}")
+        number = node.attributes.get_float("value")
+        self._fill = Tensor.constant(np.array(number, dtype_of(node.inputs[0]))) if number else None
+
+    def emit(self, builder: Builder, inputs: Sequence[Tensor | None]) -> Sequence[Tensor]:
+        [x], fill = required(inputs, 1), optional(inputs, 2) or self._fill
+        pads = integers(self.node, "pads", optional(inputs, 1)) or []
+        axes = resolve_axes(integers(self.node, "axes", optional(inputs, 3)) or range(x.rank), x.rank)
+        if len(pads) != 2 * len(axes) or (fill is not None and fill.size > 1):
+            raise UsageError(f"its pads {pads} or its constant do not fit an input of shape {x.shape}")
+        tables = {}
+        for axis, before, after in zip(axes, pads, pads[len(axes) :], strict=False):
+            if before or after:
+                tables[axis] = self._positions(x.shape[axis], before, after)
+        return [remapped(builder, x, tables, fill if fill and fill.size else None)]
+
+    def _positions(self, length: int, before: int, after: int) -> Array:
+        """Negative pads crop first."""
+        first, end = max(-before, 0), length - max(-after, 0)
+        check_length(before + length + after)
+        if self._mode == "constant":
+            positions = np.arange(-before, length + after)
+            return np.where(positions < length, positions, -1)
+        if end <= first:
+            raise UsageError(f"its pads leave nothing to repeat along an axis of length {length}")
+        return np.pad(np.arange(first, end), (max(before, 0), max(after, 0)), self._mode)  # type: ignore[call-overload, no-any-return]
+
+
+class Tile(_Remapping):
+    def emit(self, builder: Builder, inputs: Sequence[Tensor | None]) -> Sequence[Tensor]:
+        x, repeats = required(inputs, 2)
+        if repeats.shape != (x.rank,):
+            raise UsageError(f"its repeats do not fit an input of shape {x.shape}")
+        tables = {
+            axis: np.arange(check_length(count * length)) % max(length, 1)
+            for axis, (count, length) in enumerate(zip(repeats.numpy().tolist(), x.shape, strict=True))
+            if count != 1
+        }
+        return [remapped(builder, x, tables)]
+
+
+class Gather(Operator):
+    """Gather and GatherElements. Indices that the host knows are checked, and a single one makes a view."""
+
+    def kernels(self, target: Target) -> Iterable[Kernel]:
+        known = constant(self.inputs[1])
+        if self.node.op_type == "Gather" and known is not None and known.size == 1:
+            return ()
+        return [lookups.gather_kernel(dtype_of(self.inputs[0]), dtype_of(self.inputs[1]))]
+
+    def emit(self, builder: Builder, inputs: Sequence[Tensor | None]) -> Sequence[Tensor]:
+        x, indices = required(inputs, 2)
+        axis = axis_of(self.node, x.rank, 0)
+        length = x.shape[axis]
+        if indices.is_constant and ((indices.numpy() < -length) | (indices.numpy() >= length)).any():
+            raise UsageError(f"an index is out of range for axis {axis} of an input of shape {x.shape}")
+        if self.node.op_type == "GatherElements":
+            if indices.rank != x.rank or any(
+                indices.shape[each] > x.shape[each] for each in range(x.rank) if each != axis
+            ):
+                raise UsageError(f"indices of shape {indices.shape} do not fit an input of shape {x.shape}")
+            return [self._gather(builder, x, axis, indices)]
+        shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
+        if indices.is_constant and indices.size == 1:
+            return [x.narrow(axis, indices.numpy().item() % length, 1).view(shape)]
+        lined_up = [indices.size if each == axis else 1 for each in range(x.rank)]
+        spread = builder.reshape(indices, lined_up).broadcast_to(
+            (*x.shape[:axis], indices.size, *x.shape[axis + 1 :])
+        )
+        return [self._gather(builder, x, axis, spread).view(shape)]
+
+    @staticmethod
+    def _gather(builder: Builder, x: Tensor, axis: int, indices: Tensor) -> Tensor:
+        y = Tensor.empty(indices.shape, x.dtype, order_like([x], x.rank))
+        builder.launch(lookups.gather(x, axis, indices, y))
+        return y
+
+
+class PixelShuffle(Operator):
+    """DepthToSpace and SpaceToDepth."""
+
+    def emit(self, builder: Builder, inputs: Sequence[Tensor | None]) -> Sequence[Tensor]:
+        [x], side = required(inputs, 1), self.node.attributes.get_int("blocksize", 0)
+        if x.rank != 4 or side < 1:
+            raise UsageError(f"an input of shape {x.shape} does not fit a block size of {side}")
+        batch, channels, height, width = x.shape
+        by_channel = self.node.attributes.get_string("mode") == "CRD"
+        if self.node.op_type == "SpaceToDepth":
+            height, width = height // side, width // side
+            split, shape = (
+                (batch, channels, height, side, width, side),
+                (batch, channels * side**2, height, width),
+            )
+            axes = (0, 1, 3, 5, 2, 4) if by_channel else (0, 3, 5, 1, 2, 4)
+        else:
+            channels //= side**2
+            depth = (channels, side, side) if by_channel else (side, side, channels)
+            split, shape = (batch, *depth, height, width), (batch, channels, height * side, width * side)
+            axes = (0, 1, 4, 2, 5, 3) if by_channel else (0, 3, 4, 1, 5, 2)
+        if math.prod(split) != x.size:
+            raise UsageError(f"an input of shape {x.shape} does not fit a block size of {side}")
+        source, y = x.view(split).permute(axes), builder.result(shape, x.dtype, order_like([x], 4))
+        builder.copy(source, y.view(source.shape))
+        return [y]
