@@ -73,14 +73,18 @@ def _feed(graph: Any, arguments: tuple[str, ...]) -> dict[str, Any]:
 
     required = [str(value.name) for value in graph.inputs if not value.is_initializer()]
     optional = [str(value.name) for value in graph.inputs if value.is_initializer()]
-    is_named = any(argument.startswith(f"{name}=") for argument in arguments for name in optional)
-    is_named |= any(argument.endswith(".npz") for argument in arguments)
-    given = read_inputs(arguments, required + optional if is_named else required)
+    if len(required) == 1:  # a bare file is for the input that has no default
+        arguments = tuple(f"{required[0]}={each}" if _is_bare_array(each) else each for each in arguments)
+    given = read_inputs(arguments, required + optional)
     feed = next(candidates(graph, given))
     for name in required:
         if name not in given:
             _log.warning("input %r is not given: using random values of shape %s", name, feed[name].shape)
     return feed
+
+
+def _is_bare_array(argument: str) -> bool:
+    return argument.endswith(".npy") and "=" not in argument
 
 
 def _describe(result: Any) -> str:

@@ -17,6 +17,9 @@ class DiskCache:
         """`name` is the folder's, and holds the format's version."""
         self.folder = cache_folder() / name
 
+    def is_empty(self) -> bool:
+        return next(self.folder.glob("*"), None) is None
+
     def get(self, key: str) -> bytes | None:
         try:
             entry = self._path(key).read_bytes()

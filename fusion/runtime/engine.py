@@ -79,7 +79,7 @@ class Engine:
             self.arena.close()
 
     def close(self) -> None:
-        self.arena.close()
-        self.counters.close()
-        while self._constants:
-            self._constants.popitem()[1].close()
+        with contextlib.ExitStack() as all_of_them:  # even if one fails
+            for buffer in (self.arena, self.counters, *self._constants.values()):
+                all_of_them.callback(buffer.close)
+            self._constants.clear()

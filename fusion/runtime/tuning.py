@@ -28,6 +28,7 @@ class Tuner:
         self._engine = engine
         self._nominal = engine.device.target.nominal
         self._cache = DiskCache(FOLDER)
+        self._is_untuned = self._cache.is_empty()  # which spares each new shape a look at the disk
         self._measured: dict[ConvProblem, Schedule] = {}
 
     def choose(self, problem: ConvProblem, built: Collection[Schedule] | None) -> Schedule:
@@ -65,7 +66,7 @@ class Tuner:
         return repr((*gpu, _source_digest(), problem))
 
     def _stored(self, problem: ConvProblem) -> Schedule | None:
-        if (name := self._cache.get(self.key(problem))) is None:
+        if self._is_untuned or (name := self._cache.get(self.key(problem))) is None:
             return None
         ranked = conv.ranked(problem, self._engine.device.target)
         return next((each for each in ranked if str(each).encode() == name), None)

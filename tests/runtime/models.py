@@ -37,9 +37,9 @@ def two_convs(shape="n, 8, h, w", extra_inputs="", seed=1):
     )
 
 
-def assert_matches(results, model, feed):
+def assert_matches(results, model, feed, precision="float32"):
     expected = run_on_onnxruntime(model, feed)
     assert len(results) == len(expected)
     for actual, wanted in zip(results, expected, strict=True):
         assert actual.dtype == wanted.dtype
-        assert relative_error(actual, wanted) <= MODEL_TOLERANCE["float32"]
+        assert relative_error(actual, wanted) <= MODEL_TOLERANCE[precision]

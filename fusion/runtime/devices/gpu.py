@@ -11,11 +11,15 @@ import numpy.typing as npt
 from fusion.errors import DeviceError
 from fusion.kernels.kernel import Kernel
 from fusion.runtime.compilers import compiler_for
-from fusion.runtime.devices.protocol import Call, Memory
+from fusion.runtime.devices.protocol import Call, Launches, Memory, Recording
 from fusion.targets import Target
 
 _NON_BLOCKING_STREAM = 1
 _BUFFER_POINTER, _BUFFER_SIZE = 1, 2
+
+
+class _CaptureError(DeviceError):
+    pass
 
 
 class Gpu(abc.ABC):
@@ -69,8 +73,10 @@ class Gpu(abc.ABC):
         return int(self.call("Malloc", nbytes))
 
     def free(self, address: int) -> None:
-        self.synchronize()
-        self.call("Free", address)
+        try:
+            self.synchronize()
+        finally:
+            self.call("Free", address)
 
     def upload(self, address: int, array: npt.NDArray[Any]) -> None:
         self.call("MemcpyHtoDAsync", address, array.ctypes.data, array.nbytes, self.stream)
@@ -103,7 +109,14 @@ class Gpu(abc.ABC):
         shape = (*call.grid, 1, call.kernel.threads, 1, 1, self.dynamic_lds(call.kernel))
         self.call("ModuleLaunchKernel", call.function, *shape, self.stream, None, ctypes.addressof(options))
 
-    def record(self, calls: Sequence[Call]) -> "Graph":
+    def record(self, calls: Sequence[Call]) -> Recording:
+        try:
+            return self._capture(calls)
+        except _CaptureError:
+            # Another thread synchronized the whole GPU meanwhile, which no capture survives.
+            return Launches(self.launch, calls)
+
+    def _capture(self, calls: Sequence[Call]) -> "Graph":
         with contextlib.ExitStack() as cleanup:
             self.call("StreamBeginCapture", self.stream, self._capture_mode)
             try:
@@ -147,10 +160,8 @@ def checked(function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
     """The first result of a driver call that succeeded."""
     status, *results = function(*arguments)
     if status:
-        cause = (
-            "the GPU is out of memory"
-            if "OUTOFMEMORY" in status.name.upper().replace("_", "")
-            else "it failed"
-        )
-        raise DeviceError(f"{function.__name__}: {cause} ({status.name})")
+        name = status.name.upper().replace("_", "")
+        cause = "the GPU is out of memory" if "OUTOFMEMORY" in name else "it failed"
+        kind = _CaptureError if "CAPTUREINVALIDATED" in name else DeviceError
+        raise kind(f"{function.__name__}: {cause} ({status.name})")
     return results[0] if results else None

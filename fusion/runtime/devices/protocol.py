@@ -39,6 +39,21 @@ class Recording(Protocol):
     def close(self) -> None: ...
 
 
+@dataclass
+class Launches:
+    """A `Recording` without a graph."""
+
+    launch: Callable[[Call], None]
+    calls: Sequence[Call]
+
+    def replay(self) -> None:
+        for call in self.calls:
+            self.launch(call)
+
+    def close(self) -> None:
+        self.calls = ()
+
+
 class Device(Protocol):
     """One ordered queue of work, used by one thread at a time. Failures raise `DeviceError`."""
 

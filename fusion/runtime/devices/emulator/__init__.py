@@ -7,7 +7,6 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,7 @@ from fusion.errors import DeviceError
 from fusion.kernels.kernel import Kernel
 from fusion.runtime.code_cache import build
 from fusion.runtime.compilers.host import EMULATOR_FOLDER, ENTRY_POINT, HostCompiler
-from fusion.runtime.devices.protocol import Call, Memory
+from fusion.runtime.devices.protocol import Call, Launches, Memory
 from fusion.targets import TARGETS, Target
 
 _ALIGNMENT = 256
@@ -84,8 +83,8 @@ class Emulator:
         if fault := self._machine.fuse_launch(ctypes.byref(_Launch(*pointers, len(regions), *shape))):
             raise DeviceError(f"{call.kernel}: {fault.decode()}")
 
-    def record(self, calls: Sequence[Call]) -> "_Recording":
-        return _Recording(self, tuple(calls))
+    def record(self, calls: Sequence[Call]) -> Launches:
+        return Launches(self.launch, tuple(calls))
 
     def time(self, enqueue: Callable[[], None]) -> float:
         start = time.perf_counter()
@@ -94,19 +93,6 @@ class Emulator:
 
     def close(self) -> None:
         self.allocations.clear()
-
-
-@dataclass
-class _Recording:
-    emulator: Emulator
-    calls: tuple[Call, ...]
-
-    def replay(self) -> None:
-        for call in self.calls:
-            self.emulator.launch(call)
-
-    def close(self) -> None:
-        self.calls = ()
 
 
 @functools.cache

@@ -1,0 +1,240 @@
+"""The `hip` device's host code, through the real hip-python. test_hip.py runs these in their own process."""
+
+import contextlib
+import ctypes
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import fusion
+from fusion.errors import DeviceError, UsageError
+from fusion.runtime import dlpack
+from fusion.runtime.devices import open_device, present_target
+from fusion.runtime.devices.protocol import Call
+from tests.runtime.hip_double import plugged_in
+from tests.runtime.hip_double.foreign import ForeignTensor
+from tests.runtime.models import assert_matches, noise, parse, two_convs
+
+X = noise(2, 8, 5, 6)
+
+
+@pytest.fixture
+def gpu():
+    """Its streams work as late as they may. It fails a test that leaks."""
+    with plugged_in("gfx1102", lazy=True) as bench:
+        yield bench
+
+
+@pytest.fixture
+def session(gpu):
+    with fusion.InferenceSession(two_convs(), "hip") as session:
+        yield session
+
+
+@pytest.fixture
+def foreign(gpu):
+    with contextlib.ExitStack() as stack:
+        device = stack.enter_context(contextlib.closing(open_device("hip")))
+        yield lambda *given: stack.enter_context(contextlib.closing(ForeignTensor(device, *given)))
+
+
+def check(session, x=X):
+    assert_matches(session.run(None, {"x": x}), two_convs(), {"x": x})
+
+
+@pytest.mark.parametrize(
+    ("reported", "multiprocessors", "units"), [("gfx1103", 4, 8), ("gfx90a:sramecc+:xnack-", 104, 104)]
+)
+def test_the_chip_and_its_size_come_from_the_device(reported, multiprocessors, units):
+    with plugged_in(reported, multiprocessors=multiprocessors):
+        target = present_target()
+    assert (target.name, target.compute_units) == (reported.partition(":")[0], units)
+
+
+def test_an_absent_gpu_is_named(gpu):
+    with pytest.raises(DeviceError, match=r"no GPU 3 \(1 found\)"):
+        open_device("hip:3")
+    gpu.chip = b"gfx7777"
+    with pytest.raises(DeviceError, match="gfx7777"):
+        open_device("hip")
+    gpu.chip = b""
+    with pytest.raises(DeviceError, match="hipErrorNoDevice"):
+        open_device("hip")
+
+
+def test_a_run_is_one_graph_and_weights_are_uploaded_once(gpu, session):
+    check(session)
+    before = gpu.graph_launches, gpu.uploaded_bytes
+    check(session, -X)
+    assert (gpu.graph_launches - before[0], gpu.uploaded_bytes - before[1]) == (1, X.nbytes)
+    assert session.stats.device_bytes == gpu.used_bytes
+
+
+@pytest.mark.parametrize("chip", ["gfx1030", "gfx1102", "gfx90a"])
+def test_half_precision_runs_on_each_kind_of_chip(chip):
+    model = fusion.optimize(two_convs("2, 8, 5, 6"), target=chip, kernels="hip", fp16=True).model
+    with plugged_in(chip, lazy=True), fusion.InferenceSession(model, cpu_fallback=False) as session:
+        assert_matches(session.run(None, {"x": X}), two_convs(), {"x": X}, "float16")
+
+
+def test_tuning_times_graphs_with_events(gpu, monkeypatch):
+    monkeypatch.setattr("fusion.runtime.tuning.CANDIDATES", 1)
+    monkeypatch.setattr("fusion.runtime.tuning.DiskCache", lambda _name: NoCache())
+    before = gpu.graph_launches
+    with fusion.InferenceSession(two_convs("2, 8, 5, 6"), "hip", tune=True) as session:
+        assert gpu.graph_launches > before
+        check(session)
+
+
+class NoCache:
+    def get(self, key):
+        return None
+
+    def put(self, key, value):
+        return False
+
+    def is_empty(self):
+        return True
+
+
+def test_it_survives_running_out_of_memory(gpu, session):
+    check(session)
+    gpu.memory_bytes = gpu.used_bytes + 100_000
+    with pytest.raises(DeviceError, match="hipMalloc: the GPU is out of memory"):
+        session.run(None, {"x": noise(1, 8, 200, 200)})
+    check(session)
+    gpu.memory_bytes = gpu.used_bytes
+    with pytest.raises(DeviceError, match=r"hipGraphInstantiate.*out of memory"):
+        session.run(None, {"x": X[:1]})
+    gpu.memory_bytes *= 2
+    check(session, X[:1])
+
+
+def test_a_launch_that_is_refused_ends_its_recording(gpu):
+    with (
+        contextlib.closing(open_device("hip")) as device,
+        fusion.InferenceSession(two_convs(), device) as session,
+    ):
+        kernel, function = next(iter(session._engine.functions.items()))
+        with pytest.raises(DeviceError, match="hipErrorInvalidConfiguration"):
+            device.record([Call(kernel, function, (0, 1), bytes(8), ())])
+        check(session)
+
+
+def test_a_recording_that_another_thread_spoils_costs_only_time(gpu, session, monkeypatch):
+    device, hip = session._engine.device, pytest.importorskip("rocm.bindings.hip")
+    launch = device.launch
+    monkeypatch.setattr(device, "launch", lambda call: (hip.hipDeviceSynchronize(), launch(call)))
+    check(session)
+    check(session, -X)
+
+
+def test_a_faulted_gpu_is_reported_and_the_session_still_closes():
+    with plugged_in() as gpu:
+        session = fusion.InferenceSession(two_convs(), "hip")
+        check(session)
+        gpu.fault = 700
+        with pytest.raises(DeviceError, match="hipErrorIllegalAddress"):
+            check(session)
+        session.close()
+
+
+def test_a_closed_device_is_not_called(gpu):
+    device = open_device("hip")
+    session = fusion.InferenceSession(two_convs(), device)
+    device.close()
+    with pytest.raises(DeviceError, match="is closed"):
+        check(session)
+
+
+def test_sessions_on_one_device_share_its_modules(gpu):
+    with contextlib.closing(open_device("hip")) as device:
+        counts = []
+        for _ in range(3):
+            check(fusion.InferenceSession(two_convs(), device))
+            counts.append(gpu.live_objects)
+    assert len(set(counts)) == 1
+
+
+def test_sessions_in_threads(gpu):
+    sessions = [fusion.InferenceSession(two_convs(), "hip") for _ in range(2)]
+    with ThreadPoolExecutor(6) as pool:
+        list(pool.map(lambda index: check(sessions[index % 2], noise(1, 8, 3, 1 + index)), range(18)))
+    sessions.clear()
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: x,
+        lambda x: x.reshape(2, 5, 6, 8).transpose(0, 3, 1, 2),
+        lambda x: x[:, :, 1:, 1:5],
+        lambda x: x.reshape(-1)[1:241].reshape(1, 8, 5, 6),
+        lambda x: x[:, ::-1, :, ::-2],
+        lambda x: np.lib.stride_tricks.as_strided(x, (2, 8, 3, 4), (0, 16, 0, 4)),
+        lambda x: x[:0],
+    ],
+    ids=["dense", "channels last", "cropped", "off by one", "reversed", "broadcast", "empty"],
+)
+def test_gpu_tensors_go_in_and_out_with_no_copy_to_the_host(gpu, session, foreign, view):
+    tensor = foreign(X, view)
+    session.run(None, {"x": np.zeros(tensor.values.shape, np.float32)})
+    traffic, loaded = (gpu.uploaded_bytes, gpu.downloaded_bytes), len(session._engine.functions)
+    results = session.run_on_device(None, {"x": tensor})
+    assert (gpu.uploaded_bytes, gpu.downloaded_bytes) == traffic
+    assert len(session._engine.functions) == loaded
+    assert_matches([*map(peek, results)], two_convs(), {"x": np.ascontiguousarray(tensor.values)})
+
+
+def peek(result):
+    """What a consumer that waits for no stream would read."""
+    capsule = result.__dlpack__(stream=-1, max_version=(1, 0))
+    found = dlpack._description(capsule)
+    assert (found.memory, found.index) == result.__dlpack_device__() == (10, 0)
+    shape = found.shape[: found.rank]
+    return np.frombuffer(ctypes.string_at(found.data, 4 * int(np.prod(shape))), np.float32).reshape(shape)
+
+
+def test_a_result_feeds_another_session_after_its_own_is_closed(gpu, session):
+    with fusion.InferenceSession(two_convs(), "hip") as first:
+        [y] = first.run_on_device(["y"], {"x": X})
+        first.run_on_device(None, {"x": -X})
+    assert_matches(session.run(None, {"x": y}), two_convs(), {"x": session.run(None, {"x": X})[0]})
+
+
+def test_a_gpu_tensor_reaches_the_cpu_and_the_shape_arithmetic(gpu, foreign):
+    model = parse(
+        """g (float[?, ?, ?, ?] x, int64[2] shape) => (float[?, ?, ?, ?] hard, float[?, ?] flat) {
+            hard = Hardmax(x)  flat = Reshape(x, shape)
+        }"""
+    )
+    feed = {"x": foreign(X, lambda x: x[:, ::-1, 1:]), "shape": foreign(np.array([-1, 12]))}
+    with fusion.InferenceSession(model, "hip") as session:
+        results = [each.numpy() for each in session.run_on_device(None, feed)]
+    assert_matches(results, model, {name: np.ascontiguousarray(each.values) for name, each in feed.items()})
+
+
+def test_a_wrong_gpu_tensor_is_refused(session, foreign):
+    with pytest.raises(UsageError, match="must be float32, not float16"):
+        session.run(None, {"x": foreign(X.astype(np.float16))})
+    with pytest.raises(UsageError, match="input 'x': it is on hip:0, and the session is on the host"):
+        fusion.InferenceSession(two_convs(), "emulator").run(None, {"x": foreign(X)})
+    check(session)
+
+
+def test_the_double_is_as_strict_as_hip(gpu):
+    with contextlib.closing(open_device("hip")) as device:
+        address = device.allocate(16)
+        with pytest.raises(DeviceError, match="hipErrorInvalidValue"):
+            device.upload(address, np.zeros(17, np.uint8))
+        with pytest.raises(DeviceError, match="hipErrorInvalidHandle"):
+            device.call("GraphLaunch", device.stream, device.stream)
+        device.free(address)
+        with pytest.raises(DeviceError, match="hipErrorInvalidValue"):
+            device.free(address)
+
+
+def test_the_double_notices_a_leak():
+    with pytest.raises(AssertionError, match="3 HIP objects leaked"), plugged_in():
+        open_device("hip")

@@ -1,0 +1,142 @@
+"""The caches on disk. Whatever happens to them costs only time."""
+
+import subprocess
+import sys
+
+import pytest
+
+import fusion
+from fusion.kernels.kernel import Kernel
+from fusion.runtime import code_cache, tuning
+from fusion.runtime.disk_cache import DiskCache
+from fusion.storage import cache_folder
+from tests.runtime.models import assert_matches, noise, two_convs
+from tests.support import REPOSITORY
+
+KERNELS = [Kernel("copy", f"// {index}", str(index)) for index in range(3)]
+
+
+class Shouter:
+    """A compiler."""
+
+    def __init__(self, identity="shouter 1"):
+        self.identity = identity
+
+    def source(self, kernel):
+        return f"source of {kernel.definitions}"
+
+    def compile(self, source):
+        return source.upper().encode()
+
+
+def compiles(compiler=None, kernels=KERNELS, **options):
+    built = list(code_cache.build_all(compiler or Shouter(), kernels, **options))
+    assert {kernel: code for kernel, code, _ in built} == {
+        kernel: f"SOURCE OF {kernel.definitions}".encode() for kernel in kernels
+    }
+    return sum(compiled for *_, compiled in built)
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("FUSE_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache" / code_cache.FOLDER
+
+
+def test_code_is_keyed_on_source_and_compiler(folder):
+    reports = []
+    assert compiles(kernels=KERNELS * 2, progress=lambda *report: reports.append(report[1:])) == 3
+    assert reports == [(0, 3), (1, 3), (2, 3), (3, 3)]
+    assert compiles() == 0
+    assert compiles(kernels=[*KERNELS, Kernel("copy", "// 9", "0")]) == 1
+    assert compiles(Shouter("shouter 2")) == 3
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda entry, _other: b"",
+        lambda entry, _other: entry[:-1],
+        lambda entry, _other: entry[:-1] + b"!",
+        lambda entry, _other: bytes(len(entry)),
+        lambda _entry, other: other,
+    ],
+    ids=["empty", "truncated", "altered", "zeroed", "another entry"],
+)
+def test_a_corrupt_entry_is_compiled_again_and_mended(folder, spoil):
+    compiles()
+    victim, other, _ = folder.iterdir()
+    victim.write_bytes(spoil(victim.read_bytes(), other.read_bytes()))
+    assert [compiles(), compiles()] == [1, 0]
+
+
+def test_a_folder_in_the_place_of_an_entry_costs_only_time(folder):
+    compiles()
+    victim = next(folder.iterdir())
+    victim.unlink()
+    victim.mkdir()
+    assert [compiles(), compiles()] == [1, 1]
+    assert len(list(folder.iterdir())) == 3
+
+
+def test_a_file_in_the_place_of_the_cache_costs_only_time(folder):
+    folder.parent.touch()
+    assert [compiles(), compiles()] == [3, 3]
+
+
+def test_a_read_only_cache_is_still_read(folder, monkeypatch):
+    compiles(kernels=KERNELS[:2])
+
+    def refuse(_path):  # as the file system would, if permissions bound root too
+        raise OSError(30, "Read-only file system")
+
+    monkeypatch.setattr("fusion.runtime.disk_cache.replacing", refuse)
+    assert [compiles(), compiles()] == [1, 1]
+
+
+WRITER = """
+import sys
+from fusion.runtime.disk_cache import DiskCache
+cache, mark = DiskCache("shared"), sys.argv[1].encode()
+print(flush=True)
+sys.stdin.read()
+for _ in range(100):
+    assert cache.put("key", mark * 200_000)
+    found = cache.get("key")
+    assert found is not None and found == found[:1] * 200_000
+"""
+
+
+def test_processes_that_write_one_entry_always_read_a_whole_one(folder):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    writers = [
+        subprocess.Popen([sys.executable, "-c", WRITER, mark], cwd=REPOSITORY, **pipes) for mark in "abcd"
+    ]
+    for writer in writers:
+        writer.stdout.readline()
+    for writer in writers:
+        writer.stdin.close()
+    assert [writer.wait() for writer in writers] == [0] * 4
+    assert len(list(DiskCache("shared").folder.iterdir())) == 1
+
+
+def test_tuning_is_stored_and_survives_corruption(tmp_path, monkeypatch):
+    model, feed, timed = two_convs("1, 8, 5, 6"), {"x": noise(1, 8, 5, 6)}, []
+    (tmp_path / code_cache.FOLDER).symlink_to(cache_folder() / code_cache.FOLDER)
+    (cache_folder() / code_cache.FOLDER).mkdir(parents=True, exist_ok=True)
+    monkeypatch.setenv("FUSE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(tuning, "CANDIDATES", 2)
+    monkeypatch.setattr(tuning, "time_schedule", lambda *_: timed.append(0) or -len(timed))  # the last wins
+
+    def launches(**options):
+        session = fusion.InferenceSession(model, "emulator", **options)
+        assert_matches(session.run(None, feed), model, feed)
+        return [(step.work.kernel, step.work.grid) for step in session._loaded_plan(feed)[1].trace.steps]
+
+    default, tuned = launches(), launches(tune=True)
+    timings = len(timed)
+    assert launches() == launches(tune=True) == tuned != default
+    assert len(timed) == timings
+    for entry in (tmp_path / tuning.FOLDER).iterdir():
+        entry.write_bytes(b"junk")
+    assert launches() == default
