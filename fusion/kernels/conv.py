@@ -81,7 +81,9 @@ def typical(problem: ConvProblem) -> list[ConvProblem]:
 def shortlist(problem: ConvProblem, target: Target) -> tuple[Schedule, ...]:
     """The few variants that a node with symbolic sizes is built with."""
     known = [length for length in problem.size if length is not None]
-    if len(known) < problem.window.rank:
+    if problem.is_static:  # in a model whose other sizes are not
+        samples = [problem.as_2d()]
+    elif len(known) < problem.window.rank:
         samples = typical(problem)
     else:
         samples = [replace(problem, batch=batch).as_2d() for batch in (1, 8, 64)]
