@@ -85,6 +85,16 @@ def test_it_logs_and_prints_nothing(capfd, caplog):
     assert capfd.readouterr() == ("", "")
 
 
+def test_onnx_ir_has_nothing_to_warn_about_after_an_unknown_operator(caplog):
+    proto = parse(
+        "g (float[1, 8, 6, 6] x) => (y) { u = my.Op(x) c = Conv(u, w) p = GlobalAveragePool(c) y = Neg(p) }",
+        domains=', "my": 1',
+        w=(8, 8, 1, 1),
+    )
+    assert operators(optimize(proto)) == ["Op", "Conv", "GlobalAveragePool", "Neg"]
+    assert [record for record in caplog.records if record.name.startswith("onnx_ir")] == []
+
+
 def test_a_listed_pass_can_be_skipped():
     assert "fuse-convs" in fusion.list_passes()
     assert operators(optimize(two_layers(), skip=["fuse-convs"])) == ["Conv", "Relu", "Conv", "Add", "Relu"]
