@@ -22,6 +22,8 @@ from fusion.passes.polynomial import agree, normal_form
 _X, _SLOPE = Variable("x"), Variable("slope")
 _MAX_NODES = 10
 """The longest spelling, GELU by tanh with its cube multiplied out, has nine."""
+_MAX_MENTIONS = 8
+"""Of x in a formula, where that GELU has five. Reusing results would make a formula grow exponentially."""
 _TOLERANCE = {ir.DataType.FLOAT: 5e-6, ir.DataType.FLOAT16: 1e-3}
 """Allows a constant written to six digits, or rounded to the type."""
 _ARITHMETIC = frozenset({"Add", "Sub", "Neg", "Mul", "Div", "Pow", "Reciprocal"})
@@ -58,6 +60,7 @@ class _Region:
         self._graph = x.graph
         self._channels = channels
         self._terms: dict[ir.Value, Term] = {x: _X}
+        self._mentions: dict[ir.Value | None, int] = {x: 1}
         self._readers = list(x.consumers())
 
     def grow(self) -> Iterator[Term]:
@@ -65,6 +68,9 @@ class _Region:
         while len(self.nodes) + len(self._readers) <= _MAX_NODES and (step := self._next()):
             node, term = step
             output = node.outputs[0]
+            self._mentions[output] = sum(self._mentions.get(value, 0) for value in node.inputs)
+            if self._mentions[output] > _MAX_MENTIONS:
+                return
             self.nodes.append(node)
             self._terms[output] = term
             self._readers.remove(node)

@@ -17,7 +17,8 @@ _GRAPH_TYPES = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
     found: list[ir.Graph] = []
-    for attribute in node.attributes.values():
+    # Every walk comes through here, and iterating a UserDict is several times slower than its dict.
+    for attribute in node.attributes.data.values():
         if attribute.type in _GRAPH_TYPES and not attribute.is_ref():
             found += [attribute.value] if attribute.type == ir.AttributeType.GRAPH else attribute.value
     return found

@@ -139,6 +139,15 @@ def test_a_near_miss_is_not_taken_for_an_activation(name):
     assert_equivalent(model, net.feeds)
 
 
+def test_a_formula_that_reuses_its_results_is_not_written_out():
+    """It would mention x ten billion times."""
+    net = Net()
+    y = net.conv()
+    for _ in range(10):
+        y = net.Max(*[y] * 10)
+    assert not optimize(net.model(y)).decisions[0].fused
+
+
 def test_every_activation_has_a_spelling_here():
     assert {name.partition("(")[0] for name, _, _ in SPELLINGS} == set(ACTIVATIONS)
 
