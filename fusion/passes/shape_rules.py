@@ -112,8 +112,8 @@ def _convolution(node: ir.Node) -> Dims | None:
         return None
     if isinstance(dims[1], Size) and x.graph is node.graph:
         # The weights tell the input's rank and channels, which a residual from it needs.
-        if x.type is None and (kind := result_type(node)) is not None:
-            x.dtype = kind.dtype  # A shape is saved only with a type.
+        if x.type is None and isinstance(kind := result_type(node), ir.TensorType):
+            x.type = ir.TensorType(kind.dtype)  # A shape is saved only with a type.
         set_dims(x, (dims[0], weights[1] * node.attributes.get_int("group", 1), *dims[2:]))
     return (dims[0], weights[0], *_windowed(dims[2:], read_window(node, weights[2:])))
 
