@@ -43,8 +43,9 @@ class FuseGroup(click.Group):
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         """The default command's options too, since most people never type its name."""
         parameters = [*self.get_command(ctx, DEFAULT_COMMAND).params, *self.get_params(ctx)]
+        records = [each.get_help_record(ctx) for each in parameters if isinstance(each, click.Option)]
         with formatter.section("Options"):
-            formatter.write_dl([record for each in parameters if (record := each.get_help_record(ctx))])
+            formatter.write_dl([record for record in records if record])
         self.format_commands(ctx, formatter)
 
     def format_usage(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:

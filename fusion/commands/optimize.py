@@ -22,7 +22,7 @@ def _list_passes(context: click.Context, _parameter: click.Parameter, wanted: bo
         context.exit()
 
 
-@click.command("optimize")
+@click.command("optimize", short_help="Simplify and fuse a model. The default command.")
 @click.argument("model", type=click.Path(path_type=Path, readable=False))
 @click.option(
     "-o",
