@@ -1,11 +1,9 @@
 """`fusion.optimize`, which is all that `fuse MODEL` does."""
 
-import contextlib
 import functools
-import gc
 import logging
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Generic, TypedDict, TypeVar, Unpack, overload
 
@@ -17,6 +15,7 @@ from fusion.default_target import choose_target
 from fusion.errors import UsageError
 from fusion.files import save_model
 from fusion.files.loading import copy_model
+from fusion.garbage import collecting_rarely
 from fusion.passes.editing import Array
 from fusion.progress import Progress, silent
 from fusion.report import Report
@@ -26,8 +25,6 @@ from fusion.verify import comparison, execution
 logger = logging.getLogger(__name__)
 
 M = TypeVar("M")
-
-_OBJECTS_PER_COLLECTION = 200_000
 
 
 class Result(Generic[M]):
@@ -127,7 +124,7 @@ def optimize(
         skip=[skip] if isinstance(skip, str) else skip,
         extra_passes=extra_passes,
     )
-    with _collecting_rarely():
+    with collecting_rarely():
         optimized = interop.to_ir(model)
         original = copy_model(optimized) if verify else None
         nodes_before = count_nodes(optimized)
@@ -142,20 +139,6 @@ def optimize(
 def list_passes() -> dict[str, str]:
     """What each pass does, by its name, in the order in which they run."""
     return {each.name: each.summary for each in pipeline.PASSES}
-
-
-@contextlib.contextmanager
-def _collecting_rarely() -> Iterator[None]:
-    """A large graph is millions of objects that stay alive; scanning them takes a quarter of the time."""
-    thresholds = gc.get_threshold()
-    if not 0 < thresholds[0] < _OBJECTS_PER_COLLECTION:
-        yield
-        return
-    gc.set_threshold(_OBJECTS_PER_COLLECTION)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)
 
 
 def _log(report: Report) -> None:

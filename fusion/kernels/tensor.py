@@ -105,8 +105,8 @@ class Tensor:
         return all(step % vector == 0 for step in (self.offset, *others))
 
     def permute(self, axes: Sequence[int]) -> Tensor:
-        shape, strides = (tuple(each[axis] for axis in axes) for each in (self.shape, self.strides))
-        return replace(self, shape=shape, strides=strides)
+        shape, strides = (tuple(map(each.__getitem__, axes)) for each in (self.shape, self.strides))
+        return Tensor(self.storage, self.dtype, shape, strides, self.offset)
 
     def narrow(self, axis: int, start: int, length: int, step: int = 1) -> Tensor:
         """`length` positions along `axis`; `step` is positive."""

@@ -10,17 +10,13 @@ import onnx_ir as ir
 from fusion import extras
 from fusion.errors import ModelError, UsageError
 from fusion.files import limits, skeleton
+from fusion.passes.editing import label
 from fusion.runtime.partition import Piece
 from fusion.verify.execution import FATAL_ONLY, gist
 
 _MAX_THREAD_POOLS = 8
 """Each piece has its own. A model in more pieces than this runs them on the calling thread."""
 _EXAMPLES = 3
-
-
-def label(node: ir.Node) -> str:
-    """Its name, or that of its output if it has none."""
-    return node.name or next((value.name for value in node.outputs if value.name), node.op_type)
 
 
 def summarize(refusals: Mapping[ir.Node, str]) -> str:

@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from fusion import pipeline
 from fusion.capability import CapabilityTable
+from fusion.garbage import collecting_rarely
 from fusion.passes.editing import opset
 from fusion.passes.inline_functions import inline_functions
 from fusion.passes.unfuse.rewrite import unfuse
@@ -48,6 +49,7 @@ def take_apart(model: ir.Model, target: Target) -> None:
     pipeline.run(model, CapabilityTable(target, kernels="hip"), pipeline.Options(skip=("fuse-convs",)))
 
 
+@collecting_rarely()
 def prepare(model: ir.Model, target: Target, assumptions: Assumptions, rewrite: Rewrite) -> Prepared:
     """Changes `model` in place."""
     _assume(model, assumptions)

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy.typing as npt
 from fusion.errors import UsageError
 from fusion.kernels.arguments import INDEX_LIMIT, pack
 from fusion.kernels.kernel import Launch
-from fusion.kernels.tensor import Tensor
+from fusion.kernels.tensor import Storage, Tensor
 from fusion.runtime.devices.protocol import Call, Recording
 from fusion.runtime.dlpack import Borrowed
 from fusion.runtime.engine import Engine
@@ -27,7 +28,10 @@ class Plan:
     def __init__(self, trace: Trace, engine: Engine) -> None:
         _check_sizes(trace)
         self.trace, self._engine = trace, engine
+        self.launches = len(trace.steps)
         self._memory = plan_memory(trace)
+        self._constants: set[Storage] = set()
+        """Their memory on the device lasts as long as they do."""
         engine.load(step.work.kernel for step in trace.steps if isinstance(step.work, Launch))
         self._recorded_at: tuple[int, int] | None = None
         self._recordings: list[Recording] = []
@@ -36,11 +40,11 @@ class Plan:
     def address_of(self, tensor: Tensor) -> int:
         storage, engine = tensor.storage, self._engine
         if storage.contents is not None:
+            self._constants.add(storage)
             start = engine.constant_address(storage)
         else:
-            start = (engine.counters if storage.is_counters else engine.arena).address + self._memory.offsets[
-                storage
-            ]
+            buffer = engine.counters if storage.is_counters else engine.arena
+            start = buffer.address + self._memory.offsets[storage]
         return start + tensor.offset * tensor.dtype.itemsize
 
     def prepare(self) -> None:
@@ -49,9 +53,9 @@ class Plan:
         engine.arena.reserve(self._memory.arena_bytes)
         engine.demands[self] = self._memory.arena_bytes
         engine.counters.reserve(self._memory.counter_bytes)
-        addresses = (engine.arena.address, engine.counters.address)
-        if addresses == self._recorded_at:
+        if self.is_recorded:
             return
+        assert self.has_steps
         self._forget_recordings()
         for is_ours, steps in itertools.groupby(self.trace.steps, lambda step: isinstance(step.work, Launch)):
             if is_ours:
@@ -61,7 +65,25 @@ class Plan:
                 self._queue += [
                     step.work.bind(self.address_of) for step in steps if isinstance(step.work, LibraryCall)
                 ]
-        self._recorded_at = addresses
+        self._recorded_at = (engine.arena.address, engine.counters.address)
+
+    @property
+    def has_steps(self) -> bool:
+        return len(self.trace.steps) == self.launches
+
+    def shed_steps(self) -> None:
+        """Keeps only what replaying needs. The plan then lasts until the arena moves."""
+        self.trace = replace(self.trace, steps=[])
+        ends = {tensor.storage for tensor in self.trace.inputs + self.trace.outputs if not tensor.is_constant}
+        self._memory = replace(
+            self._memory, offsets={storage: self._memory.offsets[storage] for storage in ends}
+        )
+
+    @property
+    def is_recorded(self) -> bool:
+        arena, counters = self._engine.arena, self._engine.counters
+        has_room = arena.nbytes >= self._memory.arena_bytes and counters.nbytes >= self._memory.counter_bytes
+        return has_room and self._recorded_at == (arena.address, counters.address)
 
     def upload(self, arrays: Sequence[npt.NDArray[Any] | Borrowed]) -> None:
         self.prepare()
@@ -111,11 +133,16 @@ class Plan:
         return Call(launch.kernel, function, launch.grid, pack(launch, self.address_of), regions)
 
 
+def _is_beyond_indices(tensor: Tensor) -> bool:
+    return tensor.size >= INDEX_LIMIT or (tensor.storage.nbytes >= INDEX_LIMIT and tensor.span >= INDEX_LIMIT)
+
+
 def _check_sizes(trace: Trace) -> None:
     for step in trace.steps:
-        largest = max(step.reads + step.writes, key=lambda tensor: max(tensor.size, tensor.span))
+        tensors = step.reads + step.writes
         threads = step.work.grid[0] * step.work.kernel.threads if isinstance(step.work, Launch) else 0
-        if max(largest.size, largest.span) >= INDEX_LIMIT or threads >= MAX_GRID_THREADS:
+        if threads >= MAX_GRID_THREADS or any(map(_is_beyond_indices, tensors)):
+            largest = max(tensors, key=lambda tensor: max(tensor.size, tensor.span))
             raise UsageError(
                 f"node {step.node!r} has a tensor of shape {largest.shape}, too large for the kernels' "
                 f"32-bit indices; use a smaller batch or size"

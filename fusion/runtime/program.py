@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy.typing as npt
 import onnx_ir as ir
 
+from fusion.garbage import collecting_rarely
 from fusion.kernels import copy
 from fusion.kernels.conv import Schedule
 from fusion.kernels.kernel import Kernel
@@ -25,6 +26,12 @@ if TYPE_CHECKING:
 
 MAX_PLANS = 32
 """The least recently used one makes room for the next."""
+MAX_TRACED_PLANS = 4
+"""Further plans shed their steps once recorded.
+
+Steps are thousands of objects. Kept for each of a stream of sizes, they would make Python's collector
+stop for a full pass, which takes longer than planning does, every few dozen sizes.
+"""
 
 
 class Program:
@@ -57,10 +64,13 @@ class Program:
         if (inputs := self._static_inputs()) is not None:
             self._plan(inputs)
 
-    def load_inputs(self, arrays: Sequence[npt.NDArray[Any] | Borrowed]) -> Plan:
+    @collecting_rarely()
+    def load_inputs(self, arrays: Sequence[npt.NDArray[Any] | Borrowed], *, with_steps: bool = False) -> Plan:
         """The plan for these inputs, ready to replay on them."""
-        plan = self._plan([*map(self._describe, self.lowering.inputs, arrays)])
+        plan = self._plan([*map(self._describe, self.lowering.inputs, arrays)], with_steps)
         plan.upload(arrays)
+        if plan.has_steps and not with_steps and len(self._plans) > MAX_TRACED_PLANS:
+            plan.shed_steps()
         return plan
 
     def close(self) -> None:
@@ -84,8 +94,11 @@ class Program:
             inputs.append(Tensor.empty(value.shape.numpy(), value.dtype.numpy()))
         return inputs
 
-    def _plan(self, inputs: Sequence[Tensor]) -> Plan:
+    def _plan(self, inputs: Sequence[Tensor], with_steps: bool = False) -> Plan:
         key = tuple((each.shape, each.dtype, each.is_constant and each.numpy().tobytes()) for each in inputs)
+        known = self._plans.get(key)
+        if known and not known.has_steps and (with_steps or not known.is_recorded):
+            self._plans.pop(key).close()
         if key not in self._plans:
             if self._tune:
                 self._tuner.tune(self._problems(inputs))
@@ -93,6 +106,7 @@ class Program:
             self._plans[key] = Plan(self._miopen.take_part(trace) if self._miopen else trace(), self._engine)
             if len(self._plans) > MAX_PLANS:
                 self._plans.popitem(last=False)[1].close()
+            if known or len(self._plans) == MAX_PLANS:
                 self._engine.trim()
         self._plans.move_to_end(key)
         return self._plans[key]

@@ -101,7 +101,7 @@ class Runner:
                 elif value in keep_on_device:
                     values[value] = plan.read(tensor)
             device.synchronize()
-            return len(plan.trace.steps)
+            return plan.launches
 
     def _on_host(self, each: Any) -> Any:
         if not isinstance(each, Borrowed):

@@ -12,6 +12,7 @@ from typing import Any, Self
 
 from fusion.errors import ModelError, UsageError
 from fusion.interop import to_ir
+from fusion.passes.editing import label
 from fusion.passes.inputs import separate_weights_from_inputs
 from fusion.progress import Progress, silent
 from fusion.runtime import dlpack, fallback
@@ -180,7 +181,7 @@ class InferenceSession:
             program.plan_ahead()
         if prepared.refusals and not self._cpu_nodes:
             _log.warning("the CPU runs %s", fallback.summarize(prepared.refusals))
-        self._cpu_nodes = self._cpu_nodes | dict.fromkeys(map(fallback.label, prepared.refusals))
+        self._cpu_nodes = self._cpu_nodes | dict.fromkeys(map(label, prepared.refusals))
         self._runners[assumptions] = runner
         return runner
 
@@ -211,14 +212,15 @@ class InferenceSession:
             overrides = any(each.name in feed for each in signature.overridable)
             return self._runner(Assumptions(not overrides, signature.symbols_agree(feed))), feed
 
-    def _loaded_plan(self, input_feed: Mapping[str, Any]) -> tuple[Engine, Plan]:
-        """For benchmarks: the plan of a model that runs on the device alone, with these inputs uploaded."""
+    def _loaded_plan(self, input_feed: Mapping[str, Any]) -> tuple[Engine, Plan] | None:
+        """For benchmarks: the plan, with these inputs uploaded. None unless the model is one device piece."""
         runner, feed = self._admit(input_feed)
         if len(runner.stages) != 1 or not runner.programs:
-            raise UsageError("the model does not run on the device in one piece, so it has no single plan")
+            return None
         [(piece, _)], values = runner.stages, runner.known_values(feed)
         with self._shared.turn():
-            return self._engine, runner.programs[0].load_inputs([values[value] for value in piece.inputs])
+            arrays = [values[value] for value in piece.inputs]
+            return self._engine, runner.programs[0].load_inputs(arrays, with_steps=True)
 
 
 class UnfusedSession(InferenceSession):

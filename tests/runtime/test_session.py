@@ -142,6 +142,12 @@ def test_plans_and_memory_are_bounded(session, monkeypatch):
     assert session.stats.device_bytes < peak / 10
 
 
+def test_many_sizes_stay_right_when_the_arena_moves(session):
+    for width in (*range(1, 9), 50, *range(1, 9), 200, 7):
+        check(session, noise(1, 8, 3, width))
+    assert len(session._loaded_plan({"x": noise(1, 8, 3, 7)})[1].trace.steps) == session.stats.launches
+
+
 def test_an_initializer_that_is_an_input_can_be_overridden(device):
     model = two_convs(extra_inputs=", float[8] B, float[8, 8, 3, 3] V")
     session = fusion.InferenceSession(model, device)
