@@ -46,7 +46,7 @@ def remap(x: Tensor, tables: Mapping[int, npt.NDArray[Any]], y: Tensor, fill: Te
 @functools.cache
 def gather_kernel(dtype: np.dtype[Any], index: np.dtype[Any]) -> Kernel:
     return Kernel(
-        "gather", f"{_moved(dtype)}\n{define(Index=index)}", f"{dtype.itemsize} bytes by {index.name}"
+        "gather", f"{_moved(dtype)}\n{define(Subscript=index)}", f"{dtype.itemsize} bytes by {index.name}"
     )
 
 

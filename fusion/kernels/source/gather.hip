@@ -4,7 +4,7 @@
 
 struct Arguments {
     Input<Element> x;
-    Input<Index> indices;
+    Input<Subscript> indices;
     Output<Element> y;
     Axes axes;
     int items, is_wide;
@@ -15,7 +15,7 @@ struct Arguments {
 // A kernel cannot raise an error, so an index out of range gives zeros.
 template <int N> DEVICE void gather_vector(const Arguments& a) {
     const Coordinates at(grid_index(), a.axes);
-    const Index index = a.indices[at.offset(a.index_strides)];
+    const Subscript index = a.indices[at.offset(a.index_strides)];
     Pack<Element, N> values{};
     if (index >= -a.length && index < a.length)
         values = a.x.load<N>(at.offset(a.x_strides) + static_cast<int>(index < 0 ? index + a.length : index) * a.step);

@@ -59,8 +59,12 @@ template <int N> DEVICE void normalize_rows(const Arguments& a) {
     float centre = 0.0f, factor;
     if constexpr (IS_SOFTMAX) {
         centre = x.fold(member, length, -infinity(), same, [](float left, float right) { return maximum(left, right); });
-        const float sum = x.fold(member, length, 0.0f, [&](float value) { return expf(value - centre); }, add);
-        factor = IS_LOG ? logf(sum) : 1.0f / sum;
+        // The maximum's own 1 stays out of a logarithm's sum, where it would round the small terms away.
+        const auto weight = [&](float value) { return IS_LOG && value == centre ? 0.0f : expf(value - centre); };
+        const auto is_maximum = [&](float value) { return value == centre ? 1.0f : 0.0f; };
+        const float sum = x.fold(member, length, 0.0f, weight, add);
+        if constexpr (IS_LOG) factor = log1pf(sum + (x.fold(member, length, 0.0f, is_maximum, add) - 1.0f));
+        else factor = 1.0f / sum;
     } else {
         if constexpr (IS_CENTRED) centre = x.fold(member, length, 0.0f, same, add) / a.count;
         const float sum = x.fold(member, length, 0.0f, [&](float value) { return (value - centre) * (value - centre); }, add);

@@ -61,7 +61,10 @@ CATALOG: dict[str, Claim] = {
     **_each("Mean Sum", Claim(Elementwise, limits="up to 8 inputs")),
     **_each("Max Min", Claim(Elementwise, NUMBERS, "up to 8 inputs")),
     "BatchNormalization": Claim(Elementwise, limits="inference, per channel; the rank is known at load"),
-    **_each("AveragePool LpPool", Claim(WindowedPool, limits="1-D to 3-D")),
+    "AveragePool": Claim(
+        WindowedPool, limits="1-D to 3-D; not dilations, `ceil_mode` and `count_include_pad` at once"
+    ),
+    "LpPool": Claim(WindowedPool, limits="1-D to 3-D"),
     "MaxPool": Claim(WindowedPool, limits="1-D to 3-D; no Indices"),
     **_each("ArgMax ArgMin GlobalAveragePool GlobalMaxPool", Claim(Reduction)),
     **_each("ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMean", Claim(Reduction, host_operands=(1,))),

@@ -32,6 +32,8 @@ class WindowedPool(Operator):
         self._pool = Pool(reduction, dtype_of(node.inputs[0]), window, counts_pads)
         is_explicit = node.attributes.get_string("auto_pad", "NOTSET") == "NOTSET"
         self._rounds_up = is_explicit and bool(node.attributes.get_int("ceil_mode"))
+        if self._rounds_up and counts_pads and window.extents != kernel:
+            raise UnsupportedError("runtimes disagree on dilations with ceil_mode and count_include_pad")
 
     def kernels(self, target: Target) -> Iterable[Kernel]:
         return [self._pool.kernel]

@@ -192,11 +192,12 @@ class Gemm(MatMul):
 
     def __init__(self, node: ir.Node, opset: int) -> None:
         super().__init__(node, opset)
-        if (len(self._left), len(self._right)) != (2, 2):
-            raise ModelError("its inputs are not matrices")
-        self._flips = [bool(node.attributes.get_int(name)) for name in ("transA", "transB")]
+        if len(self._right) != 2:
+            raise ModelError("its second input is not a matrix")
+        flips_left, flips_right = (bool(node.attributes.get_int(name)) for name in ("transA", "transB"))
+        self._flips = (flips_left and len(self._left) > 1, flips_right)
         self._left, self._right = (
-            dims[::-1] if flip else dims
+            (*dims[:-2], dims[-1], dims[-2]) if flip else dims
             for dims, flip in zip((self._left, self._right), self._flips, strict=True)
         )
         alpha, self._beta = (node.attributes.get_float(name, 1.0) for name in ("alpha", "beta"))

@@ -1,0 +1,28 @@
+"""docs/operators.md says what the catalog does."""
+
+from collections import defaultdict
+
+from fusion.runtime.operators import ANY, CATALOG, FLOATS, NUMBERS
+from tests.support import REPOSITORY
+
+
+def spelled(types):
+    for name, group in (("any", ANY), ("numbers", NUMBERS), ("floats", FLOATS)):
+        if set(group) <= set(types):
+            return ", ".join([name, *(each for each in types if each not in group)])
+    return ", ".join(types)
+
+
+def table():
+    rows = defaultdict(list)
+    for op_type, claim in CATALOG.items():
+        rows[claim.operator, spelled(claim.types), claim.limits].append(op_type)
+    lines = [
+        f"| {', '.join(sorted(names))} | {types} | {limits} |" for (_, types, limits), names in rows.items()
+    ]
+    return "\n".join(["| Operators | Types | Limits |", "|---|---|---|", *lines, ""])
+
+
+def test_the_table_is_the_catalog():
+    page = (REPOSITORY / "docs" / "operators.md").read_text(encoding="utf-8")
+    assert f"\n\n{table()}\n" in page, f"the table should be:\n{table()}"

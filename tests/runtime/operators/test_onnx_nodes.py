@@ -1,0 +1,100 @@
+"""ONNX's own node tests. Each case of a claimed operator passes, or is refused at load for a stated limit."""
+
+import re
+import warnings
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from onnx.backend.test.loader import load_model_tests
+
+from fusion.errors import ModelError
+from fusion.runtime.operators import ANY, CATALOG
+from tests.runtime.operators.support import open_session
+
+LIMITS = {
+    r"averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": "runtimes disagree",
+    r"batchnorm_.*training_mode": "training mode",
+    r"convtranspose_3d": "3-D convolution",
+    r"dropout_default_mask": "mask",
+    r"identity_(opt|sequence)": "not a dense tensor",
+    r"maxpool_with_argmax": "indices",
+    r"resize_.*scales_.*align_corners": "align_corners",
+    r"resize_tf_crop_and_resize": "tf_crop_and_resize",
+    r"training_dropout": "training mode",
+}
+"""By the name of a case, what its refusal says."""
+
+
+@pytest.fixture(scope="module")
+def cases():
+    """By operator. ONNX generates them, which takes seconds."""
+    with warnings.catch_warnings(action="ignore"):
+        loaded = load_model_tests(kind="node")
+    found = defaultdict(list)
+    for case in loaded:
+        model, data_sets = read(case)
+        if len(model.graph.node) == 1 and model.graph.node[0].domain == "" and "_expanded" not in case.name:
+            # Not has had one version, so its cases declare an opset older than any that we read.
+            model.opset_import[0].version = max(model.opset_import[0].version, 7)
+            found[model.graph.node[0].op_type].append((case, model, data_sets))
+    return found
+
+
+def read(case):
+    """Older releases of ONNX ship the cases as files."""
+    if case.model is not None:
+        return case.model, case.data_sets
+
+    def tensors(folder, kind):
+        return (onnx.load_tensor(path) for path in sorted(folder.glob(f"{kind}_*.pb")))
+
+    folders = sorted(Path(case.model_dir).glob("test_data_set_*"))
+    data_sets = ((tensors(folder, "input"), tensors(folder, "output")) for folder in folders)
+    return onnx.load(Path(case.model_dir) / "model.onnx"), data_sets
+
+
+def as_array(given):
+    return onnx.numpy_helper.to_array(given) if isinstance(given, onnx.TensorProto) else np.asarray(given)
+
+
+def expected_refusal(case, model, claim):
+    values = [*model.graph.input, *model.graph.output]
+    for index, value in enumerate(values):
+        if value.type.HasField("tensor_type"):
+            name = onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type).name
+            if name not in (ANY if index else claim.types):
+                return f"no kernel for {'string' if name == 'object' else name}"
+    return next(
+        (reason for pattern, reason in LIMITS.items() if re.match(f"test_{pattern}", case.name)), None
+    )
+
+
+def run_case(case, model, data_sets):
+    with open_session(model) as session:
+        for inputs, outputs in data_sets:
+            feed = dict(zip((value.name for value in model.graph.input), map(as_array, inputs), strict=True))
+            for actual, wanted in zip(session.run(None, feed), map(as_array, outputs), strict=True):
+                assert (actual.shape, actual.dtype) == (wanted.shape, wanted.dtype)
+                if wanted.dtype.kind == "f":
+                    np.testing.assert_allclose(actual, wanted, rtol=case.rtol, atol=case.atol)
+                else:
+                    np.testing.assert_array_equal(actual, wanted)
+
+
+@pytest.mark.parametrize("op_type", sorted(CATALOG))
+def test_operator(op_type, cases):
+    assert cases[op_type]
+    failures = []
+    for case, model, data_sets in cases[op_type]:
+        try:
+            if reason := expected_refusal(case, model, CATALOG[op_type]):
+                with pytest.raises(ModelError, match=reason):
+                    open_session(model)
+            else:
+                run_case(case, model, data_sets)
+        except (Exception, pytest.fail.Exception) as error:
+            failures.append(f"{case.name}: {type(error).__name__}: {str(error)[:300]}")
+    assert not failures, "\n".join(failures)

@@ -1,0 +1,79 @@
+"""MatMul, Gemm and ConvTranspose, and the nodes that their epilogues absorb."""
+
+import numpy as np
+import pytest
+
+from tests.runtime.operators.support import check, noise
+
+X, W, B, Z = noise(2, 5, 24), noise(24, 16) / 4, noise(16), noise(2, 5, 16)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_a_linear_layer_with_its_whole_epilogue_is_one_launch(dtype):
+    body = "p = MatMul(x, w) a = Add(b, p) g = Gelu(a) s = Mul(g, b) y = Add(z, s)"
+    assert check(body, {"x": X, "z": Z}, {"w": W, "b": B}, dtype=dtype) == 1
+
+
+def test_an_addend_that_is_computed_later_is_waited_for():
+    body = "p = MatMul(x, w) q = MatMul(x, v) y = Add(p, q)"
+    assert check(body, {"x": X}, {"w": W, "v": noise(24, 16, seed=1)}) == 2
+
+
+@pytest.mark.parametrize(
+    ("body", "outputs"),
+    [
+        ("p = MatMul(x, w) y = Add(p, b)", "y p"),
+        ("p = MatMul(x, w) y = Add(p, p)", "y"),
+        ("p = MatMul(x, w) y = Add(p, per_row)", "y"),
+        ("p = MatMul(x, w) y = Add(p, of_higher_rank)", "y"),
+    ],
+)
+def test_what_an_epilogue_cannot_say_stays_a_launch(body, outputs):
+    constants = {"w": W, "b": B, "per_row": noise(5, 1), "of_higher_rank": noise(1, 1, 1, 16)}
+    assert check(body, {"x": X}, constants, outputs=outputs) == 2
+
+
+def test_batch_normalization_after_a_product_is_not_along_its_columns():
+    statistics = {name: 1 + np.abs(noise(16, seed=seed)) for seed, name in enumerate("gbmv")}
+    body = "p = MatMul(x, w) y = BatchNormalization(p, g, b, m, v)"
+    check(body, {"x": noise(2, 16, 24)}, {"w": W, **statistics})
+
+
+def test_a_batched_product_takes_a_bias_a_scale_and_a_residual():
+    body = "p = MatMul(x, w) a = Add(p, b) s = Mul(a, half) y = Add(s, z)"
+    assert check(body, {"x": X, "z": Z}, {"w": noise(2, 24, 16), "b": B, "half": np.float32(0.5)}) == 1
+
+
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [
+        ((3, 1, 5, 7), (2, 7, 9)),
+        ((4, 1), (3, 1, 1)),
+        ((7,), (2, 7, 9)),
+        ((2, 5, 0), (2, 0, 9)),
+        ((0, 7), (7, 9)),
+    ],
+)
+def test_odd_products(left, right):
+    check("y = MatMul(a, b)", {"a": noise(*left), "b": noise(*right)})
+
+
+@pytest.mark.parametrize(
+    ("attributes", "weights"),
+    [
+        ("strides = [2, 2]", (8, 8, 2, 2)),
+        ("strides = [2, 2], pads = [1, 1, 1, 1]", (8, 8, 4, 4)),
+        ("strides = [3, 2], pads = [1, 0, 2, 3], output_padding = [2, 1]", (8, 8, 3, 5)),
+        ("strides = [2, 3], dilations = [3, 2], group = 2", (8, 4, 2, 3)),
+        ("strides = [2, 2], group = 8", (8, 1, 4, 4)),
+        ("strides = [4, 4]", (8, 8, 1, 2)),
+        ('strides = [2, 2], auto_pad = "SAME_LOWER"', (8, 8, 3, 3)),
+        ("strides = [2, 2], output_shape = [8, 14]", (8, 8, 3, 3)),
+        ("strides = [8], pads = [4, 4]", (8, 8, 16)),
+        ("pads = [2, 0, 2, 1]", (8, 8, 3, 3)),
+    ],
+)
+def test_conv_transpose(attributes, weights):
+    x = noise(2, 8, *(5, 7)[: len(weights) - 2])
+    body = f"t = ConvTranspose<{attributes}>(x, w, b) y = Relu(t)"
+    check(body, {"x": x}, {"w": noise(*weights), "b": noise(8)})
