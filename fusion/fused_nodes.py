@@ -36,9 +36,18 @@ def fits_fused_conv(epilogue: Epilogue) -> bool:
 def make_fused_node(
     model: ir.Model, conv: ir.Node, problem: ConvProblem, inputs: Mapping[str, ir.Value]
 ) -> ir.Node:
-    """A node, not yet in a graph, with the name and window of `conv`. The model gains what defines it.
+    """A fused node that is not yet in a graph."""
+    node = ir.Node("", "", [])
+    turn_into_fused(node, model, conv, problem, inputs)
+    return node
 
-    `inputs` holds `x`, `weights` and each of the epilogue's operands.
+
+def turn_into_fused(
+    node: ir.Node, model: ir.Model, conv: ir.Node, problem: ConvProblem, inputs: Mapping[str, ir.Value]
+) -> None:
+    """`node` keeps its place and its output, and takes the name and the window of `conv`.
+
+    `inputs` holds `x`, `weights` and each of the epilogue's operands. The model gains what defines the node.
     """
     epilogue = problem.epilogue
     attributes = [each for name, each in conv.attributes.items() if name in CONV_ATTRIBUTES]
@@ -55,15 +64,14 @@ def make_fused_node(
         roles = epilogue.operands
         if roles:
             attributes.append(ir.AttrStrings("operands", roles))
-    return ir.Node(
-        domain,
-        op_type,
-        [inputs.get(role) for role in ("x", "weights", *roles)],
-        attributes,
-        name=conv.name,
-        doc_string=conv.doc_string,
-        metadata_props=dict(conv.metadata_props),
-    )
+    node.domain, node.op_type = domain, op_type
+    node.name, node.doc_string = conv.name, conv.doc_string
+    node.metadata_props.update(conv.metadata_props)
+    node.attributes.clear()
+    node.attributes.update((each.name, each) for each in attributes)
+    node.resize_inputs(2 + len(roles))
+    for index, role in enumerate(("x", "weights", *roles)):
+        node.replace_input_with(index, inputs.get(role))
 
 
 def _define(model: ir.Model, problem: ConvProblem) -> str:

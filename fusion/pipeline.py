@@ -63,6 +63,8 @@ class Pass:
     summary: str
     run: Callable[[Job], object]
     """Returns something true if it changed the model."""
+    reveals_sizes: bool = True
+    """False if it leaves shapes up to date, and inference would learn nothing new after it."""
 
 
 def _on_model(rewrite: Callable[[ir.Model], bool]) -> Callable[[Job], bool]:
@@ -84,7 +86,9 @@ def _fuse(job: Job) -> None:
         job.decisions = fuse_convs.fuse_convs(job.model, job.table, z_needs_bias=job.runtime == "ort-rocm")
 
 
-_DEAD_CODE = Pass("remove-dead-code", "Remove what no output depends on.", _on_model(remove_dead_code))
+_DEAD_CODE = Pass(
+    "remove-dead-code", "Remove what no output depends on.", _on_model(remove_dead_code), reveals_sizes=False
+)
 
 _PREPARATION = (
     Pass("inline-functions", "Inline the functions that hold a convolution.", _on_model(inline_functions)),
@@ -98,7 +102,12 @@ _SIMPLIFICATION = (
     Pass("remove-no-ops", "Remove Identity, Dropout and their like.", _on_model(remove_no_ops)),
     _DEAD_CODE,
     Pass("fold-pads", "Fold a Pad into the Conv after it.", _on_model(fold_pads)),
-    Pass("fold-affine", "Fold BatchNormalization and per-channel arithmetic.", _on_model(fold_affine)),
+    Pass(
+        "fold-affine",
+        "Fold BatchNormalization and per-channel arithmetic.",
+        _on_model(fold_affine),
+        reveals_sizes=False,
+    ),
     Pass("merge-duplicates", "Merge nodes that compute the same thing.", _on_model(merge_duplicates)),
 )
 # After simplifying, since it judges nodes by their shapes.
@@ -177,9 +186,11 @@ def _simplify(job: Job) -> None:
     """Leaves the shapes up to date."""
     _infer(job.model)
     for _ in range(_MAX_ROUNDS):
-        if not _apply(job, *_SIMPLIFICATION):
+        effective = [each for each in _SIMPLIFICATION if _apply(job, each)]
+        if not effective:
             return
-        _infer(job.model)
+        if any(each.reveals_sizes for each in effective):
+            _infer(job.model)
 
 
 def _infer(model: ir.Model) -> None:

@@ -98,9 +98,8 @@ def _read_batch_norm(node: ir.Node, channels: Channels) -> Affine | None:
     if len(node.outputs) != 1 or node.attributes.get_int("training_mode"):
         return None
     arrays = [constant(value) for value in node.inputs[1:]]
-    statistics = [each.astype(np.float64) for each in arrays if each is not None]
-    if [each.shape for each in statistics] != [(channels.count,)] * 4:
+    if [each is not None and each.shape for each in arrays] != [(channels.count,)] * 4:
         return None
-    gamma, beta, mean, variance = statistics
+    gamma, beta, mean, variance = np.array(arrays, np.float64)
     scale = gamma / np.sqrt(variance + node.attributes.get_float("epsilon", 1e-5))
     return Affine(scale, beta - mean * scale)

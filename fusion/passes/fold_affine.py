@@ -27,8 +27,9 @@ def fold_affine(model: ir.Model) -> bool:
     names, budget = Names(model), Budget(model)
     changed = False
     for node in walk(model.graph):
-        while is_layer(node, "Conv", "ConvTranspose", "Gemm") and _fold_into(node, names, budget):
-            changed = True
+        if is_layer(node, "Conv", "ConvTranspose", "Gemm"):
+            while _fold_into(node, names, budget):
+                changed = True
         # One that is still here follows no layer, and takes in what follows it instead.
         while is_op(node, "BatchNormalization") and _fold_into_norm(node, names):
             changed = True

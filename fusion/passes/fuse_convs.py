@@ -8,10 +8,10 @@ import onnx_ir as ir
 
 from fusion.capability import CapabilityTable, Verdict
 from fusion.errors import ModelError, UnsupportedError
-from fusion.fused_nodes import make_fused_node
+from fusion.fused_nodes import turn_into_fused
 from fusion.ops import OWN_DOMAIN, Convolution, is_fused_conv, is_plain_conv, read_conv
 from fusion.passes.chains import Chain, follow, why_it_ends
-from fusion.passes.editing import Names, is_op, label, remove, take_over, walk
+from fusion.passes.editing import Names, is_op, label, remove, walk
 from fusion.passes.eligibility import QUANTIZED_CONVS, why_left_alone
 from fusion.passes.sizes import dims_of
 from fusion.problem import ConvProblem
@@ -65,10 +65,9 @@ def fuse_convs(model: ir.Model, table: CapabilityTable, *, z_needs_bias: bool = 
                 replace(each, verdict=table.ask(each.problem)) if each.fused and each.problem else each
             )
     names = Names(model)
-    successors: dict[ir.Value, ir.Value] = {}
     for chain in chains:
         if chain.links:
-            _rewrite(model, chain, names, successors)
+            _rewrite(model, chain, names)
     return decisions
 
 
@@ -184,23 +183,16 @@ def _decide(chain: Chain, wanted: ConvProblem, supported: ConvProblem, table: Ca
     )
 
 
-def _rewrite(model: ir.Model, chain: Chain, names: Names, successors: dict[ir.Value, ir.Value]) -> None:
-    """`successors` maps the results of the chains rewritten so far to the values that replaced them."""
-    conv, last = chain.node, chain.absorbed[-1]
-    operands = dict(chain.conv.operands)
+def _rewrite(model: ir.Model, chain: Chain, names: Names) -> None:
+    inputs = {"x": chain.conv.x, "weights": chain.conv.weights, **chain.conv.operands}
     for link in chain.links:
         for role, operand in link.operands.items():
             if isinstance(operand, ir.Value):
-                operands[role] = operand
-            elif role not in operands:
-                operands[role] = names.add_constant(conv, f"{chain.result.name}_{role}", operand)
-    inputs = {"x": chain.conv.x, "weights": chain.conv.weights, **operands}
-    fused = make_fused_node(
-        model, conv, chain.problem, {role: successors.get(value, value) for role, value in inputs.items()}
-    )
-    successors[chain.result] = fused.outputs[0]
-    take_over(fused.outputs[0], chain.result)
-    # Only at the chain's end is every addend sure to have been computed.
-    last.append(fused)
-    for node in (conv, *chain.absorbed):
+                inputs[role] = operand
+            elif role not in inputs:
+                inputs[role] = names.add_constant(chain.node, f"{chain.result.name}_{role}", operand)
+    # The last node becomes the fused one: only there is every addend sure to have been computed.
+    *inner, last = chain.absorbed
+    turn_into_fused(last, model, chain.node, chain.problem, inputs)
+    for node in (chain.node, *inner):
         remove(node)

@@ -49,9 +49,11 @@ class _Inference:
 
     def _visit_graph(self, graph: ir.Graph) -> None:
         for value in graph.initializers.values():
-            if value.const_value is not None and not value.is_graph_input() and not value.is_graph_output():
-                value.type = ir.TensorType(value.const_value.dtype)
-                value.shape = ir.Shape(value.const_value.shape.numpy())
+            tensor = value.const_value
+            if tensor is not None and not value.is_graph_input() and not value.is_graph_output():
+                _set_type(value, tensor.dtype)
+                if value.shape != tensor.shape:
+                    value.shape = ir.Shape(tensor.shape.numpy())
         self._visit_nodes(graph)
 
     def _visit_nodes(self, nodes: Iterable[ir.Node]) -> None:
@@ -118,13 +120,21 @@ class _Inference:
         self, value: ir.Value, kind: ir.TypeProtocol | None, dims: Dims | None, node: ir.Node
     ) -> None:
         if kind is not None and (value.type is None or not value.is_graph_output()):
-            # Values must not share a type: setting a dtype changes it in place.
-            value.type = ir.TensorType(kind.dtype) if isinstance(kind, ir.TensorType) else kind
+            if isinstance(kind, ir.TensorType):
+                _set_type(value, kind.dtype)
+            else:
+                value.type = kind
         if not isinstance(value.type, ir.TensorType | None):
             return
         if dims is None:
             dims = _rank_only(value) if node.domain == "" else self._declared(value)
         set_dims(value, dims)
+
+
+def _set_type(value: ir.Value, dtype: ir.DataType) -> None:
+    # Values must not share a type: setting a dtype changes it in place.
+    if not isinstance(value.type, ir.TensorType) or value.dtype != dtype:
+        value.type = ir.TensorType(dtype)
 
 
 def _rank_only(value: ir.Value) -> Dims | None:

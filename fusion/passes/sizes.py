@@ -6,6 +6,7 @@ that exporters make up hide what is equal. So inference keeps its own record bes
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable
 from typing import TypeAlias
 
@@ -68,11 +69,14 @@ def set_dims(value: ir.Value, dims: Dims | None) -> None:
     """What a graph declares of its own inputs and outputs stays as it is."""
     value.meta[_DIMS] = dims
     if not value.is_graph_input() and not value.is_graph_output():
-        value.shape = as_shape(dims)
+        value.shape = (
+            None if dims is None else _shape(tuple(d if isinstance(d, int) else d.name for d in dims))
+        )
 
 
-def as_shape(dims: Dims | None) -> ir.Shape | None:
-    return None if dims is None else ir.Shape([dim.name if isinstance(dim, Size) else dim for dim in dims])
+@functools.lru_cache(maxsize=1024)
+def _shape(dims: tuple[int | str | None, ...]) -> ir.Shape:
+    return ir.Shape(dims, frozen=True)
 
 
 def static(dims: Dims | None) -> tuple[int, ...] | None:
