@@ -56,14 +56,12 @@ def fuse_convs(model: ir.Model, table: CapabilityTable, *, z_needs_bias: bool = 
     supported = {chain: chain.problem for chain in chains}
     _settle_claims(model, chains, table)
 
-    decisions = []
-    for each in found:
-        if isinstance(each, Chain):
-            decisions.append(_decide(each, wanted[each], supported[each], table))
-        else:
-            decisions.append(
-                replace(each, verdict=table.ask(each.problem)) if each.fused and each.problem else each
-            )
+    decisions = [
+        _decide(each, wanted[each], supported[each], table)
+        if isinstance(each, Chain)
+        else _judged(each, table)
+        for each in found
+    ]
     names = Names(model)
     for chain in chains:
         if chain.links:
@@ -181,6 +179,13 @@ def _decide(chain: Chain, wanted: ConvProblem, supported: ConvProblem, table: Ca
         verdict=table.ask(chain.problem) if chain.links else refusal,
         refused=wanted if refusal else None,
     )
+
+
+def _judged(decision: Decision, table: CapabilityTable) -> Decision:
+    """A node that came fused gets the table's verdict too."""
+    if not decision.fused or decision.problem is None:
+        return decision
+    return replace(decision, verdict=table.ask(decision.problem))
 
 
 def _rewrite(model: ir.Model, chain: Chain, names: Names) -> None:
