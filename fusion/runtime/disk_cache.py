@@ -18,7 +18,10 @@ class DiskCache:
         self.folder = cache_folder() / name
 
     def is_empty(self) -> bool:
-        return next(self.folder.glob("*"), None) is None
+        try:
+            return not any(self.folder.iterdir())
+        except OSError:
+            return True
 
     def get(self, key: str) -> bytes | None:
         try:

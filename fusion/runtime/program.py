@@ -11,7 +11,7 @@ import onnx_ir as ir
 from fusion.garbage import collecting_rarely
 from fusion.kernels import copy
 from fusion.kernels.conv import Schedule
-from fusion.kernels.kernel import Kernel
+from fusion.kernels.kernel import DEVICE_TYPES, Kernel
 from fusion.kernels.tensor import Tensor
 from fusion.problem import ConvProblem
 from fusion.runtime.devices.protocol import Memory
@@ -52,12 +52,15 @@ class Program:
         """What to compile at load. A plan made ahead brings the rest, and no run needs more."""
         kernels = self.lowering.kernels() if self._static_inputs() is None else []
         if self._engine.device.location[0] != Memory.HOST:
-            dtypes = {
+            # For a caller's strided tensors.
+            fed = {
                 value.dtype.numpy()
                 for value in self.lowering.inputs
                 if value.is_graph_input() and value.dtype
             }
-            kernels += [each for dtype in dtypes for each in copy.kernels(dtype, dtype)]  # for strided inputs
+            kernels += [
+                each for dtype in fed if dtype.name in DEVICE_TYPES for each in copy.kernels(dtype, dtype)
+            ]
         return kernels
 
     def plan_ahead(self) -> None:

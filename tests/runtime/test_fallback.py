@@ -178,6 +178,11 @@ def test_strings_and_absent_optional_inputs_reach_the_cpu():
     assert list(loud) == ["A", "B"] and not has
 
 
+def test_the_shape_of_a_tensor_that_no_kernel_can_hold_is_known():
+    model = parse("g (string[n, m] words) => (int64[2] shape) { shape = Shape(words) }")
+    np.testing.assert_array_equal(load(model).run(None, {"words": [["a", "b", "c"]]}), [[1, 3]])
+
+
 def test_a_value_whose_type_only_onnx_runtime_knows_passes_between_pieces():
     model = parse(
         f"""g (float[1, 8, h, w] x, float[2, 2] m) => (float[?] u, float[1, 8, h, w] y) {{

@@ -2,9 +2,13 @@
 
 import runpy
 
+import numpy as np
+import onnx
 import pytest
 from PIL import Image, ImageDraw, ImageFont
 
+import fusion
+from tests.runtime.models import assert_matches, noise
 from tests.support import REPOSITORY, installed
 
 pytestmark = pytest.mark.ci
@@ -23,3 +27,24 @@ def test_the_ocr_example_reads_a_picture_as_onnx_runtime_does(tmp_path, capsys):
     lines = capsys.readouterr().out.splitlines()
     assert lines[:2] == ["Fuse 42", "Radeon"]
     assert "with 0 nodes on the CPU" in lines[3]
+
+
+SPEECH = {"input": np.array([[1, 20, 2]]), "input_lengths": np.array([3]), "scales": np.float32([0, 1, 0])}
+"""Both noise scales are zero."""
+
+
+def test_models_with_nodes_that_have_no_kernel_match():
+    """Piper is among them where the corpus has it."""
+    corpus = installed("FUSE_TEST_CORPUS", "the PP-OCR models")
+    classifier = onnx.load(corpus / "ppocr_v2_cls.onnx")
+    scores = classifier.graph.output[0].name
+    classifier.graph.node.append(onnx.helper.make_node("Hardmax", [scores], ["choice"]))
+    classifier.graph.output.append(onnx.helper.make_tensor_value_info("choice", onnx.TensorProto.FLOAT, None))
+    cases = [(classifier, {"x": noise(2, 3, 48, 32)})]
+    cases += [(path, SPEECH) for path in corpus.glob("piper_*.onnx")]
+    for model, feed in cases:
+        with fusion.InferenceSession(model, "emulator") as session:
+            at_load = len(session._engine.functions)
+            assert_matches(session.run(None, feed), model, feed)
+            assert session.stats.cpu_nodes and session.stats.launches > len(session.stats.cpu_nodes)
+            assert len(session._engine.functions) == at_load
