@@ -1,0 +1,117 @@
+"""What can be checked of the AMD builds without the hardware: the real hipRTC's code objects."""
+
+import itertools
+import re
+import subprocess
+from dataclasses import dataclass, replace
+
+import pytest
+
+from fusion.epilogue import Epilogue
+from fusion.kernels import conv, depthwise, gemm
+from fusion.problem import ConvProblem, Window
+from fusion.runtime.code_cache import build_all
+from fusion.runtime.compilers import compiler_for
+from fusion.targets import find_target
+from tests.support import installed
+
+pytestmark = pytest.mark.ci
+
+
+@dataclass(frozen=True)
+class Chip:
+    simds: int
+    """Per compute unit."""
+    registers: int
+    """Per lane of one SIMD."""
+    granule: int
+    fp16_instruction: str | None
+
+
+CHIPS = {
+    "gfx900": Chip(4, 256, 4, None),
+    "gfx1030": Chip(2, 1024, 16, "v_dot2"),
+    "gfx1102": Chip(2, 1024, 16, "v_wmma"),
+    "gfx1201": Chip(2, 1536, 24, "v_wmma"),
+    "gfx90a": Chip(4, 512, 8, "v_mfma"),
+    "gfx942": Chip(4, 512, 8, "v_mfma"),
+}
+LDS_PER_UNIT = 64 * 1024
+
+RELU = Epilogue(activation="Relu")
+MOST_OPERANDS = Epilogue(activation="PRelu", scale=True, shift=True, residual=True)
+MOST_ARITHMETIC = Epilogue(activation="Mish", scale=True, shift=True, residual=True)
+
+
+def window(kernel, stride=1, dilation=1):
+    return Window(kernel, (stride, stride), (dilation, dilation), (0, 0, 0, 0))
+
+
+def variants(target):
+    """Each tile and patch, in the settings that are hardest on its registers. Yields whether it is aligned."""
+    for dtype in conv.DTYPES:
+        base = ConvProblem(dtype, 1, 64, (64, 64), 64, window((3, 3)))
+        for channels, filters, kernel, epilogue in (
+            (64, 64, (1, 1), MOST_OPERANDS),
+            (64, 64, (3, 3), RELU),
+            (2, 4, (3, 3), RELU),
+            (1, 1, (3, 3), MOST_ARITHMETIC),
+        ):
+            problem = replace(base, channels=channels, filters=filters, window=window(kernel), epilogue=epilogue)
+            yield from ((each.kernel(problem, target), channels == 64) for each in gemm.variants(problem, target))
+        windows = (window((3, 3)), window((3, 3), 2), window((5, 5), 1, 2), window((7, 7), 4), window((1, 31)))
+        for each_window, epilogue in zip(windows, itertools.cycle((MOST_OPERANDS, MOST_ARITHMETIC))):
+            problem = replace(base, groups=64, window=each_window, epilogue=epilogue)
+            yield from ((each.kernel(problem, target), False) for each in depthwise.variants(problem))
+
+
+def main_loop(listing):
+    """The instructions of the loops that hold a barrier."""
+    lines = [(int(address, 16), text) for text, address in re.findall(r"\t(.*?)\s*// ([0-9A-F]+):", listing)]
+    inside = set()
+    for address, text in lines:
+        if (jump := re.match(r"s_c?branch\w* (\d+)", text)) and int(jump[1]) >= 2**15:
+            start = address + 4 + 4 * (int(jump[1]) - 2**16)
+            body = {line for line in lines if start <= line[0] <= address}
+            if any(text.startswith("s_barrier") for _, text in body):
+                inside |= body
+    return "\n".join(text for _, text in inside)
+
+
+def faults(kernel, is_aligned, notes, listing, target):
+    chip = CHIPS[target.name]
+    scratch, lds, registers = (
+        int(re.search(rf"\.{field}:\s+(\d+)", notes)[1])
+        for field in ("private_segment_fixed_size", "group_segment_fixed_size", "vgpr_count")
+    )
+    waves_per_simd = -(-2 * kernel.threads // target.wave_size // chip.simds)
+    if scratch:
+        yield f"{scratch} bytes of scratch"
+    if 2 * lds > LDS_PER_UNIT or waves_per_simd * -(-registers // chip.granule) * chip.granule > chip.registers:
+        yield f"two blocks do not fit a compute unit: {lds} bytes of LDS, {registers} registers"
+    if kernel.name == "gemm":
+        loop = main_loop(listing)
+        if is_aligned and set(re.findall(r"global_load_(\w+)", loop)) not in ({"b128"}, {"dwordx4"}):
+            yield "the main loop's global loads are not all 128 bits wide"
+        if "float16" in kernel.label and chip.fp16_instruction and chip.fp16_instruction not in loop:
+            yield f"no {chip.fp16_instruction} in the main loop"
+
+
+@pytest.mark.parametrize("name", CHIPS)
+def test_every_variant_is_fit_for_the_chip(name, monkeypatch, tmp_path):
+    rocm = installed("FUSE_TEST_ROCM", "hipRTC and LLVM's tools")
+    monkeypatch.setenv("ROCM_PATH", str(rocm))
+    target, path = find_target(name), tmp_path / "kernel.hsaco"
+    aligned, found = dict(variants(target)), {}
+
+    def inspect(tool, option):
+        return subprocess.run([rocm / "bin" / tool, option, path], capture_output=True, text=True, check=True).stdout
+
+    for kernel, code, _ in build_all(compiler_for(target), aligned):
+        path.write_bytes(code)
+        notes, listing = inspect("llvm-readelf", "--notes"), inspect("llvm-objdump", "--disassemble")
+        assert f"amdgcn-amd-amdhsa--{name}" in notes
+        found[str(kernel)] = list(faults(kernel, aligned[kernel], notes, listing, target))
+    assert len(found) > 40
+    report = "\n".join(f"{kernel}: {'; '.join(each)}" for kernel, each in found.items() if each)
+    assert not report, report
