@@ -14,6 +14,8 @@ DEVICE Pack<f16, 2> narrow(float x, float y) { return {{narrow(x), narrow(y)}}; 
 DEVICE float quick_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 DEVICE float quick_reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
 DEVICE int count_arrival(int* counter) { return __hip_atomic_fetch_add(counter, 1, __ATOMIC_ACQ_REL, __HIP_MEMORY_SCOPE_AGENT); }
+// Has `x` computed by here. The compiler would put off a whole window's sums, and spill their inputs.
+DEVICE void settle(float& x) { asm volatile("" : "+v"(x)); }
 template <class T> DEVICE T load_unchanging(const T* address) { return *address; }
 
 DEVICE char* lds_start() {
@@ -28,6 +30,14 @@ DEVICE float at_most(float x, float high) { return x > high ? high : x; }
 
 // Unrolled further, a register tile's loads are all moved to the front and spill.
 constexpr int REGISTER_TILE_UNROLL = 1;
+
+// Whatever `index` is when not present. A branch would make each load wait for the one before.
+template <int N, class Buffer> DEVICE auto load_or_zero(Buffer source, int index, bool is_present) {
+    const auto loaded = source.template load<N>(is_present ? index : 0);
+    auto words = bit_cast<Words<sizeof loaded>>(loaded);
+    if (!is_present) words = decltype(words){};
+    return bit_cast<decltype(loaded)>(words);
+}
 
 // A copy from global memory to LDS, in two halves so that the block computes while it is under way.
 // Here it travels through registers, which can hold only one tile.

@@ -44,10 +44,8 @@ KERNEL depthwise(const Arguments a) {
     _Pragma("unroll ROW_UNROLL") for (int down = 0; down < SPAN_Y; down += ROWS == 1 ? DILATION_Y : 1) {
         Pack<float, VECTOR> inputs[SPAN_X];
         UNROLL for (int across = 0; across < SPAN_X; ++across) {
-            Words<VECTOR * sizeof(Element)> input{};
-            if (inside(top + down, a.height) & inside(left + across, a.width))
-                input = bit_cast<decltype(input)>(a.x.load<VECTOR>(corner + (down * a.width + across) * a.x_pitch));
-            inputs[across] = convert<float>(bit_cast<Pack<Element, VECTOR>>(input));
+            const bool is_present = inside(top + down, a.height) & inside(left + across, a.width);
+            inputs[across] = convert<float>(load_or_zero<VECTOR>(a.x, corner + (down * a.width + across) * a.x_pitch, is_present));
         }
         UNROLL for (int r = 0; r < ROWS; ++r) {
             const int reach = down - r * STRIDE_Y, tap_y = reach / DILATION_Y;
@@ -58,6 +56,7 @@ KERNEL depthwise(const Arguments a) {
                     UNROLL for (int v = 0; v < VECTOR; ++v)
                         sums[r][c][v] += inputs[c * STRIDE_X + tap_x * DILATION_X][v] * weight[v];
             }
+            UNROLL for (int i = 0; i < COLUMNS * VECTOR; ++i) settle(sums[r][i / VECTOR][i % VECTOR]);
         }
     }
 

@@ -40,6 +40,7 @@ DEVICE int count_arrival(int* counter) {
     asm volatile("atom.acq_rel.gpu.global.add.s32 %0, [%1], 1;" : "=r"(earlier) : "l"(counter) : "memory");
     return earlier;
 }
+DEVICE void settle(float&) {}
 
 // Tells the compiler that no store of this launch changes the value, so that it may load early.
 template <class T> DEVICE T load_unchanging(const T* address) {
@@ -81,6 +82,13 @@ DEVICE Pack<float, 4> mma_m16n8k16(Words<16> a, Words<8> b, Pack<float, 4> c) {
 #endif
 
 constexpr int REGISTER_TILE_UNROLL = 8;
+
+template <int N, class Buffer> DEVICE auto load_or_zero(Buffer source, int index, bool is_present) {
+    using Loaded = decltype(source.template load<N>(index));
+    Words<sizeof(Loaded)> words{};
+    if (is_present) words = bit_cast<decltype(words)>(source.template load<N>(index));
+    return bit_cast<Loaded>(words);
+}
 
 // As in amd.h, but the copy bypasses the registers, so that several tiles may be under way.
 constexpr bool COPIES_NEED_REGISTERS = false;

@@ -29,6 +29,7 @@ inline float quick_reciprocal(float x) { return 1.0f / x; }
 inline float at_least(float x, float low) { return x < low || low != low ? low : x; }
 inline float at_most(float x, float high) { return x > high || high != high ? high : x; }
 #endif
+inline void settle(float&) {}
 template <class T> T load_unchanging(const T* address) { return *address; }
 inline char* lds_start() { return fuse_position.lds; }
 
