@@ -56,7 +56,7 @@ def run_case(name, dtype, batch, with_peer, all_ready, gpu):
     import torch_peer
 
     import fusion
-    from fusion.runtime.benchmark import unfused_session
+    from fusion.runtime.session import UnfusedSession
 
     torch.set_num_threads(2)
     net = seeded_models.seeded(name)
@@ -68,7 +68,7 @@ def run_case(name, dtype, batch, with_peer, all_ready, gpu):
     x = x.astype(dtype)
     sessions = {
         "default": lambda: fusion.InferenceSession(model, "cuda"),
-        "unfused": lambda: unfused_session(model, "cuda"),
+        "unfused": lambda: UnfusedSession(model, "cuda"),
         "tuned": lambda: fusion.InferenceSession(model, "cuda", tune=True),
     }
     for each in ("default", "unfused"):

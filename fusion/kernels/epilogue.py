@@ -19,16 +19,21 @@ def label(variant: Epilogue) -> str:
 
 
 def definitions(variant: Epilogue) -> str:
-    parameters = tuple(Variable(f"parameter{index}") for index in range(len(variant.parameters)))
     flags = define(
         HAS_SLOPE=variant.slope,
         HAS_SCALE=variant.scale,
         HAS_SHIFT=variant.shift,
         HAS_RESIDUAL=variant.residual,
     )
-    names = ("x", "slope", "scale", "shift", "residual", "parameter0", "parameter1")
-    signature = ", ".join(f"float {name}" for name in names)
-    return f"{flags}\nDEVICE float finished({signature}) {{ {device_code(variant.formula(parameters))} }}"
+    return f"{flags}\n{function('finished', variant, ('slope', 'scale', 'shift', 'residual'))}"
+
+
+def function(name: str, variant: Epilogue, operands: tuple[str, ...]) -> str:
+    """The formula as a C++ function of x, the `operands`, and two parameters."""
+    parameters = ("parameter0", "parameter1")
+    formula = variant.formula(tuple(map(Variable, parameters[: len(variant.parameters)])))
+    signature = ", ".join(f"float {each}" for each in ("x", *operands, *parameters))
+    return f"DEVICE float {name}({signature}) {{ {device_code(formula)} }}"
 
 
 def arguments(epilogue: Epilogue, operands: Mapping[str, Tensor], y: Tensor) -> dict[str, Argument]:

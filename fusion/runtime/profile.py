@@ -1,7 +1,6 @@
 """Where a run's time goes: each launch beside the least that it could take."""
 
 import functools
-import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -64,13 +63,6 @@ class Ceilings:
 def profile(engine: Engine, trace: Trace, ceilings: Ceilings) -> list[StepTime]:
     """Each step is timed alone, so its operands are in the cache if they fit there."""
     return [_time(engine, step, ceilings) for step in trace.steps]
-
-
-def median_ms(measure: Callable[[], float], repeats: int) -> float:
-    """After a warm-up of a tenth as many."""
-    for _ in range(repeats // 10):
-        measure()
-    return statistics.median(measure() for _ in range(repeats))
 
 
 def _time(engine: Engine, step: Step, ceilings: Ceilings) -> StepTime:

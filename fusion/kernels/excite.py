@@ -1,0 +1,91 @@
+"""The kernel that runs squeeze-and-excite's two layers and its scaling in one launch."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from fusion.kernels import epilogue
+from fusion.kernels.kernel import Argument, Kernel, Launch, define
+from fusion.kernels.tensor import Tensor, ceil_div, widest_vector
+from fusion.problem import ConvProblem, Window
+from fusion.targets import Target
+
+THREADS = 512
+MAX_CHANNELS, MAX_HIDDEN, MAX_SLICE = 2048, 128, 256
+MAX_WEIGHTS = 2**16
+"""Of one layer. Every block reads the first whole; beyond this, separate GEMMs are quicker."""
+_BLOCKS_PER_UNIT = 2
+_POINTWISE = Window((1, 1), (1, 1), (1, 1), (0, 0, 0, 0))
+
+
+@dataclass(frozen=True)
+class Excite:
+    hidden: ConvProblem
+    gate: ConvProblem
+
+    @property
+    def is_supported(self) -> bool:
+        channels, hidden = self.hidden.channels, self.hidden.filters
+        return (
+            all(
+                (layer.window, layer.groups, layer.size) == (_POINTWISE, 1, (1, 1))
+                and set(layer.epilogue.operands) <= {"bias"}
+                for layer in (self.hidden, self.gate)
+            )
+            and (self.gate.channels, self.gate.filters) == (hidden, channels)
+            and channels <= MAX_CHANNELS
+            and hidden <= MAX_HIDDEN
+            and channels * hidden <= MAX_WEIGHTS
+        )
+
+    @property
+    def vector(self) -> int:
+        return widest_vector(self.hidden.channels, self.hidden.dtype)
+
+    @functools.cached_property
+    def kernel(self) -> Kernel:
+        element = np.dtype(self.hidden.dtype)
+        limits = define(MAX_CHANNELS=MAX_CHANNELS, MAX_HIDDEN=MAX_HIDDEN, MAX_SLICE=MAX_SLICE)
+        variants = {name: epilogue.variant_of(layer.epilogue) for name, layer in self._layers().items()}
+        functions = (epilogue.function(f"{name}_activation", variant, ()) for name, variant in variants.items())
+        return Kernel(
+            "excite",
+            "\n".join((define(Element=element, VECTOR=self.vector), limits, *functions)),
+            f"{element.name} x{self.vector} {variants['hidden'].activation}, {variants['gate'].activation}",
+            THREADS,
+            MAX_CHANNELS * element.itemsize + 4 * (THREADS + MAX_HIDDEN + MAX_SLICE),
+        )
+
+    def launch(self, target: Target, x: Tensor, y: Tensor, tensors: Mapping[str, Tensor]) -> Launch:
+        """`x` and `y` are [pixel, channel]. `tensors` are the means, weights and biases of excite.hip."""
+        channels, hidden, images = self.hidden.channels, self.hidden.filters, tensors["means"].shape[0]
+        pixels, vectors = x.shape[0] // images, channels // self.vector
+        slices = ceil_div(channels, MAX_SLICE)
+        slice_vectors = ceil_div(vectors, slices)
+        room = max(_BLOCKS_PER_UNIT * target.compute_units // (images * slices), 1)
+        pixels_per_block = max(ceil_div(pixels, room), 2 * (THREADS // slice_vectors))
+        pixel_blocks = ceil_div(pixels, pixels_per_block)
+        arguments: dict[str, Argument] = {
+            "x": x,
+            "y": y,
+            **tensors,
+            **{f"{name}_parameters": layer.epilogue.parameters for name, layer in self._layers().items()},
+            "channels": channels,
+            "hidden": hidden,
+            "pixels": pixels,
+            "x_pitch": x.strides[0],
+            "y_pitch": y.strides[0],
+            "pixels_per_block": pixels_per_block,
+            # An even count reads whole 32-byte sectors.
+            "row_threads": min(THREADS // hidden // 2 * 2, vectors, 16),
+            "slice_vectors": slice_vectors,
+            "slices": slices,
+            "pixel_blocks": pixel_blocks,
+        }
+        operations = 4 * images * channels * hidden + x.size
+        return Launch(self.kernel, (images * pixel_blocks * slices, 1), arguments, operations)
+
+    def _layers(self) -> dict[str, ConvProblem]:
+        return {"hidden": self.hidden, "gate": self.gate}
