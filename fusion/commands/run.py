@@ -42,7 +42,7 @@ def command(model: Path, inputs: tuple[str, ...], output: Path | None, **setting
     names = [str(value.name) for value in loaded.graph.outputs]
     if output is not None:
         _check_destination(output, model, len(names))
-    feed = _feed(loaded.graph, inputs)
+    feed = read_feed(loaded.graph, inputs)
     with (
         progress_bars() as progress,
         InferenceSession(loaded, progress=progress, **settings) as session,
@@ -67,7 +67,7 @@ def _check_destination(output: Path, model: Path, outputs: int) -> None:
         raise UsageError(f"cannot write {output}: the model has {outputs} outputs, which need an .npz file")
 
 
-def _feed(graph: Any, arguments: tuple[str, ...]) -> dict[str, Any]:
+def read_feed(graph: Any, arguments: tuple[str, ...]) -> dict[str, Any]:
     from fusion.files.arrays import read_inputs
     from fusion.verify.inputs import candidates
 
