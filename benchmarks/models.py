@@ -61,7 +61,9 @@ def run_case(name, dtype, batch, with_peer, all_ready, gpu):
     torch.set_num_threads(2)
     net = seeded_models.seeded(name)
     model = seeded_models.exported(net, batch)
-    x = np.random.default_rng(0).standard_normal((batch, 3, seeded_models.SIZE, seeded_models.SIZE), np.float32)
+    x = np.random.default_rng(0).standard_normal(
+        (batch, 3, seeded_models.SIZE, seeded_models.SIZE), np.float32
+    )
     expected = reference(model, x)
     if dtype == "float16":
         model = in_half_precision(model)
@@ -101,10 +103,14 @@ def in_half_precision(model):
 
     proto = onnx.load_from_string(model)
     graph = proto.graph
-    constants = (attribute.t for node in graph.node for attribute in node.attribute if attribute.HasField("t"))
+    constants = (
+        attribute.t for node in graph.node for attribute in node.attribute if attribute.HasField("t")
+    )
     for tensor in (*graph.initializer, *constants):
         if tensor.data_type == TensorProto.FLOAT:
-            tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor).astype(np.float16), tensor.name))
+            tensor.CopyFrom(
+                numpy_helper.from_array(numpy_helper.to_array(tensor).astype(np.float16), tensor.name)
+            )
     for value in (*graph.input, *graph.output):
         value.type.tensor_type.elem_type = TensorProto.FLOAT16
     del graph.value_info[:]
@@ -150,12 +156,17 @@ def main():
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "2")
     context = multiprocessing.get_context("spawn")
     with context.Manager() as manager, ProcessPoolExecutor(len(cases), context) as pool:
-        results = list(pool.map(functools.partial(guarded, manager.Barrier(len(cases)), manager.Lock()), cases))
+        results = list(
+            pool.map(functools.partial(guarded, manager.Barrier(len(cases)), manager.Lock()), cases)
+        )
     if arguments.json:
         arguments.json.write_text(json.dumps(results, indent=1))
     report(results)
     for result in results:
-        if any(not each["error"] <= TOLERANCES[result["dtype"]] or each["cpu_nodes"] for each in result["ours"].values()):
+        if any(
+            not each["error"] <= TOLERANCES[result["dtype"]] or each["cpu_nodes"]
+            for each in result["ours"].values()
+        ):
             sys.exit(f"{result['model']} in {result['dtype']} is out of tolerance, or not all on the GPU")
 
 

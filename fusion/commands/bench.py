@@ -28,7 +28,9 @@ FORMAT_VERSION = 1
 @options.inputs
 @options.input_shapes
 @click.option("--tune", is_flag=True, help="Time each convolution's candidates first, and keep the fastest.")
-@click.option("--repeats", type=click.IntRange(1), help="Runs to take the median of.  [default: 100; 1 if emulated]")
+@click.option(
+    "--repeats", type=click.IntRange(1), help="Runs to take the median of.  [default: 100; 1 if emulated]"
+)
 @click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
 def command(
     model: Path,
@@ -69,7 +71,9 @@ def _print_steps(steps: tuple[StepTime, ...]) -> None:
         times = " ".join(f"{1000 * ms:9.1f}" for ms in (step.ms, step.floor_ms, step.ms - step.floor_ms))
         click.echo(printable(f"{times}  {step.limit:10}  {step.node}: {step.kernel}"))
     total, floor = sum(step.ms for step in steps), sum(step.floor_ms for step in steps)
-    click.echo(f"{1000 * total:9.1f} {1000 * floor:9.1f} {1000 * (total - floor):9.1f}  in all, each timed alone\n")
+    click.echo(
+        f"{1000 * total:9.1f} {1000 * floor:9.1f} {1000 * (total - floor):9.1f}  in all, each timed alone\n"
+    )
 
 
 def _print_totals(result: Benchmark) -> None:

@@ -49,7 +49,9 @@ class Excite:
         element = np.dtype(self.hidden.dtype)
         limits = define(MAX_CHANNELS=MAX_CHANNELS, MAX_HIDDEN=MAX_HIDDEN, MAX_SLICE=MAX_SLICE)
         variants = {name: epilogue.variant_of(layer.epilogue) for name, layer in self._layers().items()}
-        functions = (epilogue.function(f"{name}_activation", variant, ()) for name, variant in variants.items())
+        functions = (
+            epilogue.function(f"{name}_activation", variant, ()) for name, variant in variants.items()
+        )
         return Kernel(
             "excite",
             "\n".join((define(Element=element, VECTOR=self.vector), limits, *functions)),

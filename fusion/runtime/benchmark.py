@@ -24,7 +24,9 @@ class Benchmark:
     steps: tuple[StepTime, ...] = ()
 
 
-def benchmark(session: InferenceSession, feed: Mapping[str, Any], repeats: int, *, by_step: bool) -> Benchmark:
+def benchmark(
+    session: InferenceSession, feed: Mapping[str, Any], repeats: int, *, by_step: bool
+) -> Benchmark:
     def run_ms() -> float:
         start = time.perf_counter()
         session.run(None, feed)

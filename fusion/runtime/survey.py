@@ -10,6 +10,7 @@ from fusion.runtime.lowering import Lowering
 from fusion.runtime.operators import host_operands, is_view, operator_for
 from fusion.runtime.operators.base import Operator
 from fusion.runtime.operators.elementwise import fuse_chains
+from fusion.runtime.operators.excitation import fuse_excitations
 from fusion.runtime.operators.host import OnHost, can_evaluate
 from fusion.targets import Target
 
@@ -62,7 +63,8 @@ class Survey:
                 on_device.difference_update(followers)
                 operators[followers[-1] if followers else node] = operator
         # An operator runs in the place of its last node, when all that it reads is there.
-        ordered = fuse_chains([operators[node] for node in nodes if node in operators], outputs)
+        ordered = [operators[node] for node in nodes if node in operators]
+        ordered = fuse_chains(fuse_excitations(ordered), outputs)
         read_on_host = {value for node in nodes for value in self._host_reads(node)}
         return Lowering(ordered, inputs, outputs, target, read_on_host.intersection(inputs))
 

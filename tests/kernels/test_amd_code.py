@@ -57,9 +57,19 @@ def variants(target):
             (2, 4, (3, 3), RELU),
             (1, 1, (3, 3), MOST_ARITHMETIC),
         ):
-            problem = replace(base, channels=channels, filters=filters, window=window(kernel), epilogue=epilogue)
-            yield from ((each.kernel(problem, target), channels == 64) for each in gemm.variants(problem, target))
-        windows = (window((3, 3)), window((3, 3), 2), window((5, 5), 1, 2), window((7, 7), 4), window((1, 31)))
+            problem = replace(
+                base, channels=channels, filters=filters, window=window(kernel), epilogue=epilogue
+            )
+            yield from (
+                (each.kernel(problem, target), channels == 64) for each in gemm.variants(problem, target)
+            )
+        windows = (
+            window((3, 3)),
+            window((3, 3), 2),
+            window((5, 5), 1, 2),
+            window((7, 7), 4),
+            window((1, 31)),
+        )
         for each_window, epilogue in zip(windows, itertools.cycle((MOST_OPERANDS, MOST_ARITHMETIC))):
             problem = replace(base, groups=64, window=each_window, epilogue=epilogue)
             yield from ((each.kernel(problem, target), False) for each in depthwise.variants(problem))
@@ -87,7 +97,10 @@ def faults(kernel, is_aligned, notes, listing, target):
     waves_per_simd = -(-2 * kernel.threads // target.wave_size // chip.simds)
     if scratch:
         yield f"{scratch} bytes of scratch"
-    if 2 * lds > LDS_PER_UNIT or waves_per_simd * -(-registers // chip.granule) * chip.granule > chip.registers:
+    if (
+        2 * lds > LDS_PER_UNIT
+        or waves_per_simd * -(-registers // chip.granule) * chip.granule > chip.registers
+    ):
         yield f"two blocks do not fit a compute unit: {lds} bytes of LDS, {registers} registers"
     if kernel.name == "gemm":
         loop = main_loop(listing)
@@ -105,7 +118,9 @@ def test_every_variant_is_fit_for_the_chip(name, monkeypatch, tmp_path):
     aligned, found = dict(variants(target)), {}
 
     def inspect(tool, option):
-        return subprocess.run([rocm / "bin" / tool, option, path], capture_output=True, text=True, check=True).stdout
+        return subprocess.run(
+            [rocm / "bin" / tool, option, path], capture_output=True, text=True, check=True
+        ).stdout
 
     for kernel, code, _ in build_all(compiler_for(target), aligned):
         path.write_bytes(code)

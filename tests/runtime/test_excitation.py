@@ -27,9 +27,15 @@ def block(channels, hidden, dtype, *, other="x", outputs=""):
             y = Mul(gate, {other})
         }}""")
     random = np.random.default_rng(0)
-    for name, shape in {"w1": (hidden, channels, 1, 1), "b1": (hidden,), "w2": (channels, hidden, 1, 1)}.items():
+    for name, shape in {
+        "w1": (hidden, channels, 1, 1),
+        "b1": (hidden,),
+        "w2": (channels, hidden, 1, 1),
+    }.items():
         weights = random.standard_normal(shape) / np.sqrt(np.prod(shape[1:]))
-        model.graph.initializer.append(numpy_helper.from_array(weights.astype(np.float16).astype(dtype), name))
+        model.graph.initializer.append(
+            numpy_helper.from_array(weights.astype(np.float16).astype(dtype), name)
+        )
     return model
 
 
@@ -39,7 +45,9 @@ def run(shape, hidden, dtype="float32", **changes):
     x = (random.standard_normal(shape) + random.standard_normal((*shape[:2], 1, 1))).astype(dtype)
     session = fusion.InferenceSession(block(shape[1], hidden, dtype, **changes), DEVICE)
     expected = run_on_onnxruntime(block(shape[1], hidden, "float32", **changes), {"x": x.astype(np.float32)})
-    error = np.max([relative_error(*pair) for pair in zip(session.run(None, {"x": x}), expected, strict=True)])
+    error = np.max(
+        [relative_error(*pair) for pair in zip(session.run(None, {"x": x}), expected, strict=True)]
+    )
     kernels = [step.work.kernel.name for step in session._loaded_plan({"x": x})[1].trace.steps]
     return error, [name for name in kernels if name != "copy"]
 

@@ -17,7 +17,9 @@ from fusion.targets import Target
 
 
 class Excitation(Operator):
-    def __init__(self, scaling: Operator, x: ir.Value, hidden: ops.Convolution, gate: ops.Convolution) -> None:
+    def __init__(
+        self, scaling: Operator, x: ir.Value, hidden: ops.Convolution, gate: ops.Convolution
+    ) -> None:
         super().__init__(scaling.node, scaling.opset)
         self.excite = Excite(hidden.problem, gate.problem)
         self._inputs = {"x": x, "means": hidden.x}
@@ -76,4 +78,9 @@ def _match(node: ir.Node, by_node: dict[ir.Node, Operator]) -> tuple[ir.Node, Ex
 
 
 def _is_mean_of_pixels(x: ir.Value, means: ir.Value) -> bool:
-    return x.shape is not None and means.shape is not None and len(x.shape) == 4 and x.shape[:2] == means.shape[:2]
+    return (
+        x.shape is not None
+        and means.shape is not None
+        and len(x.shape) == 4
+        and x.shape[:2] == means.shape[:2]
+    )
