@@ -48,7 +48,7 @@ def window(kernel, stride=1, dilation=1):
 
 
 def variants(target):
-    """Each tile and patch, in the settings that are hardest on its registers. Yields whether it is aligned."""
+    """Each tile and patch, in the settings hardest on its registers, and whether it is aligned."""
     for dtype in conv.DTYPES:
         base = ConvProblem(dtype, 1, 64, (64, 64), 64, window((3, 3)))
         for channels, filters, kernel, epilogue in (
