@@ -20,20 +20,11 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
+from reference import TOLERANCES, on_onnxruntime, relative_error
 
 MODELS = ("resnet50", "mobilenet_v2", "efficientnet_b0")
-TOLERANCES = {"float16": 2e-2, "float32": 1e-4}
 REPEATS = 100
 PATIENCE_SECONDS = 900
-
-
-def reference(model, x):
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.intra_op_num_threads = 2
-    return onnxruntime.InferenceSession(model, options).run(None, {"input": x})[0]
 
 
 def time_ours(sessions, feed, expected):
@@ -44,7 +35,7 @@ def time_ours(sessions, feed, expected):
         with contextlib.closing(open_session()) as session:
             (actual,) = session.run(None, feed)
             results[name] = dataclasses.asdict(benchmark(session, feed, REPEATS, by_step=name == "tuned")) | {
-                "error": float(np.linalg.norm(actual - expected) / np.linalg.norm(expected)),
+                "error": relative_error(actual, expected),
                 "cpu_nodes": session.stats.cpu_nodes,
             }
     return results
@@ -64,7 +55,7 @@ def run_case(name, dtype, batch, with_peer, all_ready, gpu):
     x = np.random.default_rng(0).standard_normal(
         (batch, 3, seeded_models.SIZE, seeded_models.SIZE), np.float32
     )
-    expected = reference(model, x)
+    (expected,) = on_onnxruntime(model, {"input": x})
     if dtype == "float16":
         model = in_half_precision(model)
     x = x.astype(dtype)
@@ -138,9 +129,10 @@ def report(results):
             ratios.append(tuned["device_ms"] / peer_ms)
             peer, ratio = f"{peer_ms:.3f} ({label})", f"{ratios[-1]:.2f}"
         print(
-            f"| {result['model']} | {result['dtype']} | {result['batch']} | {peer} | {tuned['device_ms']:.3f} "
-            f"| {ratio} | {ours['default']['device_ms']:.3f} | {ours['unfused']['device_ms']:.3f} "
-            f"| {tuned['numpy_ms']:.2f} | {max(each['error'] for each in ours.values()):.0e} |"
+            f"| {result['model']} | {result['dtype']} | {result['batch']} | {peer} | "
+            f"{tuned['device_ms']:.3f} | {ratio} | {ours['default']['device_ms']:.3f} "
+            f"| {ours['unfused']['device_ms']:.3f} | {tuned['numpy_ms']:.2f} "
+            f"| {max(each['error'] for each in ours.values()):.0e} |"
         )
     if ratios:
         print(f"\nGeometric mean of the ratios: {statistics.geometric_mean(ratios):.2f}")

@@ -11,6 +11,7 @@ import numpy as np
 
 from fusion.epilogue import Epilogue
 from fusion.kernels import epilogue
+from fusion.kernels.costs import depthwise_cycles
 from fusion.kernels.image import image_arguments
 from fusion.kernels.kernel import Argument, Kernel, Launch, define
 from fusion.kernels.tensor import Tensor, ceil_div, widest_vector
@@ -20,6 +21,7 @@ from fusion.targets import Target
 MAX_TAPS, MAX_EXTENT, MAX_STRIDE = 49, 32, 4
 """The kernel unrolls its whole window. Larger ones run as a grouped GEMM."""
 THREADS = 128
+_REGISTERS, _UNROLLED_LOADS = 80, 80
 
 
 @dataclass(frozen=True)
@@ -52,9 +54,25 @@ class Depthwise:
         return batch, ceil_div(height, self.rows), ceil_div(width, self.columns), channels // self.channels
 
     def cost(self, problem: ConvProblem, target: Target) -> float:
+        taps, outputs = math.prod(problem.window.kernel), self.rows * self.columns
+        loads = math.prod(self.span(problem.window)) + taps
+        trips = 1 if self.is_unrolled else problem.window.kernel[0]
+        load_bytes = self.channels * np.dtype(problem.dtype).itemsize
         threads = math.prod(self.patches(problem))
-        work = self.rows * self.columns * self.channels
-        return max(threads / target.compute_units, 512) * (work + 8)
+        return depthwise_cycles(target, threads, outputs * self.channels, taps, loads, load_bytes, trips)
+
+    def span(self, window: Window) -> tuple[int, int]:
+        """The input rows and columns under the patch."""
+        (stride_y, stride_x), (extent_y, extent_x) = window.strides, window.extents
+        return (self.rows - 1) * stride_y + extent_y, (self.columns - 1) * stride_x + extent_x
+
+    def fits_registers(self, window: Window) -> bool:
+        """Its sums, one row of inputs, and the weights of the rows that it is in the middle of."""
+        rows, columns = self.span(window)
+        live = self.rows * self.columns + columns + self.rows * window.kernel[1]
+        return live * self.channels <= _REGISTERS and (
+            not self.is_unrolled or rows * columns <= _UNROLLED_LOADS
+        )
 
     def launch(
         self,
@@ -85,7 +103,16 @@ class Depthwise:
         return f"patch {self.rows}x{self.columns}x{self.channels}{'' if self.is_unrolled else ' by rows'}"
 
 
-_PATCHES = (Depthwise(1, 1, 4), Depthwise(1, 4, 4), Depthwise(2, 4, 4))
+_PATCHES = (
+    Depthwise(1, 1, 2),
+    Depthwise(1, 2, 4),
+    Depthwise(1, 4, 4),
+    Depthwise(2, 4, 2),
+    Depthwise(2, 4, 4),
+    Depthwise(2, 7, 2),
+    Depthwise(1, 4, 4, is_unrolled=False),
+    Depthwise(1, 1, 1, is_unrolled=False),
+)
 
 
 def accepts(problem: ConvProblem) -> bool:
@@ -100,7 +127,8 @@ def accepts(problem: ConvProblem) -> bool:
 
 def variants(problem: ConvProblem) -> list[Depthwise]:
     widest = widest_vector(problem.channels, problem.dtype)
-    return list(dict.fromkeys(replace(patch, channels=min(patch.channels, widest)) for patch in _PATCHES))
+    patches = dict.fromkeys(replace(patch, channels=min(patch.channels, widest)) for patch in _PATCHES)
+    return [patch for patch in patches if patch.fits_registers(problem.window)]
 
 
 @functools.cache

@@ -11,6 +11,7 @@ import numpy as np
 
 from fusion.epilogue import Epilogue
 from fusion.kernels import epilogue
+from fusion.kernels.costs import gemm_cycles
 from fusion.kernels.image import image_arguments
 from fusion.kernels.kernel import Argument, Kernel, Launch, define
 from fusion.kernels.tensor import VECTOR_BYTES, Tensor, ceil_div, widest_vector
@@ -63,11 +64,8 @@ class Gemm:
 
     def cost(self, problem: ConvProblem, target: Target) -> float:
         pixel_tiles, filter_tiles, steps = self.blocks(problem)
-        blocks = pixel_tiles * filter_tiles * problem.groups * self.splits
-        step = self.tile.stage_bytes / 40 + self.tile.pixels * self.tile.filters * self.tile.chunks / 250
-        return ceil_div(blocks, target.compute_units) * (
-            step * (steps / self.splits + 2) + 3000 * (self.splits > 1)
-        )
+        tiles = pixel_tiles * filter_tiles * problem.groups
+        return gemm_cycles(self.tile, problem.dtype, target, tiles, ceil_div(steps, self.splits), self.splits)
 
     def launch(
         self,
@@ -115,7 +113,9 @@ class Gemm:
 
 
 def variants(problem: ConvProblem, target: Target) -> list[Gemm]:
-    return [Gemm(tile) for tile in tiles_for(problem.dtype, target)]
+    vector = widest_vector(problem.channels // problem.groups, problem.dtype)
+    load_bytes = vector * np.dtype(problem.dtype).itemsize
+    return [Gemm(tile) for tile in tiles_for(problem.dtype, load_bytes, target)]
 
 
 @functools.lru_cache(maxsize=256)

@@ -55,7 +55,8 @@ def prepare(model: ir.Model, target: Target, assumptions: Assumptions, rewrite: 
     _assume(model, assumptions)
     inline_functions(model, holding=lambda _node: True)
     rewrite(model, target)
-    survey, chip = Survey(model.graph, opset(model)), target.nominal
+    survey = Survey(model.graph, opset(model), merges_convolutions=rewrite is fuse_for_our_kernels)
+    chip = target.nominal
     pieces = [
         (piece, None if piece.on_cpu else survey.lower(piece.nodes, piece.inputs, piece.outputs, chip))
         for piece in partition(model.graph, survey)

@@ -18,8 +18,9 @@ from fusion.targets import Target
 class Survey:
     """Sorts the nodes of a graph whose shapes have been inferred. Raises `ModelError` for a malformed one."""
 
-    def __init__(self, nodes: Iterable[ir.Node], opset: int) -> None:
+    def __init__(self, nodes: Iterable[ir.Node], opset: int, *, merges_convolutions: bool = True) -> None:
         self._nodes, self._opset = list(nodes), opset
+        self._merges_convolutions = merges_convolutions  # not if each is to be MIOpen's, or timed apart
         self.refusals: dict[ir.Node, str] = {}
         """The nodes that we cannot run, each with the reason."""
         for node in self._nodes:
@@ -64,7 +65,7 @@ class Survey:
                 operators[followers[-1] if followers else node] = operator
         # An operator runs in the place of its last node, when all that it reads is there.
         ordered = [operators[node] for node in nodes if node in operators]
-        ordered = fuse_chains(fuse_excitations(ordered), outputs)
+        ordered = fuse_chains(fuse_excitations(ordered) if self._merges_convolutions else ordered, outputs)
         read_on_host = {value for node in nodes for value in self._host_reads(node)}
         return Lowering(ordered, inputs, outputs, target, read_on_host.intersection(inputs))
 

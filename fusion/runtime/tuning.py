@@ -1,5 +1,6 @@
 """Chooses each convolution's schedule: the one timed fastest on this GPU, else the likely fastest."""
 
+import contextlib
 import functools
 import hashlib
 import statistics
@@ -20,7 +21,9 @@ from fusion.runtime.steps import Step, Trace
 FOLDER = "tuning-v1"
 CANDIDATES = 10
 """How many of a problem's likeliest schedules are timed."""
-_REPEATS, _SAMPLES = 8, 5
+_REPEATS, _SAMPLES = 16, 5
+_SLOW_MS = 0.5
+"""Beyond this, the cost of starting a graph no longer blurs a single timing."""
 
 
 class Tuner:
@@ -84,14 +87,16 @@ def time_schedule(engine: Engine, problem: ConvProblem, schedule: Schedule) -> f
 
 
 def time_steps(engine: Engine, steps: Sequence[Step]) -> float:
-    """Milliseconds for the steps, repeated in one graph, on whatever the arena holds."""
-    plan = Plan(Trace(list(steps) * _REPEATS, [], []), engine)
-    try:
+    """Milliseconds for the steps, on whatever the arena holds. Quick ones are repeated within one graph."""
+    once = _time_graph(engine, steps, samples=1)
+    return once if once > _SLOW_MS else _time_graph(engine, list(steps) * _REPEATS, _SAMPLES) / _REPEATS
+
+
+def _time_graph(engine: Engine, steps: Sequence[Step], samples: int) -> float:
+    with contextlib.closing(Plan(Trace(list(steps), [], []), engine)) as plan:
         plan.prepare()
         plan.replay()
-        return statistics.median(engine.device.time(plan.replay) for _ in range(_SAMPLES)) / _REPEATS
-    finally:
-        plan.close()
+        return statistics.median(engine.device.time(plan.replay) for _ in range(samples))
 
 
 @functools.cache
