@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from fusion.kernels.tensor import VECTOR_BYTES
 from fusion.passes.editing import is_op
+from fusion.passes.sizes import dims_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,17 +48,13 @@ def assign_slots(nodes: Sequence[ir.Node]) -> dict[ir.Value, Slot]:
 
 def _parts(node: ir.Node, values: Sequence[ir.Value | None]) -> list[tuple[ir.Value, int]] | None:
     """Each value with its channels, if the node works along them and each is made of whole vectors."""
-    parts = []
+    axis, parts = node.attributes.get_int("axis", 0), []
     for value in values:
-        if value is None or value.shape is None or value.dtype is None or len(value.shape) < 2:
+        dims = dims_of(value) or ()
+        if value is None or value.dtype is None or len(dims) < 2 or axis % len(dims) != 1:
             return None
-        channels, is_along_channels = (
-            value.shape[1],
-            node.attributes.get_int("axis", 0) % len(value.shape) == 1,
-        )
-        if not is_along_channels or not isinstance(channels, int) or channels < 1:
-            return None
-        if channels * value.dtype.itemsize % VECTOR_BYTES:
+        channels = dims[1]
+        if not isinstance(channels, int) or channels < 1 or channels * value.dtype.itemsize % VECTOR_BYTES:
             return None
         parts.append((value, channels))
     return parts

@@ -11,6 +11,7 @@ from fusion.errors import UnsupportedError, UsageError
 from fusion.kernels.arguments import INDEX_LIMIT
 from fusion.kernels.kernel import Kernel
 from fusion.kernels.tensor import Tensor
+from fusion.passes.sizes import dims_of
 from fusion.runtime.builder import Builder
 from fusion.targets import Target
 
@@ -61,9 +62,10 @@ def shared_dtype(node: ir.Node) -> np.dtype[Any]:
 
 def dims_at_load(value: ir.Value | None) -> tuple[int | None, ...]:
     """None stands for a length that is known only at run time."""
-    if value is None or value.shape is None:
+    dims = dims_of(value)
+    if dims is None:
         raise UnsupportedError("the rank of its input is unknown")
-    return tuple(dim if isinstance(dim, int) and dim >= 0 else None for dim in value.shape)
+    return tuple(dim if isinstance(dim, int) else None for dim in dims)
 
 
 def required(inputs: Sequence[Tensor | None], count: int) -> list[Tensor]:

@@ -18,6 +18,7 @@ from fusion.kernels.kernel import Kernel
 from fusion.kernels.tensor import Tensor, ceil_div, channels_last
 from fusion.passes.affine import Channels
 from fusion.passes.editing import constant_tensor, input_at
+from fusion.passes.sizes import dims_of
 from fusion.problem import ConvProblem, Window
 from fusion.runtime.builder import Builder
 from fusion.runtime.operators.base import Operator, dims_at_load, required, shared_dtype
@@ -99,7 +100,7 @@ class ConvTranspose(Operator):
         ]
         phases = Window(self._taps, ones, ones, (*(taps - 1 for taps in self._taps), *after))
         x = self.node.inputs[0]
-        batch, _, *size = dims_at_load(x) if x and x.shape else (None,) * (window.rank + 2)
+        batch, _, *size = dims_at_load(x) if dims_of(x) else (None,) * (window.rank + 2)
         if len(size) != window.rank:
             raise ModelError("its input and its weights differ in rank")
         filters = self._filters * math.prod(window.strides)

@@ -29,6 +29,9 @@ class ConvLayer:
         self._computed = replace(problem, channels=4) if is_picture else problem
 
     def kernels(self, target: Target) -> Iterable[Kernel]:
+        if self.problem.is_static:
+            problem = self._computed.as_2d()
+            return [conv.best(problem, target).kernel(problem, target)]
         samples = conv.typical(self._computed)
         return [
             each.kernel(sample, target)

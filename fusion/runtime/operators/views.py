@@ -14,6 +14,7 @@ from fusion.runtime.operators.base import (
     Operator,
     axis_of,
     broadcast_shape,
+    check_length,
     integers,
     optional,
     required,
@@ -98,8 +99,10 @@ class Transpose(Operator):
 
 class Expand(Operator):
     def emit(self, builder: Builder, inputs: Sequence[Tensor | None]) -> Sequence[Tensor]:
-        x, shape = required(inputs, 2)
-        return [x.broadcast_to(broadcast_shape(x.shape, shape.numpy().reshape(-1).tolist()))]
+        x, asked = required(inputs, 2)
+        shape = broadcast_shape(x.shape, asked.numpy().reshape(-1).tolist())
+        check_length(math.prod(shape))
+        return [x.broadcast_to(shape)]
 
 
 class Split(Operator):

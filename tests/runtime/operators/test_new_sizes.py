@@ -78,5 +78,4 @@ def test_the_text_detector_needs_few_kernels(fp16):
     model = onnx.load(installed("FUSE_TEST_CORPUS", "the PP-OCR models") / "ppocr_v4_det.onnx")
     lowering = lower(model, "sm_90", fp16=fp16)
     assert_listed(lowering, *([(n, 3, h, w)] for n, h, w in [(1, 32, 32), (1, 736, 1280), (5, 96, 352)]))
-    print(len(lowering.kernels()))
-    assert len(lowering.kernels()) <= 80
+    assert len(lowering.kernels()) <= 64

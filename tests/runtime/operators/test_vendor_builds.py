@@ -1,0 +1,57 @@
+"""The operators' kernels build with the real hipRTC and NVRTC, and need no scratch memory on AMD."""
+
+import re
+import subprocess
+
+import pytest
+
+from fusion.runtime.code_cache import build_all
+from fusion.runtime.compilers import compiler_for
+from fusion.runtime.operators import expressions
+from fusion.targets import find_target
+from tests.runtime.operators.support import build
+from tests.runtime.operators.test_layouts import NODES
+from tests.runtime.operators.test_new_sizes import lower
+from tests.support import installed
+
+pytestmark = pytest.mark.ci
+
+_NOT_UNARY = {"BatchNormalization", "IsInf", "IsNaN", "Pow", "PRelu", "Swish"}
+OTHERS = [
+    "y = LogSoftmax(x)",
+    "y = ReduceLogSumExp(x)",
+    "y = LpPool<kernel_shape = [11, 11], p = 3>(x)",
+    "i = Cast<to = 7>(x) y = ReduceMax(i)",
+    "i = Cast<to = 7>(x) q = Div(i, i) r = Mod(q, i) s = Sign(r) a = Abs(s) y = Cast<to = 11>(a)",
+    "a = IsInf(x) b = IsNaN(x) c = Or(a, b) m = Mod<fmod = 1>(x, x) p = Pow(m, x) y = Where(c, p, x)",
+]
+
+
+def kernels(chip, fp16):
+    unary = sorted(expressions.ON_FLOATS.keys() - _NOT_UNARY)
+    chain = " ".join(f"v{index + 1} = {name}(v{index})" for index, name in enumerate(unary))
+    bodies = [*NODES, *OTHERS, f"v0 = Neg(x) {chain} y = Neg(v{len(unary)})"]
+    for body in bodies:
+        constants = NODES[body](16) if body in NODES else {}
+        lowering = lower(build(body, {"x": ["n", 16, "h", "w"]}, constants), chip, fp16=fp16)
+        yield from (each for each in lowering.kernels() if each.name not in ("gemm", "copy"))
+
+
+@pytest.mark.parametrize(("chip", "fp16"), [("gfx1102", True), ("gfx90a", False)])
+def test_hiprtc(chip, fp16, monkeypatch, tmp_path):
+    rocm = installed("FUSE_TEST_ROCM", "hipRTC and LLVM's tools")
+    monkeypatch.setenv("ROCM_PATH", str(rocm))
+    scratch, path = {}, tmp_path / "kernel.hsaco"
+    for kernel, code, _ in build_all(compiler_for(find_target(chip)), kernels(chip, fp16)):
+        path.write_bytes(code)
+        notes = subprocess.check_output([rocm / "bin" / "llvm-readelf", "--notes", path], text=True)
+        scratch[str(kernel)] = int(re.search(r"\.private_segment_fixed_size:\s+(\d+)", notes)[1])
+    assert len(scratch) > 20
+    assert not {name: nbytes for name, nbytes in scratch.items() if nbytes}
+
+
+def test_nvrtc():
+    pytest.importorskip("cuda.bindings")
+    built = list(build_all(compiler_for(find_target("sm_90")), kernels("sm_90", fp16=True)))
+    assert len(built) > 20
+    assert all(code.startswith(b"\x7fELF") for _, code, _ in built)
