@@ -2,7 +2,7 @@
 #pragma once
 
 #if !defined(EMULATED)
-#define KERNEL extern "C" __global__ __launch_bounds__(THREADS, THREADS <= 256 ? 2 : 1) void
+#define KERNEL extern "C" __global__ __launch_bounds__(THREADS, 2) void
 
 DEVICE float widen(f16 x) {
     float wide;
