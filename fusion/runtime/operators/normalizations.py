@@ -15,7 +15,7 @@ from fusion.kernels.reduce import Reduce
 from fusion.kernels.row_norm import RowNorm
 from fusion.kernels.tensor import Tensor
 from fusion.problem import Window
-from fusion.runtime.builder import Builder, as_pixels, order_like
+from fusion.runtime.builder import Builder, order_like
 from fusion.runtime.operators.base import (
     Operator,
     axis_of,
@@ -83,7 +83,8 @@ class GroupNormalization(Operator):
 
     def emit(self, builder: Builder, inputs: Sequence[Tensor | None]) -> Sequence[Tensor]:
         x, *affine = required(inputs, 3)
-        batch, channels, *size = (*x.shape, 0)[: max(x.rank, 2)]
+        _check_channels(x)
+        batch, channels, *size = x.shape
         groups = self.node.attributes.get_int("num_groups", channels)
         if (
             groups < 1
@@ -145,12 +146,15 @@ class LocalResponseNormalization(Operator):
 
     def emit(self, builder: Builder, inputs: Sequence[Tensor | None]) -> Sequence[Tensor]:
         [x] = required(inputs, 1)
-        if x.rank < 2:
-            raise UsageError(f"an input of shape {x.shape} has no channels")
+        _check_channels(x)
         pixels, y = builder.pixels(x), builder.result(x.shape, x.dtype)
         lines = (pixels.shape[0], 1, pixels.shape[1])
-        norms, written = Tensor.empty(lines, x.dtype), as_pixels(y)
-        assert written is not None
+        norms, written = Tensor.empty(lines, x.dtype), builder.pixels(y)
         builder.launch(self._pool.launch(pixels.view(lines), norms))
         builder.launch(self._chain.launch([pixels, norms.view(pixels.shape)], written, self._parameters))
         return [y]
+
+
+def _check_channels(x: Tensor) -> None:
+    if x.rank < 2:
+        raise UsageError(f"an input of shape {x.shape} has no channels")

@@ -17,7 +17,7 @@ from fusion.kernels.tensor import Tensor, ceil_div
 from fusion.kernels.walk import vector_of
 from fusion.passes.editing import input_at
 from fusion.problem import ConvProblem, Window
-from fusion.runtime.builder import Builder, as_pixels
+from fusion.runtime.builder import Builder
 from fusion.runtime.operators.base import (
     Operator,
     broadcast_shape,
@@ -51,7 +51,7 @@ class _ByMatrix:
     def kernels(self, target: Target) -> Iterable[Kernel]:
         return self._layer.kernels(target)
 
-    def emit(self, builder: Builder, a: Tensor, b: Tensor, operands: Mapping[str, Tensor]) -> Tensor | None:
+    def emit(self, builder: Builder, a: Tensor, b: Tensor, operands: Mapping[str, Tensor]) -> Tensor:
         rows, (depth, columns) = math.prod(a.shape[:-1]), b.shape
 
         def as_image(tensor: Tensor) -> Tensor:
@@ -63,7 +63,7 @@ class _ByMatrix:
             name: as_image(each) if name in TENSOR_OPERANDS else each for name, each in operands.items()
         }
         weights = b.permute((1, 0)).view((columns, depth, 1, 1))
-        return as_pixels(self._layer.emit(builder, as_image(a), weights, arranged))
+        return builder.pixels(self._layer.emit(builder, as_image(a), weights, arranged))
 
 
 class _Batched:
@@ -76,16 +76,16 @@ class _Batched:
     def __init__(self, dtype: str, dims: _Dims, epilogue: Epilogue) -> None:
         """`dims` are the batch's, the rows, the columns and the depth."""
         self._dtype, self._epilogue, self._vector = dtype, epilogue, vector_of(np.dtype(dtype))
-        self._samples = []
-        for typical in _TYPICAL_LENGTHS:
-            batch = math.prod(dim or 1 for dim in dims[:-3])
-            self._samples.append(self._problem(batch, *(dim or typical for dim in dims[-3:])))
+        batch = math.prod(dim or 1 for dim in dims[:-3])
+        self._samples = [
+            self._problem(batch, *(dim or each for dim in dims[-3:])) for each in _TYPICAL_LENGTHS
+        ]
         self._variants = functools.cache(self._choose_variants)
 
     def kernels(self, target: Target) -> Iterable[Kernel]:
         return self._variants(target).values()
 
-    def emit(self, builder: Builder, a: Tensor, b: Tensor, operands: Mapping[str, Tensor]) -> Tensor | None:
+    def emit(self, builder: Builder, a: Tensor, b: Tensor, operands: Mapping[str, Tensor]) -> Tensor:
         batch = broadcast_shape(a.shape[:-2], b.shape[:-2])
         count, (rows, depth), columns = math.prod(batch), a.shape[-2:], b.shape[-1]
         problem = self._problem(count, rows, columns, depth)
@@ -182,9 +182,7 @@ class MatMul(Operator):
             else stretched(each.view((each.size,)), full[-1:])
             for name, each in operands.items()
         }
-        y = self._product.emit(builder, left, right, fitted)
-        assert y is not None
-        return y.view(shape)
+        return self._product.emit(builder, left, right, fitted).view(shape)
 
 
 class Gemm(MatMul):
