@@ -15,6 +15,7 @@ def reference_session(model, threads=2):
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = threads, 3
+    options.enable_mem_pattern = False  # or it keeps a plan for every size that it has seen
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 

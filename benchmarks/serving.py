@@ -8,7 +8,6 @@ ONNX Runtime's CPU, with its optimizer off. Exits 1 if one is wrong, or if any r
 """
 
 import argparse
-import functools
 import itertools
 import os
 import random
@@ -22,12 +21,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
-from PIL import Image, ImageDraw, ImageFont
+from reference import TOLERANCES, page, reference_session, relative_error
 
 import fusion
 
-TOLERANCE = 1e-4
+TOLERANCE = TOLERANCES["float32"]
 MIB = 2**20
 
 FIRST_RESULT = """
@@ -37,17 +35,6 @@ side = int(sys.argv[3])
 session.run(None, {session.get_inputs()[0].name: numpy.zeros((1, 3, side, side), numpy.float32)})
 print(session.stats.compiles)
 """
-
-
-@functools.cache
-def page(side):
-    """Text, since on noise a text detector gives zeros, whose relative error means nothing."""
-    picture, chance = Image.new("RGB", (side, side), "white"), random.Random(0)
-    words = ["Invoice", "2048", "harbour", "Monday", "total", "ticket", "Street", "platform"]
-    font = ImageFont.load_default(20)
-    for top in range(4, side, 32):
-        ImageDraw.Draw(picture).text((4, top), " ".join(chance.choices(words, k=side // 30)), "black", font)
-    return np.asarray(picture, np.float32).transpose(2, 0, 1)[None] / 127.5 - 1
 
 
 def feed(session, size, options):
@@ -102,15 +89,12 @@ def serve(session, sizes, options, folder):
 
 
 def errors(sizes, options, folder):
-    settings = onnxruntime.SessionOptions()
-    settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    settings.intra_op_num_threads, settings.enable_mem_pattern = 1, False
-    reference = onnxruntime.InferenceSession(options.model, settings, providers=["CPUExecutionProvider"])
+    reference = reference_session(options.model, threads=1)
 
     def error(size):
         with np.load(folder / f"{size}.npz") as saved:
             pairs = zip(saved.values(), reference.run(None, feed(reference, size, options)), strict=True)
-            return np.max([np.linalg.norm(ours - theirs) / np.linalg.norm(theirs) for ours, theirs in pairs])
+            return np.max([relative_error(*pair) for pair in pairs])
 
     with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 16)) as pool:
         return np.array(list(pool.map(error, sizes)))
