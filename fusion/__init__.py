@@ -8,38 +8,38 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fusion.checker import check as check
+    from fusion.api.check import check as check
+    from fusion.api.optimize import Result as Result
+    from fusion.api.optimize import list_passes as list_passes
+    from fusion.api.optimize import optimize as optimize
+    from fusion.api.unfuse import unfuse as unfuse
     from fusion.errors import DeviceError as DeviceError
     from fusion.errors import FusionError as FusionError
     from fusion.errors import MissingDependencyError as MissingDependencyError
     from fusion.errors import ModelError as ModelError
     from fusion.errors import UsageError as UsageError
     from fusion.errors import VerificationError as VerificationError
-    from fusion.findings import CheckResult as CheckResult
-    from fusion.findings import Finding as Finding
-    from fusion.optimizer import Result as Result
-    from fusion.optimizer import list_passes as list_passes
-    from fusion.optimizer import optimize as optimize
-    from fusion.report import Report as Report
+    from fusion.results.findings import CheckResult as CheckResult
+    from fusion.results.findings import Finding as Finding
+    from fusion.results.report import Report as Report
     from fusion.runtime.session import InferenceSession as InferenceSession
-    from fusion.unfuser import unfuse as unfuse
 
 _HOMES = {
-    "CheckResult": "findings",
+    "CheckResult": "results.findings",
     "DeviceError": "errors",
-    "Finding": "findings",
+    "Finding": "results.findings",
     "FusionError": "errors",
     "InferenceSession": "runtime.session",
     "MissingDependencyError": "errors",
     "ModelError": "errors",
-    "Report": "report",
-    "Result": "optimizer",
+    "Report": "results.report",
+    "Result": "api.optimize",
     "UsageError": "errors",
     "VerificationError": "errors",
-    "check": "checker",
-    "list_passes": "optimizer",
-    "optimize": "optimizer",
-    "unfuse": "unfuser",
+    "check": "api.check",
+    "list_passes": "api.optimize",
+    "optimize": "api.optimize",
+    "unfuse": "api.unfuse",
 }
 
 __all__ = sorted(_HOMES)

@@ -15,8 +15,8 @@ from fusion.errors import DeviceError, UnsupportedError, UsageError
 from fusion.kernels import conv
 from fusion.miopen.portable.finder import find_library
 from fusion.problem import ConvProblem
-from fusion.progress import Progress, silent
-from fusion.runtimes import Runtime, find_runtime
+from fusion.runtime_rules import Runtime, find_runtime
+from fusion.support.progress import Progress, silent
 from fusion.targets import Target
 
 if TYPE_CHECKING:

@@ -13,8 +13,8 @@ import pytest
 from fusion import pipeline
 from fusion.capability import CapabilityTable, Verdict
 from fusion.errors import ModelError, UsageError
-from fusion.interop import to_ir
-from fusion.runtimes import find_runtime
+from fusion.files.interop import to_ir
+from fusion.runtime_rules import find_runtime
 from fusion.targets import find_target
 from tests.passes.support import Net, assert_equivalent, optimize
 from tests.support import REPOSITORY, run_on_onnxruntime

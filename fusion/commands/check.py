@@ -13,10 +13,10 @@ from fusion.commands import options
 from fusion.commands.defaults import with_project_defaults
 from fusion.commands.terminal import printable, progress_bars
 from fusion.errors import ModelError, UsageError
-from fusion.findings import JSON_VERSION, CheckResult, Finding
+from fusion.results.findings import JSON_VERSION, CheckResult, Finding
 
 if TYPE_CHECKING:
-    from fusion.checker import Checker
+    from fusion.api.check import Checker
 
 _VERDICTS = {
     "will-not-load": ("will not load", "red"),
@@ -48,7 +48,7 @@ def command(
 
     Exits with 1 if one will not, or if that cannot be told. Reads no weights.
     """
-    from fusion.checker import Checker
+    from fusion.api.check import Checker
 
     with progress_bars() as progress:
         checker = Checker(targets, tables, progress=progress, **settings)

@@ -30,7 +30,7 @@ def with_project_defaults(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _defaults(arguments: dict[str, Any], flags: set[str]) -> dict[str, Any]:
-    from fusion.settings import find_settings
+    from fusion.commands.settings import find_settings
 
     settings = find_settings(Path.cwd())
     given = arguments.get("targets") or ([arguments["target"]] if "target" in flags else [])

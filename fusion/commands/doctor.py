@@ -65,7 +65,7 @@ def _test_miopen(target: Target) -> None:
     from fusion.miopen.portable.question import Outcome
     from fusion.miopen.probe import Probe
     from fusion.miopen.verdicts import MiopenVerdicts
-    from fusion.runtimes import RUNTIMES
+    from fusion.runtime_rules import RUNTIMES
 
     try:
         with progress_bars() as progress:

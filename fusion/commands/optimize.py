@@ -14,7 +14,7 @@ from fusion.errors import UsageError, VerificationError
 
 def _list_passes(context: click.Context, _parameter: click.Parameter, wanted: bool) -> None:
     if wanted:
-        from fusion.optimizer import list_passes
+        from fusion.api.optimize import list_passes
 
         formatter = context.make_formatter()
         formatter.write_dl(list(list_passes().items()))
@@ -73,10 +73,10 @@ def command(
     **settings: Any,
 ) -> None:
     """Simplify MODEL and fuse each convolution that one real kernel executes."""
+    from fusion.api.optimize import optimize
     from fusion.files import load_model
     from fusion.files.arrays import read_inputs
     from fusion.files.output import write_file
-    from fusion.optimizer import optimize
 
     _check_destinations(model, output, report_path, settings["table"])
     source, arrays = load_model(model) if inputs else model, {}

@@ -62,7 +62,7 @@ def command(
     from fusion.miopen.portable.finder import find_library
     from fusion.miopen.probe import Probe
     from fusion.miopen.verdicts import MiopenVerdicts
-    from fusion.runtimes import RUNTIMES
+    from fusion.runtime_rules import RUNTIMES
 
     chip = choose_target(target)
     if output is not None:

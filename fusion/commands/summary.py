@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import click
 
 from fusion.commands.terminal import printable
-from fusion.report import ConvReport, MiopenAnswer, Report, Verification
+from fusion.results.report import ConvReport, MiopenAnswer, Report, Verification
 
 _PROVIDERS = {"hip": "ours:", "miopen": "MIOpen:", None: "no kernel"}
 _ANSWERS = {True: "yes", False: "no", None: "unknown"}

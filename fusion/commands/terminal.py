@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import click
 
-from fusion.progress import Progress
+from fusion.support.progress import Progress
 
 
 def printable(text: str) -> str:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from fusion.errors import UsageError
 from fusion.miopen.portable.question import Outcome
 from fusion.miopen.table_file import VERSION, TableFile, load_table, target_id
-from fusion.storage import cache_folder
+from fusion.support.storage import cache_folder
 from fusion.targets import Target
 
 _logger = logging.getLogger(__name__)

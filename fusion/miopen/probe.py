@@ -14,7 +14,7 @@ from fusion.miopen.remote import call_worker
 from fusion.miopen.standin import build_stand_in, describe_chip
 from fusion.miopen.table_file import TableFile, same_chip, target_id
 from fusion.miopen.verdicts import explain
-from fusion.progress import Progress, silent
+from fusion.support.progress import Progress, silent
 from fusion.targets import Target
 
 TIME_LIMIT = 120.0

@@ -8,7 +8,7 @@ from typing import Any
 
 from fusion.errors import UsageError
 from fusion.miopen.portable.question import Question, Row
-from fusion.storage import replacing
+from fusion.support.storage import replacing
 from fusion.targets import Target, find_target
 
 FORMAT = "fuse-capability-table"

@@ -8,7 +8,7 @@ from fusion.errors import UnsupportedError
 from fusion.miopen.phrasing import check_expressible, phrase, synonym
 from fusion.miopen.portable.question import Outcome, Question, Row
 from fusion.problem import ConvProblem
-from fusion.runtimes import Runtime
+from fusion.runtime_rules import Runtime
 
 # The most telling cause comes first, since a problem has a row per layout but one reason.
 _CAUSES = {

@@ -8,11 +8,11 @@ import onnx_ir as ir
 
 from fusion.capability import CapabilityTable, Verdict
 from fusion.errors import ModelError, UnsupportedError
-from fusion.fused_nodes import turn_into_fused
 from fusion.ops import OWN_DOMAIN, Convolution, is_fused_conv, is_plain_conv, read_conv
 from fusion.passes.chains import Chain, follow, why_it_ends
 from fusion.passes.editing import Names, is_op, label, remove, walk
 from fusion.passes.eligibility import QUANTIZED_CONVS, why_left_alone
+from fusion.passes.fused_nodes import turn_into_fused
 from fusion.passes.sizes import dims_of
 from fusion.problem import ConvProblem
 

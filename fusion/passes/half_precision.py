@@ -14,7 +14,6 @@ import numpy as np
 import onnx_ir as ir
 
 from fusion.errors import ModelError
-from fusion.fused_nodes import make_fused_node
 from fusion.ops import OWN_DOMAIN, is_fused_conv, read_conv
 from fusion.passes.affine import vanishes
 from fusion.passes.chains import follow
@@ -30,6 +29,7 @@ from fusion.passes.editing import (
     walk,
 )
 from fusion.passes.eligibility import is_layer, is_quantized
+from fusion.passes.fused_nodes import make_fused_node
 from fusion.passes.inline_functions import remove_uncalled
 from fusion.passes.onnx_inference import find_schema
 

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 from fusion.kernels.kernel import Kernel
-from fusion.progress import Progress, silent
 from fusion.runtime.compilers import Compiler
 from fusion.runtime.disk_cache import DiskCache
+from fusion.support.progress import Progress, silent
 
 FOLDER = "code-v1"
 

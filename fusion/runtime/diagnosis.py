@@ -16,7 +16,7 @@ from fusion.miopen.portable.finder import find_library
 from fusion.miopen.probe import library_version
 from fusion.runtime.compilers.hiprtc import HipCompiler
 from fusion.runtime.devices import open_device
-from fusion.storage import cache_folder
+from fusion.support.storage import cache_folder
 from fusion.targets import TARGETS
 
 KFD_DEVICE = Path("/dev/kfd")

@@ -4,7 +4,7 @@ import hashlib
 import logging
 from pathlib import Path
 
-from fusion.storage import cache_folder, replacing
+from fusion.support.storage import cache_folder, replacing
 
 _log = logging.getLogger(__name__)
 _DIGEST_BYTES = hashlib.sha256().digest_size

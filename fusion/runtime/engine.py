@@ -9,9 +9,9 @@ import numpy as np
 
 from fusion.kernels.kernel import Kernel
 from fusion.kernels.tensor import Storage
-from fusion.progress import Progress, silent
 from fusion.runtime.code_cache import build_all
 from fusion.runtime.devices.protocol import Device
+from fusion.support.progress import Progress, silent
 
 
 class Buffer:

@@ -7,11 +7,11 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from fusion import extras
 from fusion.errors import ModelError, UsageError
 from fusion.files import limits, skeleton
 from fusion.passes.editing import label
 from fusion.runtime.partition import Piece
+from fusion.support import extras
 from fusion.verify.execution import FATAL_ONLY, gist
 
 _MAX_THREAD_POOLS = 8

@@ -8,13 +8,13 @@ import onnx_ir as ir
 
 from fusion import pipeline
 from fusion.capability import CapabilityTable
-from fusion.garbage import collecting_rarely
 from fusion.passes.editing import opset
 from fusion.passes.inline_functions import inline_functions
 from fusion.passes.unfuse.rewrite import unfuse
 from fusion.runtime.lowering import Lowering
 from fusion.runtime.partition import Piece, partition
 from fusion.runtime.survey import Survey
+from fusion.support.cycle_collector import collecting_rarely
 from fusion.targets import Target
 
 Rewrite: TypeAlias = Callable[[ir.Model, Target], object]

@@ -7,10 +7,10 @@ from typing import Any, cast
 from fusion.errors import ModelError
 from fusion.files.output import write_file
 from fusion.kernels.kernel import Kernel
-from fusion.progress import Progress, silent
 from fusion.runtime.compilers import compiler_for
 from fusion.runtime.devices.protocol import Device, Memory
 from fusion.runtime.session import InferenceSession, Stats
+from fusion.support.progress import Progress, silent
 from fusion.targets import Target
 
 

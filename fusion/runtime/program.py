@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 import numpy.typing as npt
 import onnx_ir as ir
 
-from fusion.garbage import collecting_rarely
 from fusion.kernels import copy
 from fusion.kernels.conv import Schedule
 from fusion.kernels.kernel import DEVICE_TYPES, Kernel
@@ -20,6 +19,7 @@ from fusion.runtime.engine import Engine
 from fusion.runtime.lowering import Lowering
 from fusion.runtime.plan import Plan
 from fusion.runtime.tuning import Tuner
+from fusion.support.cycle_collector import collecting_rarely
 
 if TYPE_CHECKING:
     from fusion.runtime.miopen.choice import MiopenConvolutions

@@ -11,10 +11,9 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from fusion.errors import ModelError, UsageError
-from fusion.interop import to_ir
+from fusion.files.interop import to_ir
 from fusion.passes.editing import label
 from fusion.passes.inputs import separate_weights_from_inputs
-from fusion.progress import Progress, silent
 from fusion.runtime import dlpack, fallback
 from fusion.runtime.devices import CHOICES, open_device
 from fusion.runtime.devices.protocol import Device
@@ -28,6 +27,7 @@ from fusion.runtime.runner import CLOSED, Runner
 from fusion.runtime.sharing import SharedDevice
 from fusion.runtime.signature import ModelMetadata, NodeArg, Signature
 from fusion.runtime.tuning import Tuner
+from fusion.support.progress import Progress, silent
 
 _log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from fusion.errors import ModelError, VerificationError
 from fusion.files.loading import copy_model
 from fusion.passes.editing import Array
-from fusion.report import Verification
+from fusion.results.report import Verification
 from fusion.verify import inputs
 from fusion.verify.differences import Difference, difference, is_informative
 from fusion.verify.execution import ExecutionError, Runner, values_by_name

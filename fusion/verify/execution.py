@@ -10,9 +10,9 @@ from typing import Any
 
 import onnx_ir as ir
 
-from fusion import extras
 from fusion.files import save_model
 from fusion.files.loading import copy_model
+from fusion.support import extras
 
 _RANDOM = (
     "Bernoulli",

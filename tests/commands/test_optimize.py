@@ -12,7 +12,7 @@ import fusion
 from fusion import pipeline
 from fusion.commands import main
 from fusion.commands.options import parse_input_shapes
-from fusion.interop import to_ir
+from fusion.files.interop import to_ir
 from fusion.miopen.phrasing import phrase
 from fusion.miopen.portable.question import Outcome, Row
 from fusion.miopen.table_file import TableFile

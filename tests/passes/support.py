@@ -11,8 +11,8 @@ from onnx import helper, numpy_helper
 
 from fusion import pipeline
 from fusion.capability import CapabilityTable
+from fusion.files.interop import to_ir
 from fusion.files.saving import to_proto
-from fusion.interop import to_ir
 from fusion.ops import is_fused_conv, read_epilogue
 from fusion.passes.editing import walk
 from fusion.targets import find_target

@@ -6,7 +6,7 @@ import pytest
 from onnx import helper
 
 from fusion import pipeline
-from fusion.interop import to_ir
+from fusion.files.interop import to_ir
 from fusion.passes.editing import walk
 from fusion.passes.sizes import Size, dims_of
 from tests.passes.support import Net, optimize

@@ -9,8 +9,8 @@ import pytest
 import fusion
 from fusion.epilogue import ACTIVATIONS, CHANNEL_OPERANDS, Epilogue
 from fusion.formula import evaluate
-from fusion.fused_nodes import make_fused_node
 from fusion.ops import read_conv
+from fusion.passes.fused_nodes import make_fused_node
 from fusion.passes.unfuse.rewrite import unfuse
 from tests.fused_models import (
     assert_same_results,

@@ -9,7 +9,7 @@ import fusion
 from fusion.kernels.kernel import Kernel
 from fusion.runtime import code_cache, tuning
 from fusion.runtime.disk_cache import DiskCache
-from fusion.storage import cache_folder
+from fusion.support.storage import cache_folder
 from tests.runtime.models import assert_matches, noise, two_convs
 from tests.support import REPOSITORY
 

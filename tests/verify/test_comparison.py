@@ -7,7 +7,7 @@ import onnx_ir as ir
 import pytest
 
 import fusion
-from fusion.interop import to_ir
+from fusion.files.interop import to_ir
 from fusion.pipeline import infer_shapes
 from fusion.verify import landmarks
 from fusion.verify.comparison import verify

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import fusion
-from fusion.interop import to_ir
+from fusion.files.interop import to_ir
 from fusion.verify.inputs import candidates
 from tests.files.models import X, parse, two_layers
 

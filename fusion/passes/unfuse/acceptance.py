@@ -26,7 +26,7 @@ from fusion.passes.unfuse.reading import (
     read_fused_conv,
 )
 from fusion.problem import ConvProblem
-from fusion.runtimes import RUNTIMES, Runtime
+from fusion.runtime_rules import RUNTIMES, Runtime
 
 
 class Status(enum.StrEnum):

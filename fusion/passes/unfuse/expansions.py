@@ -8,13 +8,13 @@ from typing import TypeAlias
 import onnx
 import onnx_ir as ir
 
-from fusion.emitter import Emitter
 from fusion.epilogue import ACTIVATIONS
 from fusion.errors import FusionError, ModelError, UnsupportedError
 from fusion.formula import Term, Variable, call
-from fusion.fused_nodes import CONV_ATTRIBUTES
 from fusion.ops import MICROSOFT_DOMAIN, is_fused_conv
 from fusion.passes.editing import opset
+from fusion.passes.emitter import Emitter
+from fusion.passes.fused_nodes import CONV_ATTRIBUTES
 from fusion.passes.unfuse import normalization
 from fusion.passes.unfuse.reading import (
     check_own_version,

@@ -3,8 +3,8 @@
 import numpy as np
 import onnx_ir as ir
 
-from fusion.emitter import Emitter
 from fusion.errors import ModelError
+from fusion.passes.emitter import Emitter
 from fusion.passes.unfuse.reading import dtype_of, rank_of, read_inputs
 
 _FIRST_OPSET_WITH_NEGATIVE_AXES = 11

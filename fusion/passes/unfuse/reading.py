@@ -12,9 +12,9 @@ import onnx_ir as ir
 
 from fusion.epilogue import CHANNEL_OPERANDS
 from fusion.errors import ModelError, UnsupportedError
-from fusion.fused_nodes import function_name
 from fusion.ops import OWN_DOMAIN, OWN_VERSION, Convolution, read_conv
 from fusion.passes.editing import input_at
+from fusion.passes.fused_nodes import function_name
 from fusion.passes.sizes import dims_of
 
 

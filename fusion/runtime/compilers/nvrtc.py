@@ -1,9 +1,9 @@
 """NVRTC, which builds the same source for NVIDIA."""
 
 from fusion.errors import DeviceError
-from fusion.extras import require
 from fusion.kernels.kernel import Kernel
 from fusion.runtime.compilers import first_error
+from fusion.support.extras import require
 from fusion.targets import Target
 
 

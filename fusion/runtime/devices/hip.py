@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from fusion.errors import DeviceError, UsageError
-from fusion.extras import require
 from fusion.runtime.devices.gpu import Gpu, checked
 from fusion.runtime.devices.protocol import Memory
+from fusion.support.extras import require
 from fusion.targets import find_target
 
 

@@ -10,9 +10,9 @@ from fusion import pipeline
 from fusion.capability import CapabilityTable, check_kernels
 from fusion.errors import UsageError
 from fusion.miopen.portable.finder import find_library
-from fusion.progress import Progress
 from fusion.runtime.engine import Engine
 from fusion.runtime.tuning import Tuner
+from fusion.support.progress import Progress
 from fusion.targets import Target
 
 if TYPE_CHECKING:

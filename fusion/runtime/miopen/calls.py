@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from fusion.errors import DeviceError
-from fusion.extras import require
 from fusion.kernels.tensor import Tensor, channels_last
 from fusion.miopen.portable.binding import CallError, Library
 from fusion.miopen.portable.executor import Handle
@@ -18,6 +17,7 @@ from fusion.runtime.builder import Builder
 from fusion.runtime.devices.hip import HipDevice
 from fusion.runtime.miopen import HasStream
 from fusion.runtime.steps import AddressOf, LibraryCall, Step
+from fusion.support.extras import require
 
 
 class MiopenCalls:

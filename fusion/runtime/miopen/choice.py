@@ -22,7 +22,7 @@ from fusion.runtime.miopen.calls import MiopenCalls
 from fusion.runtime.operators.convolution import ConvLayer
 from fusion.runtime.steps import Trace
 from fusion.runtime.tuning import FOLDER, Tuner, time_steps
-from fusion.runtimes import RUNTIMES
+from fusion.runtime_rules import RUNTIMES
 
 _logger = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ from fusion.passes.editing import is_op, walk
 from fusion.passes.unfuse.acceptance import Status, judge_without_table
 from fusion.passes.unfuse.finding import nonstandard_nodes
 from fusion.pipeline import Decision
-from fusion.report import ConvReport, MiopenAnswer, Report, RuntimeReport
-from fusion.runtimes import RUNTIMES, Runtime
+from fusion.results.report import ConvReport, MiopenAnswer, Report, RuntimeReport
+from fusion.runtime_rules import RUNTIMES, Runtime
 
 
 def count_nodes(model: ir.Model) -> int:

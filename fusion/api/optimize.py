@@ -9,17 +9,17 @@ from typing import Any, Generic, TypedDict, TypeVar, Unpack, overload
 
 import onnx_ir as ir
 
-from fusion import interop, pipeline
+from fusion import pipeline
+from fusion.api.make_report import count_nodes, make_report
 from fusion.capability import CapabilityTable
 from fusion.default_target import choose_target
 from fusion.errors import UsageError
-from fusion.files import save_model
+from fusion.files import interop, save_model
 from fusion.files.loading import copy_model
-from fusion.garbage import collecting_rarely
 from fusion.passes.editing import Array
-from fusion.progress import Progress, silent
-from fusion.report import Report
-from fusion.reporting import count_nodes, make_report
+from fusion.results.report import Report
+from fusion.support.cycle_collector import collecting_rarely
+from fusion.support.progress import Progress, silent
 from fusion.verify import comparison, execution
 
 logger = logging.getLogger(__name__)

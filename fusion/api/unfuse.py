@@ -5,7 +5,7 @@ from typing import Any, TypeVar, overload
 
 import onnx_ir as ir
 
-from fusion import interop
+from fusion.files import interop
 from fusion.passes.unfuse import rewrite
 
 M = TypeVar("M")

@@ -5,9 +5,9 @@ from pathlib import Path
 import onnx
 import pytest
 
+from fusion.commands.settings import Settings, find_settings
 from fusion.errors import UsageError
 from fusion.miopen.table_file import TableFile
-from fusion.settings import Settings, find_settings
 from tests.fused_models import fuse, fused_conv, operators
 
 PLAIN = '[tool.fuse]\ntarget = "gfx1102"\nruntime = "ort-rocm"\ntable = "tables/t.json"\n'

@@ -12,7 +12,7 @@ from typing import Any
 from fusion.capability import KERNELS
 from fusion.errors import UsageError
 from fusion.miopen.table_file import target_id
-from fusion.runtimes import RUNTIMES
+from fusion.runtime_rules import RUNTIMES
 from fusion.targets import find_target
 
 _KEYS = ("target", "runtime", "kernels", "table")

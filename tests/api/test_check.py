@@ -3,7 +3,7 @@ import pytest
 
 import fusion
 from fusion.files.tensors import StoredTensor
-from fusion.findings import NodeName
+from fusion.results.findings import NodeName
 from tests.fused_models import fused_conv, hidden_fused_nodes, parse
 
 RELU = 'activation = "Relu"'

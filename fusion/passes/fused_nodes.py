@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from fusion.emitter import Emitter
 from fusion.epilogue import Epilogue
 from fusion.errors import ModelError
 from fusion.ops import FUSED_CONV_ACTIVATIONS, MICROSOFT_DOMAIN, OWN_DOMAIN, OWN_VERSION
+from fusion.passes.emitter import Emitter
 from fusion.problem import ConvProblem
 
 CONV_ATTRIBUTES = {

@@ -8,11 +8,10 @@ from typing import TypeAlias
 
 import onnx_ir as ir
 
-from fusion import interop
 from fusion.capability import CapabilityTable
 from fusion.default_target import choose_target
 from fusion.errors import ModelError, UnsupportedError, UsageError
-from fusion.findings import CheckResult, Finding, NodeName
+from fusion.files import interop
 from fusion.miopen.table_file import target_id
 from fusion.ops import OWN_DOMAIN
 from fusion.passes.editing import label, subgraphs
@@ -30,7 +29,8 @@ from fusion.passes.unfuse.finding import (
 )
 from fusion.passes.unfuse.operators import NCHWC_DOMAIN
 from fusion.passes.unfuse.rewrite import NCHWC_REMEDY
-from fusion.progress import Progress, silent
+from fusion.results.findings import CheckResult, Finding, NodeName
+from fusion.support.progress import Progress, silent
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Shapes: TypeAlias = Mapping[str, Sequence[int]]

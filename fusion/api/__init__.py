@@ -1,0 +1,1 @@
+"""A module for each public function on models: `optimize`, `check` and `unfuse`."""

@@ -1,0 +1,1 @@
+"""Small services that every layer may use, and that know nothing of models."""
