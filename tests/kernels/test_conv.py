@@ -5,6 +5,8 @@ import pytest
 from onnx import helper, numpy_helper
 
 from fusion.runtime import selftest
+from fusion.runtime.code_cache import build_all
+from fusion.runtime.compilers import compiler_for
 from fusion.runtime.devices import open_device
 from fusion.runtime.engine import Engine
 from fusion.targets import find_target
@@ -66,3 +68,13 @@ def test_the_reference_agrees_with_onnx_runtime(case):
     graph = helper.make_graph(nodes, "conv", [], [helper.make_tensor_value_info("y", 1, None)], constants)
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
     assert relative_error(run_on_onnxruntime(model, {})[0], selftest.reference(problem, arrays)) < 1e-6
+
+
+@pytest.mark.ci
+def test_nvrtc_builds_the_kernels():
+    pytest.importorskip("cuda.bindings")
+    target = find_target("sm_90")
+    steps = (step for case in selftest.shape_cases("float16") for step in selftest.trace(case, target).steps)
+    built = list(build_all(compiler_for(target), (step.work.kernel for step in steps)))
+    assert {kernel.name for kernel, _, _ in built} == {"copy", "depthwise", "gemm"}
+    assert all(code.startswith(b"\x7fELF") for _, code, _ in built)

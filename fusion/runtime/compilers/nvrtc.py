@@ -11,7 +11,8 @@ class CudaCompiler:
     def __init__(self, target: Target) -> None:
         self.target = target
         self._nvrtc = require("cuda.bindings.nvrtc", "compiling for NVIDIA")
-        self._options = (f"--gpu-architecture={target.name}", "--std=c++20")
+        # Without the last, NVRTC 13.0 takes a generic lambda for host code.
+        self._options = (f"--gpu-architecture={target.name}", "--std=c++20", "-default-device")
         try:
             _, major, minor = self._nvrtc.nvrtcVersion()
         except RuntimeError as error:
