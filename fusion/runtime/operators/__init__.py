@@ -20,6 +20,7 @@ from fusion.runtime.operators.pools import WindowedPool
 from fusion.runtime.operators.products import Gemm, MatMul
 from fusion.runtime.operators.reductions import Reduction
 from fusion.runtime.operators.resize import Resize
+from fusion.runtime.operators.top_k import TopK
 
 FLOATS = ("float32", "float16")
 NUMBERS = (*FLOATS, "int8", "uint8", "int32", "int64")
@@ -73,6 +74,7 @@ CATALOG: dict[str, Claim] = {
         Claim(Reduction, (*FLOATS, "int32", "int64"), host_operands=(1,)),
     ),
     **_each("ReduceMax ReduceMin", Claim(Reduction, (*NUMBERS, "bool"), host_operands=(1,))),
+    "TopK": Claim(TopK, NUMBERS, "always sorted; a NaN is the largest", host_operands=(1,)),
     **_each("Softmax LogSoftmax", Claim(normalizations.RowNormalization)),
     **_each(
         "LayerNormalization RMSNormalization",

@@ -63,6 +63,15 @@ YOLO_ATTENTION = (
     | {"by_head": [0, 2, 24, -1], "parts": [8, 8, 8], "factor": np.float32(0.35)},
     10,
 )
+YOLO_END_TO_END = (
+    """flat = Reshape(x, by_anchor) anchors = Transpose<perm = [0, 2, 1]>(flat)
+    boxes, scores = Split<axis = 2>(anchors, parts) best = ReduceMax<keepdims = 0>(scores, last)
+    count = Shape<start = 1>(best) k = Min(count, most) top, chosen = TopK(best, k)
+    column = Unsqueeze(chosen, last) spread = Expand(column, parts_of_a_box)
+    y = GatherElements<axis = 1>(boxes, spread)""",
+    {"by_anchor": [0, 16, -1], "parts": [4, 12], "last": [-1], "most": [10], "parts_of_a_box": [4]},
+    4,
+)
 DENSENET = (
     """a = Conv(x, w0) b = Conv(a, w1) ab = Concat<axis = 1>(a, b) c = Conv(ab, w2)
     abc = Concat<axis = 1>(a, b, c) d = Conv(abc, w3) y = Concat<axis = 1>(abc, d)""",
@@ -88,6 +97,7 @@ BLOCKS = {
     "YOLO C2f": YOLO_C2F,
     "YOLO SPPF and neck": YOLO_SPPF_AND_NECK,
     "YOLO attention": YOLO_ATTENTION,
+    "YOLO end to end": YOLO_END_TO_END,
     "DenseNet": DENSENET,
     "ShuffleNet": SHUFFLENET,
     "ConvNeXt": CONVNEXT,

@@ -50,6 +50,8 @@ NODES = {
     "y = ReduceMean(x, axes) ": fixed(axes=[-1, 1]),
     "y = ArgMax<axis = 1>(x)": fixed(),
     "y = ArgMax<axis = 2>(x)": fixed(),
+    "y, i = TopK<axis = 1>(x, k)": fixed(k=[3]),
+    "v, y = TopK<largest = 0>(x, k)": fixed(k=[9]),
     "y = Softmax<axis = 1>(x)": fixed(),
     "y = Softmax<axis = 2>(x)": fixed(),
     "t = Transpose<perm = [0, 2, 3, 1]>(x) y = LayerNormalization(t, g, b)": per_channel("g", "b"),
