@@ -7,8 +7,8 @@ from fusion.kernels.tensor import VECTOR_BYTES, Tensor
 from fusion.kernels.tiles import INSTRUCTION_CHUNKS, matrix_family
 from fusion.targets import Target
 
-_BLOCKS = 4
-"""Independent products of 16 pixels by 32 filters that a wave keeps under way."""
+_BLOCKS = 2
+"""Independent products of 16 pixels by 32 filters that a wave keeps under way. More would spill."""
 
 
 def launch(dtype: str, target: Target, blocks: int, rounds: int) -> Launch:

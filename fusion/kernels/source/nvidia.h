@@ -40,7 +40,7 @@ DEVICE int count_arrival(int* counter) {
     asm volatile("atom.acq_rel.gpu.global.add.s32 %0, [%1], 1;" : "=r"(earlier) : "l"(counter) : "memory");
     return earlier;
 }
-DEVICE void settle(float&) {}
+DEVICE void settle(float& x) { asm volatile("" : "+f"(x)); }
 
 // Tells the compiler that no store of this launch changes the value, so that it may load early.
 template <class T> DEVICE T load_unchanging(const T* address) {

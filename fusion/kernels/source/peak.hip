@@ -19,11 +19,15 @@ KERNEL peak(const Arguments a) {
 
     const Swizzled<8> tile = {shared.chunks};
     const auto filters = Matrix::load_filters(tile, 0, 0);
-    Matrix::Pixels pixels[BLOCKS];
-    UNROLL for (int i = 0; i < BLOCKS; ++i) pixels[i] = Matrix::load_pixels(tile, i % 2 * 16, i / 2 * 4);
+    using Floats = Pack<float, sizeof(Matrix::Pixels) / 4>;
+    Floats pixels[BLOCKS];
+    UNROLL for (int i = 0; i < BLOCKS; ++i) pixels[i] = bit_cast<Floats>(Matrix::load_pixels(tile, i * 16, 0));
     Sums sums[BLOCKS] = {};
     _Pragma("unroll 4") for (int round = 0; round < a.rounds; ++round)
-        UNROLL for (int i = 0; i < BLOCKS; ++i) Matrix::multiply(sums[i], pixels[i], filters);
+        UNROLL for (int i = 0; i < BLOCKS; ++i) {
+            UNROLL for (float& word : pixels[i].items) settle(word);  // or the products leave the loop
+            Matrix::multiply(sums[i], bit_cast<Matrix::Pixels>(pixels[i]), filters);
+        }
 
     float total = 0.0f;
     UNROLL for (int i = 0; i < BLOCKS; ++i)
