@@ -21,10 +21,11 @@ from fusion.passes.fold_constants import fold_constants
 from fusion.passes.fold_pads import fold_pads
 from fusion.passes.fuse_convs import Decision as Decision
 from fusion.passes.half_precision import convert_to_half
-from fusion.passes.inline_functions import inline_functions
+from fusion.passes.inline_functions import inline_layers
 from fusion.passes.inputs import fix_input_shapes, fix_output_shapes, separate_weights_from_inputs
 from fusion.passes.lift_constants import lift_constants
 from fusion.passes.no_ops import remove_no_ops
+from fusion.passes.shadowing import rename_shadowing_values
 from fusion.passes.unfuse.acceptance import fused_problems
 from fusion.passes.unfuse.rewrite import unfuse_for
 from fusion.problem import ConvProblem
@@ -91,7 +92,7 @@ _DEAD_CODE = Pass(
 )
 
 _PREPARATION = (
-    Pass("inline-functions", "Inline the functions that hold a convolution.", _on_model(inline_functions)),
+    Pass("inline-functions", "Inline convolutions and their activations.", _on_model(inline_layers)),
     Pass("lift-constants", "Turn Constant nodes into initializers.", _on_model(lift_constants)),
 )
 # Each of these makes work for the others, so they repeat until the model stays as it is. Dead readers
@@ -151,6 +152,7 @@ def _run(job: Job) -> None:
     _check(job)
     extras = [as_ir_pass(each) for each in job.options.extra_passes]
     separate_weights_from_inputs(job.model)
+    rename_shadowing_values(job.model)
     fix_input_shapes(job.model, job.options.input_shapes)
     _apply(job, *_PREPARATION)
     _simplify(job)

@@ -14,7 +14,6 @@ import onnx_ir as ir
 
 from fusion.epilogue import ACTIVATIONS, Activation
 from fusion.formula import PRIMITIVES, Call, Term, Variable, call, calls_in
-from fusion.ops import MICROSOFT_DOMAIN
 from fusion.passes.affine import Channels
 from fusion.passes.editing import Array, constant_tensor, input_at, scalar
 from fusion.passes.polynomial import agree, normal_form
@@ -96,8 +95,8 @@ class _Region:
             return None
         if op == "Clip":
             return _read_clip(node, arguments[0])
-        if op in _SWISH_DEFAULTS:
-            alpha = node.attributes.get_float("alpha", _SWISH_DEFAULTS[op])
+        if op == "Swish":
+            alpha = node.attributes.get_float("alpha", 1.0)
             return call("Mul", arguments[0], call("Sigmoid", call("Mul", arguments[0], alpha)))
         defaults = PRIMITIVES[op].attributes if op in PRIMITIVES else {}
         return call(op, *arguments, *(node.attributes.get_float(*each) for each in defaults.items()))
@@ -115,15 +114,8 @@ class _Region:
         return _SLOPE if value is self._slope_value else None
 
 
-_SWISH_DEFAULTS = {"Swish": 1.0, "QuickGelu": 1.702}
-"""Operators that compute x * Sigmoid(alpha * x)."""
-_MICROSOFT_OPERATORS = {"Gelu": "Gelu", "FastGelu": "GeluTanh", "QuickGelu": "QuickGelu"}
-
-
 def _operator(node: ir.Node) -> str:
-    """The name by which formulas know a node's operator."""
-    if node.domain == MICROSOFT_DOMAIN and len(node.inputs) == 1:
-        return _MICROSOFT_OPERATORS.get(node.op_type, "")
+    """The name by which formulas know a node's operator. ONNX Runtime's own have been unfused by now."""
     if node.domain != "":
         return ""
     if node.op_type == "Gelu" and node.attributes.get_string("approximate") == "tanh":
@@ -163,7 +155,17 @@ _FUNCTIONS = {
     for name, activation in ACTIVATIONS.items()
 }
 """What each activation's spellings call, arithmetic aside. A spelling must hold at one of the samples."""
-_OPERATORS = _ARITHMETIC.union(_SWISH_DEFAULTS, *itertools.chain(*_FUNCTIONS.values()))
+_NONLINEAR = frozenset({"Swish"}).union(*itertools.chain(*_FUNCTIONS.values()))
+_OPERATORS = _ARITHMETIC | _NONLINEAR
+
+
+def is_arithmetic(node: ir.Node) -> bool:
+    return _operator(node) in _ARITHMETIC
+
+
+def is_nonlinear(node: ir.Node) -> bool:
+    """Whether it is one of the functions that activations are spelled with."""
+    return _operator(node) in _NONLINEAR
 
 
 @lru_cache(maxsize=1024)

@@ -45,7 +45,7 @@ def _axes(node: ir.Node, given: Array | None) -> tuple[int, ...] | None:
     return None if axes is None else tuple(axes)
 
 
-def _slices(node: ir.Node, *operands: Array | None) -> dict[int, slice]:
+def read_slices(node: ir.Node, *operands: Array | None) -> dict[int, slice]:
     """What a Slice takes along each axis that it names, given its inputs after the first."""
     given = [None if each is None else each.tolist() for each in operands]
     given = given or [node.attributes.get_ints(name) for name in ("starts", "ends", "axes")]
@@ -56,11 +56,16 @@ def _slices(node: ir.Node, *operands: Array | None) -> dict[int, slice]:
     return dict(zip(axes or range(len(starts)), spans, strict=True))
 
 
+def is_disputed(span: slice, length: int) -> bool:
+    """Runtimes disagree on a backward Slice from beyond the ends."""
+    return bool(span.step < 0 and (span.start < -length or span.stop >= 2**31 - 1))
+
+
 def _slice(node: ir.Node, x: Array, *operands: Array | None) -> Array:
     index = [slice(None)] * x.ndim
-    for axis, span in _slices(node, *operands).items():
-        if span.step < 0 and (span.start < -x.shape[axis] or span.stop >= 2**31 - 1):
-            raise ValueError("runtimes disagree on a backward Slice from beyond the ends")
+    for axis, span in read_slices(node, *operands).items():
+        if is_disputed(span, x.shape[axis]):
+            raise ValueError("it is left to the runtime")
         index[axis] = span
     return x[tuple(index)]
 

@@ -37,6 +37,8 @@ def fold_constants(model: ir.Model) -> bool:
             changed = True
         elif node.op_type == "Reshape":
             changed |= _fix_target(node, names)
+        elif node.op_type == "Range":
+            changed |= _make_bounds_scalar(node, names)
     return changed
 
 
@@ -116,3 +118,15 @@ def _fix_target(reshape: ir.Node, names: Names) -> bool:
     reshape.replace_input_with(1, names.add_constant(reshape, f"{reshape.outputs[0].name}_shape", target))
     reshape.attributes.pop("allowzero", None)
     return True
+
+
+def _make_bounds_scalar(node: ir.Node, names: Names) -> bool:
+    """Exporters give Range vectors of one element. ONNX Runtime takes those only while they are computed."""
+    changed = False
+    for index, value in enumerate(node.inputs):
+        if value is not None and (bound := constant(value)) is not None and bound.shape == (1,):
+            node.replace_input_with(
+                index, names.add_constant(node, f"{value.name}_scalar", bound.reshape(()))
+            )
+            changed = True
+    return changed

@@ -37,6 +37,7 @@ _FULL, _HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
 _NEEDS_RANGE = frozenset(
     {"Exp", "Pow", "Reciprocal", "Log", "Sinh", "Cosh", "Tan", "CumSum", "Det", "Einsum", "Range"}
     | {"ReduceSum", "ReduceSumSquare", "ReduceProd", "ReduceL1", "ReduceL2", "ReduceLogSumExp"}
+    | {"MeanVarianceNormalization"}
 )
 _KEEPS_ITS_TYPE = frozenset(
     {"Cast", "CastLike", "BitCast", "EyeLike", "Bernoulli", "RandomNormalLike", "RandomUniformLike"}

@@ -1,4 +1,4 @@
-"""Inline the model's own functions that hold a convolution. The others stay.
+"""Inline the model's own functions that hold a convolution, or the activation after one. The others stay.
 
 Each call has its own weights and sizes, and so its own folds and its own answer from the table.
 onnx-ir's inliner takes quadratic time to name the values of a function that is called often.
@@ -11,15 +11,16 @@ import onnx_ir as ir
 
 from fusion.files.tensors import alias
 from fusion.ops import is_fused_conv, is_plain_conv
-from fusion.passes.editing import Names, add_initializer, graphs, remove, take_over, walk
+from fusion.passes.activations import is_arithmetic, is_nonlinear
+from fusion.passes.editing import Names, add_initializer, graphs, is_op, remove, take_over, walk
 from fusion.passes.onnx_inference import find_schema
 
 
-def _is_convolution(node: ir.Node) -> bool:
-    return is_plain_conv(node) or is_fused_conv(node)
+def inline_layers(model: ir.Model) -> bool:
+    return inline_functions(model, _is_convolution) | _inline_activations(model)
 
 
-def inline_functions(model: ir.Model, holding: Callable[[ir.Node], bool] = _is_convolution) -> bool:
+def inline_functions(model: ir.Model, holding: Callable[[ir.Node], bool]) -> bool:
     @functools.cache
     def is_wanted(identifier: ir.OperatorIdentifier) -> bool:
         function = model.functions.get(identifier)
@@ -27,6 +28,44 @@ def inline_functions(model: ir.Model, holding: Callable[[ir.Node], bool] = _is_c
             return False
         return any(holding(n) or is_wanted(n.op_identifier()) for n in walk(function))
 
+    return _inline_calls(model, lambda node: is_wanted(node.op_identifier()))
+
+
+def _inline_activations(model: ir.Model) -> bool:
+    """The calls of an activation or a BatchNormalization that a convolution's chain may reach."""
+    reached: set[ir.Node] = set()
+
+    @functools.cache
+    def is_activation(identifier: ir.OperatorIdentifier) -> bool:
+        function = model.functions.get(identifier)
+        if function is None or not _fits_opsets(function, model):
+            return False
+        return all(map(_may_be_absorbed, function)) and any(map(_is_layer_of_its_own, function))
+
+    def is_wanted(node: ir.Node) -> bool:
+        follows = not reached.isdisjoint(node.predecessors())
+        if _is_convolution(node) or (follows and _may_be_absorbed(node)):
+            reached.add(node)
+        return follows and is_activation(node.op_identifier())
+
+    return _inline_calls(model, is_wanted)
+
+
+def _is_convolution(node: ir.Node) -> bool:
+    return is_plain_conv(node) or is_fused_conv(node)
+
+
+def _is_layer_of_its_own(node: ir.Node) -> bool:
+    return is_nonlinear(node) or is_op(node, "BatchNormalization")
+
+
+def _may_be_absorbed(node: ir.Node) -> bool:
+    vanishes = is_op(node, "Cast", "CastLike", "Constant", "Dropout", "Identity")
+    return vanishes or is_arithmetic(node) or _is_layer_of_its_own(node)
+
+
+def _inline_calls(model: ir.Model, is_wanted: Callable[[ir.Node], bool]) -> bool:
+    """`is_wanted` sees every node, each after those that it reads."""
     if not model.functions:
         return False
     names = Names(model)
@@ -34,7 +73,7 @@ def inline_functions(model: ir.Model, holding: Callable[[ir.Node], bool] = _is_c
     for graph in graphs(model.graph):
         # The copies go after the call, so this loop comes to the calls among them too.
         for node in graph:
-            if not is_fused_conv(node) and is_wanted(node.op_identifier()):
+            if is_wanted(node) and not is_fused_conv(node):
                 inlined.add(node.op_identifier())
                 _inline(node, model, names)
     remove_uncalled(model, inlined)

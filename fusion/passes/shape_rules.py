@@ -1,7 +1,7 @@
 """The operators through which we carry sizes ourselves, since ONNX's inference forgets symbolic ones.
 
-A rule gives the dimensions of its node's one output.
-Where a rule gives None, ONNX's own inference is asked.
+A rule gives the dimensions of its node's one output. Where it gives None, ONNX's own inference is asked.
+That differs from the runtimes in some corners, where a rule claims nothing: a size may become a constant.
 """
 
 import math
@@ -9,12 +9,14 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from itertools import zip_longest
 
+import numpy as np
 import onnx_ir as ir
 
 from fusion.errors import ModelError
 from fusion.ops import MICROSOFT_DOMAIN, is_fused_conv, is_plain_conv, read_window
 from fusion.passes.contents import contents_of, numbers_of
 from fusion.passes.editing import input_at
+from fusion.passes.evaluation import is_disputed, read_slices
 from fusion.passes.sizes import Dim, Dims, Size, dims_of, nominal, set_dims, static
 from fusion.problem import Window
 
@@ -29,8 +31,9 @@ def apply_rule(node: ir.Node) -> Dims | None:
         rule = _RULES[node.op_type]
     else:
         return None
+    fits = len(node.outputs) == 1 or node.op_type == "MaxPool"  # Whose indices have the same shape.
     try:
-        return rule(node) if len(node.outputs) == 1 and input_at(node, 0) is not None else None
+        return rule(node) if fits and input_at(node, 0) is not None else None
     except (ModelError, TypeError):  # The second is for an attribute of the wrong type.
         return None
 
@@ -118,14 +121,28 @@ def _convolution(node: ir.Node) -> Dims | None:
     return (dims[0], weights[0], *_windowed(dims[2:], read_window(node, weights[2:])))
 
 
+def _transposed_convolution(node: ir.Node) -> Dims | None:
+    dims, weights = dims_of(node.inputs[0]), dims_of(input_at(node, 1))
+    is_same = node.attributes.get_string("auto_pad", "").startswith("SAME")
+    if not is_same or dims is None or weights is None or min(len(dims), len(weights)) < 3:
+        return None
+    filters = weights[1] * node.attributes.get_int("group", 1) if isinstance(weights[1], int) else Size()
+    window = zip(weights[2:], node.attributes.get_ints("strides") or (), strict=False)
+    has_gaps = any(isinstance(taps, Size) or taps < stride for taps, stride in window)
+    if has_gaps or any(node.attributes.get_ints("output_padding") or ()):
+        return (dims[0], filters, *(Size() for _ in dims[2:]))  # Runtimes disagree.
+    return None
+
+
 def _pool(node: ir.Node) -> Dims | None:
     dims, kernel = dims_of(node.inputs[0]), tuple(node.attributes.get_ints("kernel_shape") or ())
     if dims is None or not kernel or len(dims) != len(kernel) + 2:
         return None
     window = read_window(node, kernel)
-    if window.auto_pad != "NOTSET" and window.extents != kernel:
+    rounds_up = node.attributes.get_int("ceil_mode")
+    if window.auto_pad != "NOTSET" and (rounds_up or window.extents != kernel):
         return (*dims[:2], *(Size() for _ in kernel))  # Runtimes disagree.
-    if window.auto_pad == "NOTSET" and node.attributes.get_int("ceil_mode"):
+    if rounds_up:
         return (*dims[:2], *(_rounded_up(dim, window, axis) for axis, dim in enumerate(dims[2:])))
     return (*dims[:2], *_windowed(dims[2:], window))
 
@@ -160,6 +177,33 @@ def read_pads(pad: ir.Node, rank: int) -> list[int] | None:
             return None
         pads[axis % rank :: rank] = map(int, given[index :: len(axes)])
     return pads
+
+
+def _slice(node: ir.Node) -> Dims | None:
+    dims, operands = dims_of(node.inputs[0]), [numbers_of(value) for value in node.inputs[1:]]
+    if dims is None or any(
+        value and each is None for value, each in zip(node.inputs[1:], operands, strict=True)
+    ):
+        return None
+    result = list(dims)
+    try:
+        for axis, span in read_slices(node, *operands).items():
+            result[axis] = _sliced(dims[axis], span)
+    except (IndexError, ValueError):
+        return None
+    return tuple(result)
+
+
+def _sliced(dim: Dim, span: slice) -> Dim:
+    if isinstance(dim, Size):
+        return dim if (span.start, span.step) == (0, 1) and span.stop >= 2**31 - 1 else Size()
+    return Size() if is_disputed(span, dim) else len(range(dim)[span])
+
+
+def _squeeze(node: ir.Node) -> Dims | None:
+    """To runtimes an empty list of axes is an absent one; to ONNX's inference it is not."""
+    dims, axes = static(dims_of(node.inputs[0])), numbers_of(input_at(node, 1))
+    return None if dims is None or axes is None or axes.size else tuple(dim for dim in dims if dim != 1)
 
 
 def _target(node: ir.Node, index: int = 1) -> tuple[Dim | None, ...] | None:
@@ -200,21 +244,40 @@ def _quotient(dividend: Sequence[Dim], divisor: Sequence[Dim]) -> Dim:
 
 def _resize(node: ir.Node) -> Dims | None:
     dims = dims_of(node.inputs[0])
-    if dims is None or "axes" in node.attributes:
+    if dims is None:
         return None
-    if node.attributes.get_string("coordinate_transformation_mode") == "tf_crop_and_resize":
-        return tuple(Size() for _ in dims)
-    if (sizes := _target(node, 3)) and len(sizes) == len(dims):
-        stretches = node.attributes.get_string("keep_aspect_ratio_policy", "stretch") == "stretch"
-        return tuple(Size() if size is None or not stretches else size for size in sizes)
-    scales = numbers_of(input_at(node, min(2, len(node.inputs) - 1)))
-    if len(node.inputs) == 1 or scales is None or scales.shape != (len(dims),) or not (scales > 0).all():
+    axes = node.attributes.get_ints("axes") or range(len(dims))
+    if not all(-len(dims) <= axis < len(dims) for axis in axes):
         return None
-    return tuple(
-        # In the precision of `scales`, as runtimes compute it.
-        int(dim * scale) if isinstance(dim, int) else dim if scale == 1 else dim.derive(("times", scale))
-        for dim, scale in zip(dims, scales, strict=True)
-    )
+    lengths = _resized(node, [dims[axis] for axis in axes])
+    by_axis = {axis % len(dims): length for axis, length in zip(axes, lengths, strict=True)}
+    return tuple(by_axis.get(axis, dim) for axis, dim in enumerate(dims))
+
+
+def _resized(node: ir.Node, dims: list[Dim]) -> list[Dim]:
+    stretches = node.attributes.get_string("keep_aspect_ratio_policy", "stretch") == "stretch"
+    if node.attributes.get_string("coordinate_transformation_mode") != "tf_crop_and_resize":
+        if stretches and (sizes := _target(node, 3)) and len(sizes) == len(dims):
+            return [Size() if size is None else size for size in sizes]
+        scales = _scales(node)
+        if len(scales) == len(dims) and all(0 < scale < math.inf for scale in scales):
+            return list(map(_scaled, dims, scales))
+    return [Size() for _ in dims]
+
+
+def _scales(node: ir.Node) -> Sequence[float]:
+    """An attribute, then the second input, and from opset 11 the third."""
+    if len(node.inputs) == 1:
+        return node.attributes.get_floats("scales") or ()
+    scales = numbers_of(node.inputs[min(2, len(node.inputs) - 1)])
+    return () if scales is None else scales.reshape(-1).tolist()
+
+
+def _scaled(dim: Dim, scale: float) -> Dim:
+    if isinstance(dim, Size):
+        return dim if scale == 1 else dim.derive(("times", scale))
+    # Runtimes multiply in float32 and ONNX's inference in float64: 5 * 1.4 is 7 or 6.
+    return int(dim * scale) if int(dim * scale) == int(dim * np.float32(scale)) else Size()
 
 
 def _concat(node: ir.Node) -> Dims | None:
@@ -245,8 +308,11 @@ _RULES: dict[str, Callable[[ir.Node], Dims | None]] = {
     "Concat": _concat,
     "ConstantOfShape": _filled,
     "Conv": _convolution,
+    "ConvTranspose": _transposed_convolution,
     "Expand": _expand,
     "Pad": _pad,
     "Range": _range,
     "Reshape": _reshape,
+    "Slice": _slice,
+    "Squeeze": _squeeze,
 }

@@ -65,7 +65,8 @@ class _Inference:
 
     def _infer(self, node: ir.Node) -> Sequence[Inferred]:
         if (dims := apply_rule(node)) is not None:
-            return [(result_type(node), dims)]
+            indices = [(ir.TensorType(ir.DataType.INT64), dims)] if node.op_type == "MaxPool" else []
+            return [(result_type(node), dims), *indices]
         if is_op(node, "Constant") and (tensor := ir.convenience.get_const_tensor(node.outputs[0])):
             return [(ir.TensorType(tensor.dtype), tuple(tensor.shape.numpy()))]
         bodies = subgraphs(node)

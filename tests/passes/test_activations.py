@@ -171,3 +171,9 @@ def _as_nodes(net, term):
     if term.op == "GeluTanh":
         return net.Gelu(net.x, approximate="tanh")
     return getattr(net, term.op)(*(_as_nodes(net, each) for each in term.arguments))
+
+
+def test_gelu_stays_apart_at_an_opset_without_erf():
+    net = Net(opset=8)
+    model = net.model(net.Gelu(net.conv(), domain="com.microsoft"))
+    assert optimize(model).nodes == "Conv Gelu"

@@ -126,6 +126,39 @@ def a_function_with_no_convolution_stays(n):
     return n.Add(n.conv(), n.Square(n.x, domain="local"))
 
 
+@cases("Conv+bias+SiLU+residual Silu")
+def layers_that_are_functions_of_their_own(n):
+    """The call that follows no convolution stays."""
+    statistics = ["gamma", "beta", "mean", "variance"]
+    n.define("Norm", ["x", *statistics], n.BatchNormalization)
+    n.define("Silu", ["x"], lambda x: n.Mul(x, n.Sigmoid(x)))
+    y = n.Norm(n.conv(), *(n.positive(4) for _ in statistics), domain="local")
+    return [n.Add(n.Silu(y, domain="local"), n.x), n.Silu(n.x, domain="local")]
+
+
+@cases("Conv Normalized")
+def a_function_that_is_more_than_an_activation_stays(n):
+    n.define("Normalized", ["x"], lambda x: n.Softmax(n.Relu(x)))
+    return n.Normalized(n.conv(), domain="local")
+
+
+@cases("Identity Conv+bias+Relu+residual Loop")
+def a_carried_value_named_like_an_outer_one(n):
+    alias = n.Identity(n.x)
+    y = n.loop(n.x, lambda _: n.Add(n.Relu(n.conv(n.x)), alias))
+    n.nodes[-1].attribute[0].g.input[2].name = n.x
+    return y
+
+
+@cases("Conv Neg Abs If")
+def an_output_named_like_a_value_in_an_earlier_branch(n):
+    y = n.conv()
+    chosen = n.branch(lambda: n.Abs(n.x), lambda: n.Neg(n.x))
+    namesake = n.nodes[-1].attribute[0].g.output[0].name
+    n.nodes.append(helper.make_node("Identity", [y], [namesake]))
+    return [chosen, namesake]
+
+
 @cases.each
 def test_structure(case):
     assert optimize(case.model()[0]).nodes == case.nodes

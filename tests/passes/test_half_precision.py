@@ -24,6 +24,11 @@ add(
 add("an output halfway", lambda n: [y := n.Relu(n.conv()), n.conv(y)], "Cast Conv+bias+Relu Cast Conv Cast")
 add("scales stay", lambda n: n.Resize(n.conv(), "", np.array([1, 1, 2, 2], "f")), "Cast Conv Resize Cast")
 add("Exp stays", lambda n: n.Log(n.Exp(n.Add(n.conv(), 20.0))), "Cast Conv Cast Exp Log")
+add(
+    "a variance stays",
+    lambda n: n.MeanVarianceNormalization(n.conv(), axes=[2, 3]),
+    "Cast Conv Cast MeanVarianceNormalization",
+)
 add("a square stays", lambda n: n.Mul(y := n.Mul(n.conv(), 500.0), y), "Cast Conv Cast Mul")
 add("a large constant stays", lambda n: n.Max(n.conv(), n.positive(6) * 1e9), "Cast Conv Cast Max")
 add(

@@ -9,7 +9,7 @@ from fusion import pipeline
 from fusion.files.interop import to_ir
 from fusion.passes.editing import walk
 from fusion.passes.sizes import Size, dims_of
-from tests.passes.support import Net, optimize
+from tests.passes.support import Net, assert_equivalent, optimize
 from tests.support import run_on_onnxruntime
 
 
@@ -75,6 +75,42 @@ def test_sizes_called_equal_are_equal(shape):
     for dims, actual in zip(inferred(model), run_on_onnxruntime(model, feeds), strict=True):
         for dim, length in zip(dims, actual.shape, strict=True):
             assert length == (dim if isinstance(dim, int) else lengths.setdefault(dim, length))
+
+
+def scales(*numbers):
+    return np.array(numbers, "f")
+
+
+def transposed(n, kernel, **attributes):
+    weights = n.random(4, 4, kernel, kernel)
+    return n.ConvTranspose(n.x, weights, strides=[3, 3], auto_pad="SAME_UPPER", **attributes)
+
+
+WHERE_ONNX_ERRS = {
+    "ConvTranspose with output_padding": (17, lambda n: transposed(n, 3, output_padding=[1, 2])),
+    "ConvTranspose with gaps": (17, lambda n: transposed(n, 1)),
+    "MaxPool with indices": (
+        17,
+        lambda n: n.MaxPool(n.x, kernel_shape=[1, 1], strides=[3, 3], ceil_mode=1, outputs=2)[1],
+    ),
+    "a pool with both auto_pad and ceil_mode": (
+        17,
+        lambda n: n.MaxPool(n.x, kernel_shape=[1, 1], strides=[3, 3], auto_pad="SAME_UPPER", ceil_mode=1),
+    ),
+    "an empty Slice": (10, lambda n: n.Slice(n.x, [-1], [3], [3])),
+    "a backward Slice to the largest index": (17, lambda n: n.Slice(n.x, [2], [2**63 - 1], [3], [-1])),
+    "Squeeze with no axes": (17, lambda n: n.Squeeze(n.x, np.zeros(0, np.int64))),
+    "Resize": (17, lambda n: n.Resize(n.x, "", scales(1, 1, 1.4, 1))),
+    "Resize of some axes": (18, lambda n: n.Resize(n.x, "", scales(1.4, 2), axes=[2, 3])),
+    "Upsample": (7, lambda n: n.Upsample(n.x, scales=[1.0, 1.0, 1.4, 1.0])),
+}
+
+
+@pytest.mark.parametrize("name", WHERE_ONNX_ERRS)
+def test_a_measured_shape_is_the_runtimes(name):
+    opset, build = WHERE_ONNX_ERRS[name]
+    net = Net((1, 4, 5, 6), opset=opset)
+    assert_equivalent(net.model(net.describe(net.Shape(build(net)), [None], "int64")), net.feeds)
 
 
 def test_two_halvings_are_a_quartering():

@@ -114,6 +114,12 @@ def a_dead_branch_is_no_reader(n):
     return n.Relu(y)
 
 
+@cases("Range Add")
+def a_range_of_vectors_that_become_constant(n):
+    bounds = (n.Neg(np.array([-each], "f")) for each in (0, 3, 0.5))
+    return n.Add(n.x, n.Range(*bounds))
+
+
 @cases.each
 def test_structure(case):
     assert optimize(case.model()[0]).nodes == case.nodes
