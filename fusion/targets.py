@@ -92,9 +92,9 @@ TARGETS = {
 
 # A chip without a row takes that of a relative with the same instructions, or a subset of them.
 _RELATIVES = {
-    r"gfx(80[125]|810|90[249])": "gfx90c",
+    r"gfx(70[0-5]|80[125]|810|90[249])": "gfx90c",
     r"gfx94[01]": "gfx942",
-    r"gfx1013": "gfx1010",
+    r"gfx(1013|117[0-9]|125[0-9]|13[0-9]{2})": "gfx1010",
     r"gfx115[3-9]": "gfx1152",
     r"sm_(8[78]|1[0-2][0-3])": "sm_86",
 }

@@ -33,3 +33,9 @@ def test_a_chip_without_a_row_keeps_its_name_and_takes_its_relatives_instruction
 def test_an_unknown_target_gets_advice(text, advice):
     with pytest.raises(UsageError, match=advice):
         find_target(text)
+
+
+@pytest.mark.parametrize(("name", "wave_size"), [("gfx701", 64), ("gfx1250", 32)])
+def test_a_chip_of_a_generation_that_has_no_row_takes_plain_arithmetic(name, wave_size):
+    target = find_target(name)
+    assert (target.name, target.family, target.wave_size) == (name, Family.FMA, wave_size)
