@@ -44,6 +44,8 @@ _KEEPS_ITS_TYPE = frozenset(
     | {"QuantizeLinear", "DequantizeLinear", "Optional", "SequenceConstruct", "SplitToSequence"}
 )
 """An attribute, a container or a quantization fixes their type."""
+_FOLLOW_THE_DATA = {"BatchNormalization": ("T1", "T2"), "RMSNormalization": ("V",)}
+"""Type parameters that ONNX leaves free, and that kernels want equal to the data's."""
 
 
 def convert_to_half(model: ir.Model) -> bool:
@@ -86,7 +88,7 @@ class _Converter:
         def positions(values: Sequence[ir.Value | None], formals: Sequence[Any]) -> list[int]:
             # The last formal parameter stands for all that are variadic.
             types = [formals[min(index, len(formals) - 1)].type_str for index in range(len(values))]
-            bound = (data, "T1", "T2") if node.op_type == "BatchNormalization" else (data,)
+            bound = (data, *_FOLLOW_THE_DATA.get(node.op_type, ()))
             return [index for index, value in enumerate(values) if _is_full(value) and types[index] in bound]
 
         return positions(node.inputs, schema.inputs), positions(node.outputs, schema.outputs)

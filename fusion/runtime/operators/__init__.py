@@ -78,7 +78,7 @@ CATALOG: dict[str, Claim] = {
     **_each("Softmax LogSoftmax", Claim(normalizations.RowNormalization)),
     **_each(
         "LayerNormalization RMSNormalization",
-        Claim(normalizations.RowNormalization, limits="statistics in float32"),
+        Claim(normalizations.RowNormalization, limits="statistics in float32; all inputs of one type"),
     ),
     **_each("GroupNormalization InstanceNormalization", Claim(normalizations.GroupNormalization)),
     "LpNormalization": Claim(normalizations.LpNormalization),

@@ -148,3 +148,10 @@ def test_a_chain_of_more_inputs_than_one_kernel_takes_is_split():
 def test_a_cast_inside_a_chain_rounds():
     body = "h = Cast<to = 10>(x) back = Cast<to = 1>(h) y = Sub(x, back)"
     check(body, {"x": noise(64) / 3})
+
+
+def test_a_normalization_stays_on_the_device_in_half_precision():
+    feed = {"x": noise(3, 16)}
+    model = build("p = MatMul(x, w) y = RMSNormalization(p, g)", feed, weights(w=(16, 16), g=(16,)), opset=23)
+    with open_session(fusion.optimize(model, target="gfx1102", kernels="hip", fp16=True).model) as session:
+        assert_close(session.run(None, feed), run_on_onnxruntime(model, feed), MODEL_TOLERANCE["float16"])

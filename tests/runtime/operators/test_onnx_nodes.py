@@ -1,5 +1,6 @@
 """ONNX's own node tests. Each case of a claimed operator passes, or is refused at load for a stated limit."""
 
+import copy
 import re
 import warnings
 from collections import defaultdict
@@ -9,10 +10,12 @@ import numpy as np
 import onnx
 import pytest
 from onnx.backend.test.loader import load_model_tests
+from onnx.reference import ReferenceEvaluator
 
 from fusion.errors import ModelError
 from fusion.runtime.operators import ANY, CATALOG
-from tests.runtime.operators.support import open_session
+from tests.runtime.operators.support import assert_close, open_session
+from tests.support import KERNEL_TOLERANCE
 
 LIMITS = {
     r"averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": "runtimes disagree",
@@ -49,10 +52,10 @@ def read(case):
         return case.model, case.data_sets
 
     def tensors(folder, kind):
-        return (onnx.load_tensor(path) for path in sorted(folder.glob(f"{kind}_*.pb")))
+        return [onnx.load_tensor(path) for path in sorted(folder.glob(f"{kind}_*.pb"))]
 
     folders = sorted(Path(case.model_dir).glob("test_data_set_*"))
-    data_sets = ((tensors(folder, "input"), tensors(folder, "output")) for folder in folders)
+    data_sets = [(tensors(folder, "input"), tensors(folder, "output")) for folder in folders]
     return onnx.load(Path(case.model_dir) / "model.onnx"), data_sets
 
 
@@ -98,3 +101,75 @@ def test_operator(op_type, cases):
         except (Exception, pytest.fail.Exception) as error:
             failures.append(f"{case.name}: {type(error).__name__}: {str(error)[:300]}")
     assert not failures, "\n".join(failures)
+
+
+def of_the_data_type(model):
+    """The inputs and outputs that must share the type of the node's data, and the types that ONNX allows."""
+    node, graph = model.graph.node[0], model.graph
+    schema = onnx.defs.get_schema(node.op_type, model.opset_import[0].version)
+    data = schema.inputs[node.op_type == "Where"]
+    names = {
+        name
+        for given, formals in ((node.input, schema.inputs), (node.output, schema.outputs))
+        for index, name in enumerate(given)
+        if formals[min(index, len(formals) - 1)].type_str in (data.type_str, "V")  # of RMSNormalization
+    }
+    return [value for value in (*graph.input, *graph.output) if value.name in names], data.types
+
+
+def run_retyped(original, inputs, dtype):
+    """Against the case in its own type, on numbers that both types hold. False if ONNX forbids the type."""
+    model, element = copy.deepcopy(original), onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+    values, allowed = of_the_data_type(model)
+    if f"tensor({onnx.TensorProto.DataType.Name(element).lower()})" not in allowed:
+        return False
+    own = dict(zip((value.name for value in model.graph.input), map(as_array, inputs), strict=True))
+    feed, random = dict(own), np.random.default_rng(0)
+    for value in values:
+        value.type.tensor_type.elem_type = element
+        if (array := own.get(value.name)) is not None:
+            is_float = dtype.startswith("float")
+            small = (
+                np.nan_to_num(array, posinf=9, neginf=-9)
+                if is_float
+                else random.integers(dtype != "bool", 4, array.shape)
+            )
+            feed[value.name] = np.asarray(small).astype(dtype)
+            own[value.name] = feed[value.name].astype(array.dtype)
+    expected = ReferenceEvaluator(original).run(None, own)
+    with open_session(model) as session:
+        results = session.run(None, feed)
+    # By way of int64, a negative number wraps into an unsigned type.
+    expected = [
+        wanted if actual.dtype.kind == "f" else np.asarray(wanted).astype(np.int64).astype(actual.dtype)
+        for actual, wanted in zip(results, expected, strict=True)
+    ]
+    assert_close(results, expected, KERNEL_TOLERANCE["float16" if dtype == "float16" else "float32"])
+    return True
+
+
+def suits_every_type(case, model, data_sets):
+    """Neither empty nor beyond a limit, and no interpolation, which integers lack."""
+    [(inputs, outputs), *_] = data_sets
+    arrays = [as_array(each) for each in (*inputs, *outputs)]
+    is_plain = arrays[0].size and all(each.dtype.name in ANY for each in arrays)
+    return is_plain and not re.match(
+        "|".join(f"test_{each}" for each in (*LIMITS, "resize_(?!.*nearest)")), case.name
+    )
+
+
+def is_precise(model):
+    return model.graph.input[0].type.tensor_type.elem_type in (
+        onnx.TensorProto.FLOAT,
+        onnx.TensorProto.DOUBLE,
+    )
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize("op_type", sorted(CATALOG))
+def test_every_claimed_type(op_type, cases):
+    """ONNX's cases are nearly all in float32, so one of them is put into each of the other types."""
+    suitable = (each for each in cases[op_type] if suits_every_type(*each))
+    _, model, [(inputs, _), *_] = max(suitable, key=lambda each: is_precise(each[1]))
+    ran = [dtype for dtype in CATALOG[op_type].types if run_retyped(model, inputs, dtype)]
+    assert ran
