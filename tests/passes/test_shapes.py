@@ -94,8 +94,8 @@ WHERE_ONNX_ERRS = {
         lambda n: n.MaxPool(n.x, kernel_shape=[1, 1], strides=[3, 3], ceil_mode=1, outputs=2)[1],
     ),
     "a pool with both auto_pad and ceil_mode": (
-        17,
-        lambda n: n.MaxPool(n.x, kernel_shape=[1, 1], strides=[3, 3], auto_pad="SAME_UPPER", ceil_mode=1),
+        19,
+        lambda n: n.LpPool(n.x, kernel_shape=[1, 1], strides=[3, 3], auto_pad="SAME_UPPER", ceil_mode=1),
     ),
     "an empty Slice": (10, lambda n: n.Slice(n.x, [-1], [3], [3])),
     "a backward Slice to the largest index": (17, lambda n: n.Slice(n.x, [2], [2**63 - 1], [3], [-1])),
