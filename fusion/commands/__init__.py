@@ -3,6 +3,7 @@
 They import the library inside their functions, so that `fuse --help` stays quick.
 """
 
+import gc
 import importlib
 import sys
 from typing import Any
@@ -23,10 +24,27 @@ COMMANDS = (
     "compile",
     "doctor",
 )
+_REWRITING_COMMANDS = ("optimize", "unfuse")
+_HELP_OPTIONS = ("-h", "--help")
+
+
+def _with_command(args: list[str]) -> list[str]:
+    is_implied = args and args[0] not in (*COMMANDS, *_HELP_OPTIONS, "--version")
+    return [DEFAULT_COMMAND, *args] if is_implied else args
 
 
 class FuseGroup(click.Group):
     """Finds `command` in the module of each name. `fuse MODEL` is `fuse optimize MODEL`."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Run as a process. One that rewrites a model needs it to the end, so it collects no garbage."""
+        if args or kwargs or _with_command(sys.argv[1:] or ["--help"])[0] not in _REWRITING_COMMANDS:
+            return super().__call__(*args, **kwargs)
+        gc.disable()
+        try:
+            return super().__call__()
+        finally:
+            gc.freeze()  # Or Python would take the graph apart, object by object, as it exits.
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
@@ -36,9 +54,7 @@ class FuseGroup(click.Group):
         return command
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        if args and args[0] not in (*COMMANDS, *ctx.help_option_names, "--version"):
-            args = [DEFAULT_COMMAND, *args]
-        return super().parse_args(ctx, args)
+        return super().parse_args(ctx, _with_command(args))
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         """The default command's options too, since most people never type its name."""
@@ -68,7 +84,7 @@ class FuseGroup(click.Group):
         sys.exit(2)
 
 
-@click.group("fuse", cls=FuseGroup, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group("fuse", cls=FuseGroup, context_settings={"help_option_names": list(_HELP_OPTIONS)})
 @click.version_option(package_name="fuse")
 def main() -> None:
     """Fuse ONNX convolutions only where one real kernel will execute them, and run the result.
