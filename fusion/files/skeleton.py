@@ -15,8 +15,8 @@ import onnx
 import onnx_ir as ir
 
 from fusion.errors import ModelError
-from fusion.files import tensors
-from fusion.files.tensors import SparseTensor
+from fusion.files import tensors, value_info
+from fusion.files.tensors import InlineTensor, SparseTensor
 
 MARK = f"fusion-{secrets.token_hex(16)}"
 """The location of a placeholder. No file can forge it, and none is written with it."""
@@ -24,8 +24,10 @@ _SPARSE_MARK = f"{MARK}-sparse"
 _MAP_TYPE_KEY = "fusion.map_type"
 
 Exchange: TypeAlias = Callable[[ir.TensorProtocol], ir.TensorProtocol]
+_Holder: TypeAlias = ir.Value | tuple[ir.Node, ir.Attr]
+_HOLDING_TYPES = (ir.AttributeType.TENSOR, ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
 
-# Serializing swaps a model's tensors for a moment, and threads may share the model.
+# Serializing swaps a model's tensors and types for a moment, and threads may share the model.
 _serializing = threading.RLock()
 
 
@@ -48,20 +50,17 @@ def serialize(model: ir.Model, exchange: Exchange = lambda tensor: tensor) -> on
     sparse: list[onnx.SparseTensorProto] = []
 
     def disguise(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-        if not isinstance(tensor, SparseTensor):
+        if not tensors.is_sparse(tensor):
             return exchange(tensor)
         sparse.append(tensor.proto)
         return tensors.placeholder(tensor, _SPARSE_MARK, len(sparse) - 1)
 
-    with _serializing, contextlib.ExitStack() as undo:
-        for tensor, put in _tensor_slots(model):
-            if (other := disguise(tensor)) is not tensor:
-                undo.callback(put, tensor)
-                put(other)
+    with _serializing, _exchanged(model, disguise), value_info.set_aside(model.graph) as described:
         proto = ir.serde.serialize_model(model)
+    _restore_map_types(proto.graph)
+    value_info.write(described, proto.graph)
     if sparse:
         _restore_sparse(proto, sparse)
-    _restore_map_types(proto.graph)
     return proto
 
 
@@ -72,14 +71,18 @@ def deserialize(
     """The model of a proto that it may keep and alter. `resolve` gives the tensor behind an external one."""
     sparse = _disguise_sparse(proto)
     _disguise_map_types(proto.graph)
+
+    def adopt(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        if isinstance(tensor, ir.serde.TensorProtoTensor):
+            return InlineTensor(tensor.raw)
+        if not isinstance(tensor, ir.ExternalTensor):
+            return tensor
+        is_sparse = tensor.location == _SPARSE_MARK
+        return SparseTensor(tensor, sparse[tensor.offset or 0]) if is_sparse else resolve(tensor)
+
     model = ir.serde.deserialize_model(proto)
-    for tensor, put in _tensor_slots(model):
-        if isinstance(tensor, ir.ExternalTensor):
-            is_sparse = tensor.location == _SPARSE_MARK
-            put(SparseTensor(tensor, sparse[tensor.offset or 0]) if is_sparse else resolve(tensor))
-        elif isinstance(tensor, ir.serde.TensorProtoTensor):
-            # onnx-ir has its own copy of these, and would write both.
-            tensor.raw.ClearField("metadata_props")
+    for tensor, holder in _tensor_slots(model):
+        _put(adopt(tensor), holder)
     return model
 
 
@@ -97,47 +100,55 @@ def reference_of(proto: onnx.TensorProto) -> tuple[str | None, int]:
     return entries.get("location"), int(entries.get("offset", 0))
 
 
-def _tensor_slots(model: ir.Model) -> Iterator[tuple[ir.TensorProtocol, Callable[[ir.TensorProtocol], None]]]:
-    """Each tensor of a model, with the function that puts another in its place."""
+@contextlib.contextmanager
+def _exchanged(model: ir.Model, exchange: Exchange) -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
+        for tensor, holder in _tensor_slots(model):
+            if (other := exchange(tensor)) is not tensor:
+                undo.callback(_put, tensor, holder)
+                _put(other, holder)
+        yield
+
+
+def _tensor_slots(model: ir.Model) -> Iterator[tuple[ir.TensorProtocol, _Holder]]:
+    """Each tensor of a model, and what holds it."""
     graphs = [model.graph, *(function.graph for function in model.functions.values())]
     for graph in graphs:
-        for value in graph.initializers.values():
-            if value.const_value is not None:
-                yield value.const_value, _initializer_setter(value)
+        for value in graph.initializers.data.values():
+            if (tensor := value.const_value) is not None:
+                yield tensor, value
         for node in graph:
-            for attribute in list(node.attributes.values()):
-                if attribute.value is None:
+            for attribute in tuple(node.attributes.data.values()):
+                if attribute.type not in _HOLDING_TYPES or attribute.value is None:
                     continue
                 if attribute.type == ir.AttributeType.TENSOR:
-                    yield attribute.value, _attribute_setter(node, attribute)
+                    yield attribute.value, (node, attribute)
                 elif attribute.type == ir.AttributeType.GRAPH:
                     graphs.append(attribute.value)
-                elif attribute.type == ir.AttributeType.GRAPHS:
+                else:
                     graphs.extend(attribute.value)
 
 
-def _initializer_setter(value: ir.Value) -> Callable[[ir.TensorProtocol], None]:
-    return lambda tensor: setattr(value, "const_value", tensor)
-
-
-def _attribute_setter(node: ir.Node, attribute: ir.Attr) -> Callable[[ir.TensorProtocol], None]:
-    def put(tensor: ir.TensorProtocol) -> None:
-        other = ir.AttrTensor(attribute.name, tensor, doc_string=attribute.doc_string)
-        node.attributes[attribute.name] = attribute if tensor is attribute.value else other
-
-    return put
+def _put(tensor: ir.TensorProtocol, holder: _Holder) -> None:
+    if isinstance(holder, ir.Value):
+        holder.const_value = tensor
+        return
+    node, attribute = holder
+    if tensor is not attribute.value:
+        attribute = ir.AttrTensor(attribute.name, tensor, doc_string=attribute.doc_string)
+    node.attributes[attribute.name] = attribute
 
 
 def _graphs_and_constants(model: onnx.ModelProto) -> tuple[list[onnx.GraphProto], list[onnx.AttributeProto]]:
-    """All graphs, and the attributes of all Constant nodes."""
+    """All graphs, and the tensor attributes of all Constant nodes."""
     graphs, constants = [model.graph], []
     bodies = [model.graph.node, *(function.node for function in model.functions)]
     for body in bodies:
         for node in body:
-            if node.op_type == "Constant":
-                constants += node.attribute
-            for attribute in node.attribute:
-                if attribute.type == onnx.AttributeProto.GRAPH:
+            for attribute in node.attribute[:]:
+                if attribute.HasField("t") or attribute.HasField("sparse_tensor"):
+                    constants += [attribute] if node.op_type == "Constant" else []
+                elif attribute.HasField("g"):
                     graphs.append(attribute.g)
                     bodies.append(attribute.g.node)
     return graphs, constants

@@ -1,8 +1,9 @@
 """Tensors whose values are produced when asked for, and not kept."""
 
 import functools
+import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 import onnx
@@ -19,6 +20,11 @@ _CHUNK_BYTES = 8 << 20
 
 def is_large(tensor: ir.TensorProtocol) -> bool:
     return tensor.dtype != ir.DataType.STRING and tensor.nbytes >= LARGE_BYTES
+
+
+def is_sparse(tensor: ir.TensorProtocol | None) -> TypeGuard["SparseTensor"]:
+    # `isinstance` is slow to say no of a class that derives from a protocol.
+    return type(tensor) is SparseTensor
 
 
 def _description(like: ir.TensorProtocol) -> dict[str, Any]:
@@ -54,6 +60,47 @@ def chunks(tensor: ir.TensorProtocol) -> Iterator[bytes]:
     if len(content) != tensor.nbytes:
         raise ModelError(f"tensor {tensor.name!r} holds {len(content)} bytes and needs {tensor.nbytes}")
     yield content
+
+
+class _Layout(NamedTuple):
+    dtype: ir.DataType
+    shape: ir.Shape
+    size: int
+    nbytes: int
+
+
+@functools.lru_cache(maxsize=1024)
+def _layout(data_type: int, *dims: int) -> _Layout:
+    dtype, size = ir.DataType(data_type), math.prod(dims)
+    return _Layout(dtype, ir.Shape(dims, frozen=True), size, (size * dtype.bitwidth + 7) // 8)
+
+
+class InlineTensor(ir.serde.TensorProtoTensor):
+    """Numbers in a proto. onnx-ir's class builds its type and shape anew whenever a pass asks."""
+
+    __slots__ = ("_layout",)
+
+    def __init__(self, proto: onnx.TensorProto) -> None:
+        super().__init__(proto)
+        self._layout = _layout(proto.data_type, *proto.dims[:])
+        # onnx-ir has its own copy of these, and would write both.
+        proto.ClearField("metadata_props")
+
+    @property
+    def dtype(self) -> ir.DataType:  # type: ignore[override]
+        return self._layout.dtype
+
+    @property
+    def shape(self) -> ir.Shape:  # type: ignore[override]
+        return self._layout.shape
+
+    @property
+    def size(self) -> int:
+        return self._layout.size
+
+    @property
+    def nbytes(self) -> int:
+        return self._layout.nbytes
 
 
 class StoredTensor(ir.LazyTensor):

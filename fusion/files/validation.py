@@ -3,7 +3,9 @@
 `onnx.checker` would read all weights, and refuses files that runtimes accept, such as unsorted ones.
 """
 
+import functools
 import graphlib
+import itertools
 import math
 from collections import Counter
 from collections.abc import Sequence
@@ -31,7 +33,7 @@ def validate(model: onnx.ModelProto) -> bool:
     functions = {}
     for function in model.functions:
         body = functions[function.domain, function.name, function.overload] = _Body()
-        body.check_nodes(function.node, function.input, function.output)
+        body.check_nodes(function.node[:], function.input, function.output)
     _check_calls(main, functions)
     for body in (main, *functions.values()):
         body.check_order()
@@ -61,13 +63,15 @@ class _Body:
         return not self._unsorted
 
     def check_graph(self, graph: onnx.GraphProto) -> None:
-        for tensor in graph.initializer:
+        # Here and below, a slice: protobuf makes a list several times faster than it iterates.
+        weights = graph.initializer[:]
+        for tensor in weights:
             _check_tensor(tensor)
         for sparse in graph.sparse_initializer:
             _check_sparse(sparse)
-        weights = [*graph.initializer, *(sparse.values for sparse in graph.sparse_initializer)]
+        weights += [sparse.values for sparse in graph.sparse_initializer]
         given = [value.name for value in (*graph.input, *weights)]
-        self.check_nodes(graph.node, given, [value.name for value in graph.output])
+        self.check_nodes(graph.node[:], given, [value.name for value in graph.output])
 
     def check_nodes(
         self, nodes: Sequence[onnx.NodeProto], given: Sequence[str], outputs: Sequence[str]
@@ -77,13 +81,14 @@ class _Body:
         limits.check_node_count(len(nodes))
         scope = _Scope(nodes, _producers(nodes, given))
         self._open.append(scope)
+        operators = Counter((node.domain, node.op_type, node.overload) for node in nodes)
+        _check_text(*(node.name for node in nodes), *itertools.chain(*operators))
+        self.operators.update(operators)
         for scope.current, node in enumerate(nodes):
-            _check_text(node.name, node.op_type, node.domain)
-            self.operators[node.domain, node.op_type, node.overload] += 1
-            for name in node.input:
+            for name in node.input[:]:
                 if name and not self._read(name):
                     raise ModelError(f"{_label(node)} reads {name!r}, which nothing produces")
-            for attribute in node.attribute:
+            for attribute in node.attribute[:]:
                 self._check_attribute(attribute)
         scope.current = len(nodes)
         for name in outputs:
@@ -107,8 +112,9 @@ class _Body:
 
     def _read(self, name: str) -> bool:
         for scope in reversed(self._open):
-            if name in scope.producers:
-                scope.edges.append((scope.producers[name], scope.current))
+            if (producer := scope.producers.get(name)) is not None:
+                if producer >= 0:
+                    scope.edges.append((producer, scope.current))
                 return True
         return False
 
@@ -130,7 +136,7 @@ class _Body:
 def _producers(nodes: Sequence[onnx.NodeProto], given: Sequence[str]) -> dict[str, int]:
     producers = dict.fromkeys(given, -1)
     for index, node in enumerate(nodes):
-        for name in filter(None, node.output):
+        for name in filter(None, node.output[:]):
             if name in producers:
                 raise ModelError(f"the value {name!r} is defined twice")
             producers[name] = index
@@ -162,26 +168,36 @@ def _check_calls(main: _Body, functions: dict[_Operator, _Body]) -> None:
 
 
 def _check_tensor(tensor: onnx.TensorProto) -> None:
-    try:
-        dtype = ir.DataType(tensor.data_type)
-    except ValueError:
-        dtype = ir.DataType.UNDEFINED
-    if dtype == ir.DataType.UNDEFINED or min(tensor.dims, default=0) < 0:
+    lengths = _lengths(tensor.data_type, *tensor.dims[:])
+    if lengths is None:
         raise ModelError(f"tensor {tensor.name!r} has an unknown type or a negative dimension")
     if tensor.data_location == onnx.TensorProto.EXTERNAL:
         return
-    size = math.prod(tensor.dims)
-    if tensor.HasField("raw_data") and dtype != ir.DataType.STRING:
-        fits = len(tensor.raw_data) == (size * dtype.bitwidth + 7) // 8
+    raw_bytes, elements = lengths
+    if raw_bytes is not None and tensor.HasField("raw_data"):
+        fits = len(tensor.raw_data) == raw_bytes
     else:
-        count = len(getattr(tensor, onnx.helper.tensor_dtype_to_field(tensor.data_type)))
-        if dtype in (ir.DataType.COMPLEX64, ir.DataType.COMPLEX128):
-            size *= 2
-        elif dtype != ir.DataType.STRING and dtype.bitwidth in (2, 4):
-            size = (size * dtype.bitwidth + 7) // 8
-        fits = count == size
+        fits = len(getattr(tensor, onnx.helper.tensor_dtype_to_field(tensor.data_type))) == elements
     if not fits:
         raise ModelError(f"the data of tensor {tensor.name!r} does not match its shape {list(tensor.dims)}")
+
+
+@functools.lru_cache(maxsize=1024)
+def _lengths(data_type: int, *dims: int) -> tuple[int | None, int] | None:
+    """Of a tensor's raw data, and of the field for its type. None if there is no such tensor."""
+    try:
+        dtype = ir.DataType(data_type)
+    except ValueError:
+        return None
+    if dtype == ir.DataType.UNDEFINED or min(dims, default=0) < 0:
+        return None
+    size = math.prod(dims)
+    if dtype == ir.DataType.STRING:
+        return None, size
+    raw_bytes = (size * dtype.bitwidth + 7) // 8
+    if dtype in (ir.DataType.COMPLEX64, ir.DataType.COMPLEX128):
+        return raw_bytes, 2 * size
+    return raw_bytes, raw_bytes if dtype.bitwidth in (2, 4) else size
 
 
 def _check_sparse(sparse: onnx.SparseTensorProto) -> None:
