@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -109,7 +110,7 @@ class Epilogue:
     def slope(self) -> bool:
         return self.activation is not None and ACTIVATIONS[self.activation].has_slope
 
-    @property
+    @functools.cached_property
     def operands(self) -> tuple[str, ...]:
         """The tensors that it reads, in the order of use."""
         names = ("bias", "z", "slope", "scale", "shift", "residual")

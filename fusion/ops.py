@@ -10,8 +10,10 @@ Per-channel operands (bias, slope, scale, shift) are 1-D, one number per filter,
 Z and the residual have exactly the output's shape; like any input, they may be initializers.
 """
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import onnx_ir as ir
 
@@ -26,6 +28,9 @@ OWN_VERSION = 1
 
 FUSED_CONV_ACTIVATIONS = ("Relu", "Sigmoid", "Tanh", "LeakyRelu", "Clip", "HardSigmoid")
 """What every ONNX Runtime's FusedConv accepts. Recent ones add HardSwish, which we read but never write."""
+
+_Dims: TypeAlias = tuple[int | ir.SymbolicDim, ...]
+_NOTHING, _BIAS = Epilogue(), Epilogue(bias=True)
 
 
 @dataclass(frozen=True)
@@ -51,39 +56,77 @@ def read_conv(node: ir.Node) -> Convolution:
     if x is None or weights is None:
         raise ModelError("it lacks its input or its weights")
     epilogue, operands = read_epilogue(node)
-    dtype = weights.dtype or x.dtype
-    if dtype is None or weights.shape is None or not weights.shape.is_static():
-        raise UnsupportedError("the type or shape of its weights is unknown")
-    if weights.shape.rank() < 3:
-        raise ModelError(f"its weights have shape {weights.shape}, with no spatial axis")
-    filters, channels_per_group, *kernel = weights.shape.numpy()
-    groups = node.attributes.get_int("group", 1)
-    if groups < 1 or filters % groups:
-        raise ModelError(f"its {filters} filters do not split into {groups} groups")
-    dims = [None] * weights.shape.rank() if x.shape is None else [_known(dim) for dim in x.shape]
-    channels = channels_per_group * groups
-    if len(dims) != weights.shape.rank() or dims[1] not in (None, channels):
-        raise ModelError(f"its input has shape {x.shape}, which does not fit weights of {weights.shape}")
-    window = read_window(node, tuple(kernel))
-    problem = ConvProblem(
-        dtype.numpy().name, dims[0], channels, tuple(dims[2:]), filters, window, groups, epilogue
+    problem = _problem(
+        weights.dtype or x.dtype,
+        None if x.shape is None else x.shape.dims,
+        None if weights.shape is None else weights.shape.dims,
+        node.attributes.get_int("group", 1),
+        _WindowAttributes.of(node),
+        epilogue,
     )
     return Convolution(problem, x, weights, operands)
 
 
 def read_window(node: ir.Node, kernel: tuple[int, ...]) -> Window:
     """The window of a convolution or a pool."""
+    return _window(_WindowAttributes.of(node), kernel)
 
+
+class _WindowAttributes(NamedTuple):
+    auto_pad: str | None = None
+    dilations: Sequence[int] | None = None
+    kernel_shape: Sequence[int] | None = None
+    pads: Sequence[int] | None = None
+    strides: Sequence[int] | None = None
+
+    @classmethod
+    def of(cls, node: ir.Node) -> Self:
+        given: dict[str, Any] = {}
+        for name, attribute in node.attributes.data.items():
+            if name in cls._fields:
+                given[name] = attribute.as_string() if name == "auto_pad" else attribute.as_ints()
+        return cls(**given)
+
+
+# A large model repeats a few layers, so these two work each out once.
+@functools.lru_cache(maxsize=1024)
+def _problem(
+    dtype: ir.DataType | None,
+    x: _Dims | None,
+    weights: _Dims | None,
+    groups: int,
+    attributes: _WindowAttributes,
+    epilogue: Epilogue,
+) -> ConvProblem:
+    if dtype is None or weights is None or not (shape := ir.Shape(weights)).is_static():
+        raise UnsupportedError("the type or shape of its weights is unknown")
+    if len(weights) < 3:
+        raise ModelError(f"its weights have shape {shape}, with no spatial axis")
+    filters, channels_per_group, *kernel = shape.numpy()
+    if groups < 1 or filters % groups:
+        raise ModelError(f"its {filters} filters do not split into {groups} groups")
+    dims = [None] * len(weights) if x is None else [_known(dim) for dim in x]
+    channels = channels_per_group * groups
+    if x is not None and (len(x) != len(weights) or dims[1] not in (None, channels)):
+        raise ModelError(f"its input has shape {ir.Shape(x)}, which does not fit weights of {shape}")
+    window = _window(attributes, tuple(kernel))
+    return ConvProblem(
+        dtype.numpy().name, dims[0], channels, tuple(dims[2:]), filters, window, groups, epilogue
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _window(attributes: _WindowAttributes, kernel: tuple[int, ...]) -> Window:
     def per_axis(name: str, default: int, count: int) -> tuple[int, ...]:
-        given = tuple(node.attributes.get_ints(name) or (default,) * count)
+        given = tuple(getattr(attributes, name) or (default,) * count)
         if len(given) != count or min(given) < default:
             raise ModelError(f"its {name} are {list(given)}; expected {count} of at least {default}")
         return given
 
     rank = len(kernel)
-    if tuple(node.attributes.get_ints("kernel_shape") or kernel) != kernel:
+    if tuple(attributes.kernel_shape or kernel) != kernel:
         raise ModelError(f"its kernel_shape is not that of its weights, {list(kernel)}")
-    auto_pad = node.attributes.get_string("auto_pad") or "NOTSET"
+    auto_pad = attributes.auto_pad or "NOTSET"
     if auto_pad not in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
         raise ModelError(f"its auto_pad is {auto_pad!r}")
     pads = per_axis("pads", 0, 2 * rank)
@@ -95,6 +138,9 @@ def read_window(node: ir.Node, kernel: tuple[int, ...]) -> Window:
 
 def read_epilogue(node: ir.Node) -> tuple[Epilogue, dict[str, ir.Value]]:
     """The epilogue of a plain or fused Conv, and its operands by name."""
+    if is_plain_conv(node) and len(node.inputs) <= 3:
+        bias = node.inputs[2] if len(node.inputs) == 3 else None
+        return (_NOTHING, {}) if bias is None else (_BIAS, {"bias": bias})
     own = node.domain == OWN_DOMAIN
     names = tuple(node.attributes.get_strings("operands") or ()) if own else ("bias", "z")
     if len(node.inputs) - 2 > (1 if is_plain_conv(node) else len(names)):

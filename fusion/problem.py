@@ -24,7 +24,7 @@ class Window:
     def rank(self) -> int:
         return len(self.kernel)
 
-    @property
+    @functools.cached_property
     def extents(self) -> tuple[int, ...]:
         """The input positions that the window spans along each axis."""
         return tuple((taps - 1) * step + 1 for taps, step in zip(self.kernel, self.dilations, strict=True))

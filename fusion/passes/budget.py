@@ -6,6 +6,7 @@ from functools import cached_property
 import onnx_ir as ir
 
 from fusion.passes.editing import constant_tensor, graphs
+from fusion.passes.wiring import readings
 
 FREE_GROWTH = 1 << 10
 """Bytes that any fold may add."""
@@ -20,7 +21,6 @@ MAX_TOTAL = 1 << 30
 class Budget:
     def __init__(self, model: ir.Model) -> None:
         self._model = model
-        self._shared: set[ir.Value] = set()
 
     @cached_property
     def _total(self) -> int:
@@ -41,10 +41,7 @@ class Budget:
 
     def is_private(self, value: ir.Value) -> bool:
         """Whether it has just one reader."""
-        # Listing readers takes time in their number, so ask only once of a value that has many.
-        if value not in self._shared and (len(value.uses()) > 1 or value.is_graph_output()):
-            self._shared.add(value)
-        return value not in self._shared
+        return len(readings(value)) <= 1 and not value.is_graph_output()
 
     def _freed(self, value: ir.Value) -> int:
         tensor = constant_tensor(value)

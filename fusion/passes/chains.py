@@ -1,5 +1,6 @@
 """Follow a Conv's output for as long as an `Epilogue` can say what happens to it."""
 
+import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -56,8 +57,12 @@ class Chain:
     def extend(
         self, nodes: Iterable[ir.Node], operands: Mapping[str, ir.Value | Array], **steps: Any
     ) -> None:
-        problem = replace(self.problem, epilogue=replace(self.problem.epilogue, **steps))
-        self.links.append(Link(tuple(nodes), problem, operands))
+        self.links.append(Link(tuple(nodes), _extended(self.problem, **steps), operands))
+
+
+@functools.lru_cache(maxsize=1024)
+def _extended(problem: ConvProblem, **steps: Any) -> ConvProblem:
+    return replace(problem, epilogue=replace(problem.epilogue, **steps))
 
 
 def follow(node: ir.Node, conv: Convolution) -> Chain:

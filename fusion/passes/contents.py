@@ -17,6 +17,7 @@ SMALL = 64
 """Elements."""
 _CONTENTS = "fusion.contents"
 _INDEX_TYPES = (ir.DataType.INT64, ir.DataType.INT32)
+_COMPUTABLE = frozenset({*OPERATORS, "Shape", "Size", "Constant"})
 
 
 def contents_of(value: ir.Value | None) -> Array | None:
@@ -25,7 +26,7 @@ def contents_of(value: ir.Value | None) -> Array | None:
         return None
     if (tensor := constant_tensor(value)) is not None:
         return tensor.numpy() if tensor.size <= SMALL and tensor.dtype in NUMPY_TYPES else None
-    contents: Array | None = value.meta.get(_CONTENTS)
+    contents: Array | None = value.meta.data.get(_CONTENTS)
     return contents
 
 
@@ -35,13 +36,18 @@ def numbers_of(value: ir.Value | None) -> Array | None:
     return None if contents is None or contents.dtype == object else contents
 
 
+def is_computable(node: ir.Node) -> bool:
+    """Whether its result may be known before the model runs."""
+    return node.op_type in _COMPUTABLE and node.domain == ""
+
+
 def infer_contents(node: ir.Node) -> None:
     """Record the contents of a node's output, whose type and shape have been inferred."""
     if len(node.outputs) != 1:
         return
     output = node.outputs[0]
-    output.meta.pop(_CONTENTS, None)
-    if node.domain != "" or not (node.op_type in OPERATORS or node.op_type in ("Shape", "Size", "Constant")):
+    output.meta.data.pop(_CONTENTS, None)
+    if not is_computable(node):
         return
     shape = static(dims_of(output))
     if shape is None or math.prod(shape) > SMALL or output.dtype not in NUMPY_TYPES:

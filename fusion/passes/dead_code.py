@@ -3,6 +3,7 @@
 import onnx_ir as ir
 
 from fusion.passes.editing import constant_tensor, remove, subgraphs
+from fusion.passes.wiring import readings
 
 
 def remove_dead_code(model: ir.Model) -> bool:
@@ -11,7 +12,7 @@ def remove_dead_code(model: ir.Model) -> bool:
 
 
 def is_read(value: ir.Value) -> bool:
-    return value.is_graph_output() or bool(value.uses())
+    return bool(readings(value)) or value.is_graph_output()
 
 
 def _sweep(graph: ir.Graph) -> int:
@@ -19,11 +20,12 @@ def _sweep(graph: ir.Graph) -> int:
     removed = 0
     for node in reversed(graph):
         if any(map(is_read, node.outputs)):
-            removed += sum(map(_sweep, subgraphs(node)))
+            for body in subgraphs(node):
+                removed += _sweep(body)
         else:
             remove(node)
             removed += 1
-    for name, value in list(graph.initializers.items()):
-        if constant_tensor(value) is not None and not is_read(value):
+    for name, value in list(graph.initializers.data.items()):
+        if not is_read(value) and constant_tensor(value) is not None:
             del graph.initializers[name]
     return removed

@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from fusion.passes.contents import SMALL, contents_of
 from fusion.passes.editing import bypass, constant_tensor, graphs, remove, subgraphs
+from fusion.passes.wiring import redirect
 
 _RANDOM = (
     "Bernoulli",
@@ -29,7 +30,7 @@ def merge_duplicates(model: ir.Model) -> bool:
     for graph in graphs(model.graph):
         seen: dict[Hashable, ir.Node] = {}
         for node in graph:
-            if node.domain == "" and node.op_type not in _KEPT_APART and not subgraphs(node):
+            if node.op_type not in _KEPT_APART and node.domain == "" and not subgraphs(node):
                 first = seen.setdefault(_signature(node), node)
                 changed |= first is not node and _merge(node, first)
     return changed
@@ -48,7 +49,7 @@ def _signature(node: ir.Node) -> Hashable:
     attributes = frozenset(
         # As text, -0.0 is not 0.0.
         (each.name, _tensor_key(each.value) if each.type == ir.AttributeType.TENSOR else repr(each.value))
-        for each in node.attributes.values()
+        for each in node.attributes.data.values()
     )
     return node.op_type, inputs, attributes, tuple(bool(output.name) for output in node.outputs)
 
@@ -64,6 +65,7 @@ def _merge(node: ir.Node, first: ir.Node) -> bool:
         return bypass(node, first.outputs[0])
     if any(output.is_graph_output() for output in node.outputs):
         return False
-    ir.convenience.replace_all_uses_with(node.outputs, first.outputs)
+    for old, new in zip(node.outputs, first.outputs, strict=True):
+        redirect(old, new)
     remove(node)
     return True

@@ -8,7 +8,8 @@ from typing import Any, TypeAlias
 import numpy.typing as npt
 import onnx_ir as ir
 
-from fusion.files.tensors import SparseTensor
+from fusion.files.tensors import is_sparse
+from fusion.passes import wiring
 
 Array: TypeAlias = npt.NDArray[Any]
 
@@ -27,8 +28,9 @@ def subgraphs(node: ir.Node) -> list[ir.Graph]:
 def walk(graph: Iterable[ir.Node]) -> Iterator[ir.Node]:
     """Every node, each after the nodes of its own bodies. The node in hand may be removed."""
     for node in graph:
-        for body in subgraphs(node):
-            yield from walk(body)
+        if node.attributes.data:
+            for body in subgraphs(node):
+                yield from walk(body)
         yield node
 
 
@@ -61,7 +63,7 @@ def constant_tensor(value: ir.Value | None) -> ir.TensorProtocol | None:
     """The tensor of an initializer that no caller can override, unless it is sparse. Its data is not read."""
     if value is None or not value.is_initializer() or value.is_graph_input():
         return None
-    return None if isinstance(value.const_value, SparseTensor) else value.const_value
+    return None if is_sparse(tensor := value.const_value) else tensor
 
 
 def constant(value: ir.Value | None) -> Array | None:
@@ -77,7 +79,7 @@ def scalar(value: ir.Value | None) -> float | None:
 
 def sole_reader(value: ir.Value) -> ir.Node | None:
     """The node that reads `value`, if that one reading is all that would notice its loss."""
-    uses = value.uses()
+    uses = wiring.readings(value)
     if len(uses) != 1 or value.is_graph_output():
         return None
     [(reader, _)] = uses
@@ -87,24 +89,24 @@ def sole_reader(value: ir.Value) -> ir.Node | None:
 def remove(node: ir.Node) -> None:
     """Take a node out of its graph, and out of the readers of all that it and its bodies read."""
     for each in walk([node]):
-        each.resize_inputs(0)
-    assert node.graph is not None
-    node.graph.remove(node)
+        wiring.set_inputs(each, ())
+    wiring.unlink(node)
 
 
 def take_over(new: ir.Value, old: ir.Value) -> None:
     """Give `new` the name, description and readers of `old`, and its place among the graph's outputs."""
     new.name, new.type, new.shape, new.doc_string = old.name, old.type, old.shape, old.doc_string
     new.metadata_props.update(old.metadata_props)
-    new.meta.update(old.meta)
-    old.replace_all_uses_with(new, replace_graph_outputs=True)
+    new.meta.data.update(old.meta.data)
+    wiring.replace_output(old, new)
+    wiring.redirect(old, new)
 
 
 def bypass(node: ir.Node, source: ir.Value) -> bool:
     """Remove a node whose first output equals `source`, unless the graph's outputs need it."""
     output = node.outputs[0]
     if not output.is_graph_output():
-        output.replace_all_uses_with(source)
+        wiring.redirect(output, source)
     elif source.producer() is None or source.is_graph_output() or source.graph is not node.graph:
         return False
     else:
@@ -124,7 +126,7 @@ class Names:
     def _taken(self) -> set[str | None]:
         taken: set[str | None] = set()
         for graph in graphs(self._model.graph):
-            taken.update(graph.initializers, (value.name for value in graph.inputs))
+            taken.update(graph.initializers.data, (value.name for value in graph.inputs))
             taken.update(value.name for node in graph for value in node.outputs)
             taken.update(node.name for node in graph)
         return taken

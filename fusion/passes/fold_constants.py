@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from fusion.passes.budget import MAX_GROWTH, MAX_WEIGHT_GROWTH, Budget
-from fusion.passes.contents import contents_of, numbers_of
+from fusion.passes.contents import contents_of, is_computable, numbers_of
 from fusion.passes.editing import (
     Array,
     Names,
@@ -21,13 +21,14 @@ from fusion.passes.editing import (
 )
 from fusion.passes.evaluation import NUMPY_TYPES, OPERATORS, evaluate
 from fusion.passes.sizes import Size, dims_of, static
+from fusion.passes.wiring import redirect
 
 
 def fold_constants(model: ir.Model) -> bool:
     names, budget = Names(model), Budget(model)
     changed = False
     for node in walk(model.graph):
-        if node.domain != "" or len(node.outputs) != 1 or _only_names_an_output(node):
+        if not is_computable(node) or len(node.outputs) != 1 or _only_names_an_output(node):
             continue
         result = numbers_of(node.outputs[0])
         if result is None:
@@ -84,7 +85,7 @@ def _replace(node: ir.Node, result: Array, names: Names, budget: Budget) -> None
         identity.name = node.name
         node.prepend(identity)
     elif output.name:
-        output.replace_all_uses_with(add_initializer(node.graph, output.name, ir.Tensor(result)))
+        redirect(output, add_initializer(node.graph, output.name, ir.Tensor(result)))
     spent = [value for value in node.inputs if value and constant_tensor(value) and budget.is_private(value)]
     remove(node)
     for value in spent:

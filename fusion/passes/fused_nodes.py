@@ -10,6 +10,7 @@ from fusion.epilogue import Epilogue
 from fusion.errors import ModelError
 from fusion.ops import FUSED_CONV_ACTIVATIONS, MICROSOFT_DOMAIN, OWN_DOMAIN, OWN_VERSION
 from fusion.passes.emitter import Emitter
+from fusion.passes.wiring import set_inputs
 from fusion.problem import ConvProblem
 
 CONV_ATTRIBUTES = {
@@ -50,7 +51,7 @@ def turn_into_fused(
     `inputs` holds `x`, `weights` and each of the epilogue's operands. The model gains what defines the node.
     """
     epilogue = problem.epilogue
-    attributes = [each for name, each in conv.attributes.items() if name in CONV_ATTRIBUTES]
+    attributes = [each for name, each in conv.attributes.data.items() if name in CONV_ATTRIBUTES]
     if epilogue.activation is not None:
         attributes.append(ir.AttrString("activation", epilogue.activation))
     if epilogue.parameters:
@@ -67,11 +68,8 @@ def turn_into_fused(
     node.domain, node.op_type = domain, op_type
     node.name, node.doc_string = conv.name, conv.doc_string
     node.metadata_props.update(conv.metadata_props)
-    node.attributes.clear()
-    node.attributes.update((each.name, each) for each in attributes)
-    node.resize_inputs(2 + len(roles))
-    for index, role in enumerate(("x", "weights", *roles)):
-        node.replace_input_with(index, inputs.get(role))
+    node.attributes.data = {each.name: each for each in attributes}
+    set_inputs(node, map(inputs.get, ("x", "weights", *roles)))
 
 
 def _define(model: ir.Model, problem: ConvProblem) -> str:

@@ -2,8 +2,9 @@
 
 import onnx_ir as ir
 
-from fusion.files.tensors import SparseTensor
+from fusion.files.tensors import is_sparse
 from fusion.passes.editing import add_initializer, is_op, remove, walk
+from fusion.passes.wiring import redirect
 
 
 def lift_constants(model: ir.Model) -> bool:
@@ -13,9 +14,9 @@ def lift_constants(model: ir.Model) -> bool:
             continue
         output = node.outputs[0]
         tensor = ir.convenience.get_const_tensor(output)
-        if tensor is not None and not isinstance(tensor, SparseTensor) and output.name:
+        if tensor is not None and not is_sparse(tensor) and output.name:
             assert node.graph is not None
-            output.replace_all_uses_with(add_initializer(node.graph, output.name, tensor))
+            redirect(output, add_initializer(node.graph, output.name, tensor))
             remove(node)
             changed = True
     return changed

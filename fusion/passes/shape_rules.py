@@ -8,28 +8,25 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from itertools import zip_longest
+from typing import TypeAlias
 
 import numpy as np
 import onnx_ir as ir
 
 from fusion.errors import ModelError
-from fusion.ops import MICROSOFT_DOMAIN, is_fused_conv, is_plain_conv, read_window
+from fusion.ops import MICROSOFT_DOMAIN, OWN_DOMAIN, is_fused_conv, is_plain_conv, read_window
 from fusion.passes.contents import contents_of, numbers_of
 from fusion.passes.editing import input_at
 from fusion.passes.evaluation import is_disputed, read_slices
 from fusion.passes.sizes import Dim, Dims, Size, dims_of, nominal, set_dims, static
 from fusion.problem import Window
 
+_Rule: TypeAlias = Callable[[ir.Node], Dims | None]
+
 
 def apply_rule(node: ir.Node) -> Dims | None:
-    rule: Callable[[ir.Node], Dims | None]
-    if is_fused_conv(node):
-        rule = _convolution
-    elif node.domain == MICROSOFT_DOMAIN and node.op_type in ("Gelu", "FastGelu", "BiasGelu", "QuickGelu"):
-        rule = _unchanged
-    elif node.domain == "" and node.op_type in _RULES:
-        rule = _RULES[node.op_type]
-    else:
+    rule = _convolution if node.domain == OWN_DOMAIN else _RULES.get(node.domain, {}).get(node.op_type)
+    if rule is None:
         return None
     fits = len(node.outputs) == 1 or node.op_type == "MaxPool"  # Whose indices have the same shape.
     try:
@@ -45,8 +42,11 @@ def result_type(node: ir.Node) -> ir.TypeProtocol | None:
     if node.op_type == "ConstantOfShape":
         fill = node.attributes.get_tensor("value")
         return ir.TensorType(ir.DataType.FLOAT if fill is None else fill.dtype)
-    typed = node.inputs[:2] if is_plain_conv(node) or is_fused_conv(node) else node.inputs[:1]
-    return next((value.type for value in typed if value is not None and value.type is not None), None)
+    x = node.inputs[0]
+    if x is not None and x.type is not None:
+        return x.type
+    weights = input_at(node, 1) if is_plain_conv(node) or is_fused_conv(node) else None
+    return None if weights is None else weights.type
 
 
 def _unchanged(node: ir.Node) -> Dims | None:
@@ -57,6 +57,8 @@ def _broadcast(shapes: Sequence[Dims | None]) -> Dims | None:
     known = [shape for shape in shapes if shape is not None]
     if len(known) < len(shapes):
         return None
+    if len(set(known)) == 1:
+        return known[0]
     columns = zip_longest(*(shape[::-1] for shape in known), fillvalue=1)
     return tuple(map(_broadcast_axis, columns))[::-1]
 
@@ -300,7 +302,7 @@ _UNCHANGED = (
     "HardSwish Identity InstanceNormalization LeakyRelu Log LogSoftmax LRN Mish Neg Not PRelu Reciprocal "
     "Relu Round Selu Sigmoid Sin Softmax Softplus Softsign Sqrt Swish Tanh"
 )
-_RULES: dict[str, Callable[[ir.Node], Dims | None]] = {
+_STANDARD_RULES: dict[str, _Rule] = {
     **dict.fromkeys(_UNCHANGED.split(), _unchanged),
     **dict.fromkeys(("Add", "Sub", "Mul", "Div", "Pow", "Sum", "Max", "Min", *_COMPARISONS), _elementwise),
     **dict.fromkeys(("MaxPool", "AveragePool", "LpPool"), _pool),
@@ -316,3 +318,8 @@ _RULES: dict[str, Callable[[ir.Node], Dims | None]] = {
     "Slice": _slice,
     "Squeeze": _squeeze,
 }
+_MICROSOFT_RULES: dict[str, _Rule] = {
+    **dict.fromkeys(("Gelu", "FastGelu", "BiasGelu", "QuickGelu"), _unchanged),
+    "FusedConv": _convolution,
+}
+_RULES = {"": _STANDARD_RULES, MICROSOFT_DOMAIN: _MICROSOFT_RULES}

@@ -48,7 +48,7 @@ class _Inference:
         return Size(name, self._named[name]) if name in self._named else Size()
 
     def _visit_graph(self, graph: ir.Graph) -> None:
-        for value in graph.initializers.values():
+        for value in graph.initializers.data.values():
             tensor = value.const_value
             if tensor is not None and not value.is_graph_input() and not value.is_graph_output():
                 _set_type(value, tensor.dtype)
@@ -125,7 +125,7 @@ class _Inference:
                 _set_type(value, kind.dtype)
             else:
                 value.type = kind
-        if not isinstance(value.type, ir.TensorType | None):
+        if value.type is not None and not isinstance(value.type, ir.TensorType):
             return
         if dims is None:
             dims = _rank_only(value) if node.domain == "" else self._declared(value)
@@ -134,7 +134,8 @@ class _Inference:
 
 def _set_type(value: ir.Value, dtype: ir.DataType) -> None:
     # Values must not share a type: setting a dtype changes it in place.
-    if not isinstance(value.type, ir.TensorType) or value.dtype != dtype:
+    kind = value.type
+    if kind is None or not isinstance(kind, ir.TensorType) or kind.dtype != dtype:
         value.type = ir.TensorType(dtype)
 
 

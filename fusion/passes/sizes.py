@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Hashable
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 import onnx_ir as ir
 
@@ -55,23 +55,30 @@ Dim: TypeAlias = int | Size
 Dims: TypeAlias = tuple[Dim, ...]
 
 
+def tensor_dims(tensor: ir.TensorProtocol) -> tuple[int, ...]:
+    """`tensor.shape.numpy()`, which is many times slower for checking that each is a number."""
+    return cast("tuple[int, ...]", tuple(tensor.shape.dims))
+
+
 def dims_of(value: ir.Value | None) -> Dims | None:
     """As of the last shape inference. None if not even the rank is known."""
     if value is None:
         return None
     if value.is_initializer() and not value.is_graph_input() and value.const_value is not None:
-        return tuple(value.const_value.shape.numpy())
-    dims: Dims | None = value.meta.get(_DIMS)
+        return tensor_dims(value.const_value)
+    dims: Dims | None = value.meta.data.get(_DIMS)
     return dims
 
 
 def set_dims(value: ir.Value, dims: Dims | None) -> None:
     """What a graph declares of its own inputs and outputs stays as it is."""
-    value.meta[_DIMS] = dims
+    value.meta.data[_DIMS] = dims
     if not value.is_graph_input() and not value.is_graph_output():
-        value.shape = (
-            None if dims is None else _shape(tuple(d if isinstance(d, int) else d.name for d in dims))
-        )
+        value.shape = None if dims is None else _shape(static(dims) or tuple(map(_spelled, dims)))
+
+
+def _spelled(dim: Dim) -> int | str | None:
+    return dim if isinstance(dim, int) else dim.name
 
 
 @functools.lru_cache(maxsize=1024)
@@ -81,8 +88,7 @@ def _shape(dims: tuple[int | str | None, ...]) -> ir.Shape:
 
 def static(dims: Dims | None) -> tuple[int, ...] | None:
     """The same dimensions, if all are numbers."""
-    numbers = tuple(dim for dim in dims or () if isinstance(dim, int))
-    return numbers if numbers == dims else None
+    return None if dims is None or Size in map(type, dims) else cast("tuple[int, ...]", dims)
 
 
 def identical_shape(a: ir.Value | None, b: ir.Value | None) -> bool:
@@ -94,7 +100,7 @@ def identical_shape(a: ir.Value | None, b: ir.Value | None) -> bool:
 def same_shape(a: ir.Value | None, b: ir.Value | None) -> bool:
     """Whether two values have one shape, given inputs whose dimensions of one name are equal."""
     these, those = dims_of(a), dims_of(b)
-    return these is not None and those is not None and nominal(these) == nominal(those)
+    return these is not None and those is not None and (these == those or nominal(these) == nominal(those))
 
 
 def nominal(dims: Dims) -> list[Dim]:
