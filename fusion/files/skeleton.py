@@ -114,7 +114,7 @@ def _tensor_slots(model: ir.Model) -> Iterator[tuple[ir.TensorProtocol, _Holder]
     """Each tensor of a model, and what holds it."""
     graphs = [model.graph, *(function.graph for function in model.functions.values())]
     for graph in graphs:
-        for value in graph.initializers.data.values():
+        for value in graph.initializers.values():
             if (tensor := value.const_value) is not None:
                 yield tensor, value
         for node in graph:

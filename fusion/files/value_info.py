@@ -21,7 +21,7 @@ class Description(NamedTuple):
 @contextlib.contextmanager
 def set_aside(graph: ir.Graph) -> Iterator[list[Description]]:
     """Hide from onnx-ir the values that are described by a tensor type alone. Gives those to `write`."""
-    weights = _plain(value for value in graph.initializers.data.values() if not value.is_graph_input())
+    weights = _plain(value for value in graph.initializers.values() if not value.is_graph_input())
     results = _plain(value for node in graph for value in node.outputs)
     try:
         for value, _, _ in (*weights, *results):
