@@ -10,6 +10,8 @@ from fusion.runtime.disk_cache import DiskCache
 from fusion.support.progress import Progress, silent
 
 FOLDER = "code-v1"
+MAX_COMPILERS = 16
+"""Each takes hundreds of megabytes, and a container sees all of its host's cores."""
 
 
 def build(compiler: Compiler, source: str) -> tuple[bytes, bool]:
@@ -36,7 +38,7 @@ def build_all(
     if not missing:
         return
     progress("Compiling kernels", 0, len(missing))
-    pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
+    pool = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), MAX_COMPILERS))
     try:
         results = pool.map(lambda source: build(compiler, source), missing.values())
         for done, (kernel, result) in enumerate(zip(missing, results, strict=True), 1):

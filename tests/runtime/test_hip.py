@@ -7,6 +7,9 @@ import numpy as np
 import onnx
 import pytest
 
+from fusion.errors import DeviceError
+from fusion.runtime.compilers import hiprtc
+from fusion.targets import find_target
 from tests.runtime.hip_double import build_rocm, run_python
 from tests.runtime.models import assert_matches, noise, two_convs
 from tests.support import installed
@@ -100,3 +103,15 @@ def test_a_missing_rocm_is_one_line(model, tmp_path, arguments, cause):
     run = run_python(tmp_path, "cli.py", *arguments, model)
     assert run.returncode == 2
     assert re.fullmatch(rf"fuse: error: .*{cause}.*", run.stderr.splitlines()[-1])
+
+
+@pytest.mark.parametrize(("signal", "cause"), [("SIGKILL", "out of memory"), ("SIGSEGV", "newer ROCm")])
+def test_a_compiler_that_was_killed_is_told_from_one_that_crashed(tmp_path, monkeypatch, signal, cause):
+    worker = tmp_path / "worker.py"
+    worker.write_text(
+        f"import resource, signal; resource.setrlimit(resource.RLIMIT_CORE, (0, 0))\n"
+        f"signal.raise_signal(signal.{signal})"
+    )
+    monkeypatch.setattr(hiprtc, "_WORKER", worker)
+    with pytest.raises(DeviceError, match=cause):
+        hiprtc.HipCompiler(find_target("gfx1102")).compile("")

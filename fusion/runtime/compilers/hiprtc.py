@@ -1,6 +1,7 @@
 """hipRTC, in child processes: it crashes on a chip that it does not know, and is not parallel."""
 
 import functools
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -34,6 +35,8 @@ class HipCompiler:
         worker = subprocess.run(command, input=source.encode(), capture_output=True, check=False)
         if worker.returncode == 0:
             return worker.stdout
+        if -worker.returncode in (signal.SIGKILL, signal.SIGTERM):
+            raise DeviceError("hipRTC was killed from outside, as it is when the host runs out of memory")
         if worker.returncode < 0:
             raise DeviceError(
                 f"the installed hipRTC crashed, as it does on a chip that it does not know; "
