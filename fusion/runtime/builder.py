@@ -119,8 +119,8 @@ class Builder:
         slot = self.slot
         if slot is None or len(shape) < 2 or shape[1] != slot.channels:
             return None
-        whole = (shape[0], slot.buffer.channels, *shape[2:])
-        key = (slot.buffer, whole, dtype)
+        whole = (shape[0], slot.joined.channels, *shape[2:])
+        key = (slot.joined, whole, dtype)
         if allocate and key not in self._joined:
             self._joined[key] = Tensor.empty(whole, dtype, channels_last(len(shape)))
         return self._joined[key].narrow(1, slot.start, slot.channels) if key in self._joined else None

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy.typing as npt
 import onnx_ir as ir
 
+from fusion.errors import ModelError, UsageError
 from fusion.kernels import copy
 from fusion.kernels.conv import Schedule
 from fusion.kernels.kernel import DEVICE_TYPES, Kernel
@@ -18,6 +19,7 @@ from fusion.runtime.dlpack import Borrowed
 from fusion.runtime.engine import Engine
 from fusion.runtime.lowering import Lowering
 from fusion.runtime.plan import Plan
+from fusion.runtime.steps import Trace
 from fusion.runtime.tuning import Tuner
 from fusion.support.cycle_collector import collecting_rarely
 
@@ -64,8 +66,12 @@ class Program:
         return kernels
 
     def plan_ahead(self) -> None:
+        """If the sizes are fixed. Then a node that they do not fit is the model's fault, not a caller's."""
         if (inputs := self._static_inputs()) is not None:
-            self._plan(inputs)
+            try:
+                self._plan(inputs)
+            except UsageError as error:
+                raise ModelError(str(error)) from error
 
     @collecting_rarely()
     def load_inputs(self, arrays: Sequence[npt.NDArray[Any] | Borrowed], *, with_steps: bool = False) -> Plan:
@@ -100,19 +106,23 @@ class Program:
     def _plan(self, inputs: Sequence[Tensor], with_steps: bool = False) -> Plan:
         key = tuple((each.shape, each.dtype, each.is_constant and each.numpy().tobytes()) for each in inputs)
         known = self._plans.get(key)
-        if known and not known.has_steps and (with_steps or not known.is_recorded):
-            self._plans.pop(key).close()
-        if key not in self._plans:
-            if self._tune:
-                self._tuner.tune(self._problems(inputs))
-            trace = functools.partial(self.lowering.trace, inputs, self._tuner.choose)
-            self._plans[key] = Plan(self._miopen.take_part(trace) if self._miopen else trace(), self._engine)
-            if len(self._plans) > MAX_PLANS:
-                self._plans.popitem(last=False)[1].close()
-            if known or len(self._plans) == MAX_PLANS:
-                self._engine.trim()
+        # A plan that has shed its steps cannot be recorded again, once the arena has moved.
+        if known is None or not (known.has_steps or (known.is_recorded and not with_steps)):
+            self._keep(key, Plan(self._trace(inputs), self._engine))
         self._plans.move_to_end(key)
         return self._plans[key]
+
+    def _keep(self, key: Hashable, plan: Plan) -> None:
+        if key in self._plans or len(self._plans) >= MAX_PLANS:
+            self._plans.pop(key if key in self._plans else next(iter(self._plans))).close()
+            self._engine.trim()
+        self._plans[key] = plan
+
+    def _trace(self, inputs: Sequence[Tensor]) -> Trace:
+        if self._tune:
+            self._tuner.tune(self._problems(inputs))
+        trace = functools.partial(self.lowering.trace, inputs, self._tuner.choose)
+        return self._miopen.take_part(trace) if self._miopen else trace()
 
     def _problems(self, inputs: Sequence[Tensor]) -> list[ConvProblem]:
         problems = []

@@ -1,13 +1,14 @@
 """Runs a prepared model piece by piece. Values pass between pieces through the host."""
 
-import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from fusion.errors import UsageError
+from fusion.runtime.devices.protocol import Device
 from fusion.runtime.dlpack import Borrowed, DeviceArray
 from fusion.runtime.fallback import CpuProgram
 from fusion.runtime.loader import Prepared
@@ -57,15 +58,14 @@ class Runner:
         outputs = [self._outputs[name] for name in names]
         wanted = set(outputs)
         for piece, program, read_later in self._schedule(wanted):
-            given = [values[value] for value in piece.inputs]
+            given, needed = [values[value] for value in piece.inputs], read_later | wanted
             if isinstance(program, CpuProgram):
                 values.update(zip(piece.outputs, program.run([*map(self._on_host, given)]), strict=True))
             else:
-                keep = {value: on_device and value not in read_later for value in read_later | wanted}
-                launches += self._run_on_device(piece, program, given, keep, values)
-            values = {value: each for value, each in values.items() if value in read_later or value in wanted}
-        deliver = functools.partial(self._deliver, on_device=on_device)
-        return [deliver(value, values[value]) for value in outputs], launches
+                left_on_device = wanted - read_later if on_device else set()
+                launches += self._run_on_device(piece, program, given, values, needed, left_on_device)
+            values = {value: each for value, each in values.items() if value in needed}
+        return [self._deliver(value, values[value], on_device=on_device) for value in outputs], launches
 
     def close(self) -> None:
         self._is_closed = True
@@ -88,17 +88,18 @@ class Runner:
         piece: Piece,
         program: Program,
         given: Sequence[Any],
-        keep_on_device: Mapping[ir.Value, bool],
         values: dict[ir.Value, Any],
+        needed: Collection[ir.Value],
+        left_on_device: Collection[ir.Value],
     ) -> int:
-        with self._shared.turn() as device:
-            self._check_open()
+        """Adds the `needed` results to `values`, and returns the count of launches."""
+        with self._turn() as device:
             plan = program.load_inputs(given)
             plan.replay()
             for value, tensor in zip(piece.outputs, plan.trace.outputs, strict=True):
-                if keep_on_device.get(value):
+                if value in left_on_device:
                     values[value] = DeviceArray.copy_of(self._shared, plan.address_of(tensor), tensor)
-                elif value in keep_on_device:
+                elif value in needed:
                     values[value] = plan.read(tensor)
             device.synchronize()
             return plan.launches
@@ -106,8 +107,7 @@ class Runner:
     def _on_host(self, each: Any) -> Any:
         if not isinstance(each, Borrowed):
             return each
-        with self._shared.turn() as device:
-            self._check_open()
+        with self._turn() as device:
             return each.download(device)
 
     def _deliver(self, value: ir.Value, result: Any, *, on_device: bool) -> Any:
@@ -115,12 +115,15 @@ class Runner:
         if not isinstance(result, np.ndarray):
             return result
         if on_device and result.dtype.kind in "biuf":
-            with self._shared.turn():
-                self._check_open()
+            with self._turn():
                 return DeviceArray.holding(self._shared, result)
         # An output may be an input or a weight itself, and the caller may write to it.
         return result.copy() if value.producer() is None else result
 
-    def _check_open(self) -> None:
-        if self._is_closed:
-            raise UsageError(CLOSED)
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[Device]:
+        """Another thread may have closed the session since the last one."""
+        with self._shared.turn() as device:
+            if self._is_closed:
+                raise UsageError(CLOSED)
+            yield device

@@ -10,6 +10,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
+import onnx_ir as ir
+
 from fusion.errors import ModelError, UsageError
 from fusion.files.interop import to_ir
 from fusion.passes.editing import label
@@ -81,12 +83,12 @@ class InferenceSession:
         source = to_ir(model)
         separate_weights_from_inputs(source)
         self._signature, self._metadata = Signature(source.graph), ModelMetadata.of(source)
-        self._source = source
+        self._source: ir.Model | None = source
+        """None once the session is closed."""
         self._cpu_fallback, self._tune = cpu_fallback, tune
         self._launches = 0
         self._cpu_nodes: dict[str, None] = {}
         self._runners: dict[Assumptions, Runner] = {}
-        self._is_closed = False
         opened = open_device(device) if isinstance(device, str) else device
         self._shared = SharedDevice.of(opened, owned=isinstance(device, str))
         self._engine = Engine(opened, progress)
@@ -142,9 +144,8 @@ class InferenceSession:
     def close(self) -> None:
         """Releases the memory, as collecting the session would. Runs that are under way finish or fail."""
         with self._shared.turn():
-            self._is_closed = True
+            self._source = None
             self._runners.clear()
-            vars(self).pop("_source", None)
             self._release()
         with self._shared.turn():  # in case another thread took the release upon itself
             pass
@@ -168,6 +169,8 @@ class InferenceSession:
     def _runner(self, assumptions: Assumptions) -> Runner:
         if assumptions in self._runners:
             return self._runners[assumptions]
+        assert self._source is not None
+        # The passes work in place, so they get a copy if a later run may need the original.
         model = to_ir(self._source) if self._signature.allows_exceptions else self._source
         prepared = prepare(model, self._engine.device.target, assumptions, self._rewrite)
         if prepared.refusals and not self._cpu_fallback:
@@ -201,7 +204,7 @@ class InferenceSession:
         signature, feed = self._signature, {}
         signature.check_names(input_feed)
         with self._shared.turn() as device:
-            if self._is_closed:
+            if self._source is None:
                 raise UsageError(CLOSED)
             for name, given in input_feed.items():
                 try:

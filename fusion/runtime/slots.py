@@ -15,7 +15,7 @@ from fusion.passes.sizes import dims_of
 
 
 @dataclass(frozen=True, eq=False)
-class Buffer:
+class Joined:
     """A tensor that several values share. Its other lengths are theirs."""
 
     channels: int
@@ -23,7 +23,7 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Slot:
-    buffer: Buffer
+    joined: Joined
     start: int
     channels: int
 
@@ -34,10 +34,10 @@ def assign_slots(nodes: Sequence[ir.Node]) -> dict[ir.Value, Slot]:
     for node in reversed(nodes):
         if is_op(node, "Concat") and (parts := _parts(node, node.inputs)):
             total = sum(channels for _, channels in parts)
-            whole = slots.setdefault(node.outputs[0], _span(parts, slots) or Slot(Buffer(total), 0, total))
+            whole = slots.setdefault(node.outputs[0], _span(parts, slots) or Slot(Joined(total), 0, total))
             start = whole.start
             for value, channels in parts:
-                slots.setdefault(value, Slot(whole.buffer, start, channels))
+                slots.setdefault(value, Slot(whole.joined, start, channels))
                 start += channels
         elif is_op(node, "Split") and (parts := _parts(node, node.outputs)):
             source, span = node.inputs[0], _span(parts, slots)
@@ -66,6 +66,6 @@ def _span(parts: Sequence[tuple[ir.Value, int]], slots: dict[ir.Value, Slot]) ->
         return None
     found = [slots[value] for value, _ in parts]
     for left, right in itertools.pairwise(found):
-        if right.buffer is not left.buffer or right.start != left.start + left.channels:
+        if right.joined is not left.joined or right.start != left.start + left.channels:
             return None
-    return Slot(found[0].buffer, found[0].start, sum(each.channels for each in found))
+    return Slot(found[0].joined, found[0].start, sum(each.channels for each in found))

@@ -92,7 +92,7 @@ def test_a_model_is_fused_on_load(session, device):
     ]
     assert ["Relu" in step.work.kernel.label for step in gemms] == [True, True]
     assert session.stats.cpu_nodes == []
-    assert unfused.stats.cpu_nodes or unfused.stats.launches > session.stats.launches
+    assert unfused.stats.launches > session.stats.launches
 
 
 def test_onnx_runtimes_fused_operators_are_taken_apart(device):
@@ -317,6 +317,19 @@ def test_a_load_that_fails_closes_the_device_it_opened(device, monkeypatch):
     with pytest.raises(ModelError):
         fusion.InferenceSession(model, "emulator", cpu_fallback=False)
     assert device.is_closed
+
+
+def test_fixed_sizes_that_do_not_fit_a_node_are_the_models_fault():
+    model = parse("g (float[2, 3] x) => (float[?, ?] y) { y = Reshape(x, to) }", to=np.array([4, 4]))
+    with pytest.raises(ModelError, match="cannot be reshaped"):
+        fusion.InferenceSession(model, "emulator")
+
+
+def test_it_does_not_read_the_models_file_again(tmp_path):
+    onnx.save(two_convs(), tmp_path / "model.onnx")
+    with fusion.InferenceSession(tmp_path / "model.onnx", "emulator") as session:
+        onnx.save(two_convs(seed=9), tmp_path / "model.onnx")
+        check(session)
 
 
 def test_onnx_runtimes_options_in_the_place_of_the_device_are_refused():

@@ -21,16 +21,14 @@ from fusion.passes.editing import constant_tensor, input_at
 from fusion.passes.sizes import dims_of
 from fusion.problem import ConvProblem, Window
 from fusion.runtime.builder import Builder
-from fusion.runtime.operators.base import Operator, dims_at_load, required, shared_dtype
+from fusion.runtime.operators.base import dims_at_load, required, shared_dtype
 from fusion.runtime.operators.convolution import ConvLayer
 from fusion.runtime.operators.movement import remapped
-from fusion.runtime.operators.tails import Tail
+from fusion.runtime.operators.tails import Tail, TailedOperator
 from fusion.targets import Target
 
 
-class ConvTranspose(Operator):
-    fills_result = False
-
+class ConvTranspose(TailedOperator):
     def __init__(self, node: ir.Node, opset: int) -> None:
         super().__init__(node, opset)
         dims = dims_at_load(input_at(node, 1))
@@ -48,19 +46,11 @@ class ConvTranspose(Operator):
         self._filters = self._weight_shape[1] * self._groups
         self._taps = tuple(map(ceil_div, window.extents, window.strides))
         bias = input_at(node, 2)
-        self._tail = Tail(node.outputs[0], {} if bias is None else {"bias": bias})
+        self.tail = Tail(node.outputs[0], {} if bias is None else {"bias": bias})
         self._layer = self._make_layer()
 
-    @property
-    def inputs(self) -> Sequence[ir.Value | None]:
-        return [*self.node.inputs[:2], *self._tail.operands.values()]
-
-    @property
-    def outputs(self) -> Sequence[ir.Value]:
-        return [self._tail.result]
-
     def absorb(self, available: Collection[ir.Node]) -> Sequence[ir.Node]:
-        taken = self._tail.grow(Channels(self._filters, self._window.rank + 2), available, addends=False)
+        taken = self.tail.grow(Channels(self._filters, self._window.rank + 2), available, addends=False)
         self._layer = self._make_layer()
         return taken
 
@@ -79,7 +69,7 @@ class ConvTranspose(Operator):
         packed = builder.derived(weights, how, functools.partial(self._weights_by_phase, builder, weights))
         repeated = {
             name: self._operand_by_phase(builder, each)
-            for name, each in zip(self._tail.operands, operands, strict=True)
+            for name, each in zip(self.tail.operands, operands, strict=True)
         }
         y = self._interleave(builder, self._layer.emit(builder, x, packed, repeated))
         for axis in range(self._window.rank):
@@ -107,7 +97,7 @@ class ConvTranspose(Operator):
         dtype, channels = shared_dtype(self.node).name, self._weight_shape[0]
         return ConvLayer(
             ConvProblem(
-                dtype, batch, channels, tuple(size), filters, phases, self._groups, self._tail.epilogue
+                dtype, batch, channels, tuple(size), filters, phases, self._groups, self.tail.epilogue
             )
         )
 

@@ -19,7 +19,6 @@ from fusion.passes.editing import input_at
 from fusion.problem import ConvProblem, Window
 from fusion.runtime.builder import Builder
 from fusion.runtime.operators.base import (
-    Operator,
     broadcast_shape,
     dims_at_load,
     required,
@@ -28,7 +27,7 @@ from fusion.runtime.operators.base import (
     synthetic,
 )
 from fusion.runtime.operators.convolution import ConvLayer
-from fusion.runtime.operators.tails import Columns, Tail
+from fusion.runtime.operators.tails import Columns, Tail, TailedOperator
 from fusion.targets import Target
 
 _Dims = tuple[int | None, ...]
@@ -126,45 +125,35 @@ class _Batched:
         return {variant: variant.kernel(sample, target) for variant, sample in best.items()}
 
 
-class MatMul(Operator):
-    fills_result = False
-
+class MatMul(TailedOperator):
     def __init__(self, node: ir.Node, opset: int) -> None:
         super().__init__(node, opset)
         self._dtype = shared_dtype(node)
         self._left, self._right = dims_at_load(node.inputs[0]), dims_at_load(input_at(node, 1))
         if not self._left or not self._right:
             raise ModelError("it multiplies a scalar")
-        self._tail = Tail(node.outputs[0], {})
-
-    @property
-    def inputs(self) -> Sequence[ir.Value | None]:
-        return [*self.node.inputs[:2], *self._tail.operands.values()]
-
-    @property
-    def outputs(self) -> Sequence[ir.Value]:
-        return [self._tail.result]
+        self.tail = Tail(node.outputs[0], {})
 
     def absorb(self, available: Collection[ir.Node]) -> Sequence[ir.Node]:
         if min(len(self._left), len(self._right)) < 2:
             return ()
         columns = Columns(self._right[-1] or 1, max(len(self._left), len(self._right)))
-        return self._tail.grow(columns, available, addends=True)
+        return self.tail.grow(columns, available, addends=True)
 
     @functools.cached_property
     def _product(self) -> _ByMatrix | _Batched:
         left = self._left if len(self._left) > 1 else (1, *self._left)
         *batch, depth, columns = self._right if len(self._right) > 1 else (*self._right, 1)
         if depth and columns and not batch:
-            return _ByMatrix(self._dtype.name, left[:-1], depth, columns, self._tail.epilogue)
-        return _Batched(self._dtype.name, (*left[:-1], columns, depth), self._tail.epilogue)
+            return _ByMatrix(self._dtype.name, left[:-1], depth, columns, self.tail.epilogue)
+        return _Batched(self._dtype.name, (*left[:-1], columns, depth), self.tail.epilogue)
 
     def kernels(self, target: Target) -> Iterable[Kernel]:
         return self._product.kernels(target)
 
     def emit(self, builder: Builder, inputs: Sequence[Tensor | None]) -> Sequence[Tensor]:
         a, b, *operands = required(inputs, len(inputs))
-        return [self._multiply(builder, a, b, dict(zip(self._tail.operands, operands, strict=True)))]
+        return [self._multiply(builder, a, b, dict(zip(self.tail.operands, operands, strict=True)))]
 
     def _multiply(self, builder: Builder, a: Tensor, b: Tensor, operands: Mapping[str, Tensor]) -> Tensor:
         left = a if a.rank > 1 else a.view((1, a.size))
@@ -208,7 +197,7 @@ class Gemm(MatMul):
                 self._scaling = Chain("beta", (self._dtype,), ((self._dtype, "x0 * p[0]"),))
         if alpha != 1:
             operands["scale"] = synthetic(np.full(self._right[1] or 1, alpha, self._dtype))
-        self._tail = Tail(node.outputs[0], operands)
+        self.tail = Tail(node.outputs[0], operands)
 
     def kernels(self, target: Target) -> Iterable[Kernel]:
         return [*super().kernels(target), *([self._scaling.kernel] if self._scaling else [])]

@@ -12,7 +12,7 @@ from fusion.passes.activations import match_activation
 from fusion.passes.affine import Affine, Channels, affine_run, narrowed, vanishes
 from fusion.passes.editing import Array, constant_tensor, is_op, sole_reader
 from fusion.passes.sizes import identical_shape
-from fusion.runtime.operators.base import synthetic
+from fusion.runtime.operators.base import Operator, synthetic
 
 
 class Columns(Channels):
@@ -95,3 +95,18 @@ class Tail:
             addend = node.inputs[1] if node.inputs[0] is self.result else node.inputs[0]
             if addend is not None and identical_shape(addend, self.result):
                 self._take([node], {role: addend}, **{role: True})
+
+
+class TailedOperator(Operator):
+    """A product of the node's first two inputs, and its tail."""
+
+    fills_result = False
+    tail: Tail
+
+    @property
+    def inputs(self) -> Sequence[ir.Value | None]:
+        return [*self.node.inputs[:2], *self.tail.operands.values()]
+
+    @property
+    def outputs(self) -> Sequence[ir.Value]:
+        return [self.tail.result]
