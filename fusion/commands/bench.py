@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import json
 from pathlib import Path
@@ -25,6 +24,7 @@ FORMAT_VERSION = 1
 @click.argument("model", type=click.Path(path_type=Path, readable=False))
 @options.device
 @options.session_kernels
+@options.cpu_fallback
 @options.inputs
 @options.input_shapes
 @click.option("--tune", is_flag=True, help="Time each convolution's candidates first, and keep the fastest.")
@@ -52,7 +52,7 @@ def command(
     is_emulated = settings["device"].strip().lower().startswith("emulator")
     with (
         progress_bars() as progress,
-        contextlib.closing(InferenceSession(loaded, progress=progress, **settings)) as session,
+        InferenceSession(loaded, progress=progress, **settings) as session,
     ):
         result = benchmark(session, feed, repeats or (1 if is_emulated else 100), by_step=True)
     if as_json:
@@ -77,7 +77,10 @@ def _print_steps(steps: tuple[StepTime, ...]) -> None:
 
 
 def _print_totals(result: Benchmark) -> None:
-    click.echo(printable(f"{result.device}, {result.launches} launches, median of {result.repeats}:"))
+    inputs = "".join(f", {name} {list(shape)}" for name, shape in result.input_shapes.items())
+    click.echo(printable(f"{result.device}{inputs}, {result.launches} launches, median of {result.repeats}:"))
     if result.device_ms is not None:
         click.echo(f"{result.device_ms:9.3f} ms  with the inputs on the device")
     click.echo(f"{result.numpy_ms:9.3f} ms  from NumPy to NumPy")
+    if result.device_ms is None:
+        click.echo("The model is not one piece on the device, so its launches are not timed.")

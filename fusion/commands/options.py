@@ -109,3 +109,11 @@ session_kernels = click.option(
     help="Who runs the convolutions: MIOpen, our kernels (hip), or ours unless tuning found MIOpen faster.",
 )
 """`kernels: str`"""
+
+cpu_fallback = click.option(
+    "--cpu-fallback/--no-cpu-fallback",
+    default=True,
+    show_default=True,
+    help="Whether nodes that have no kernel may run on ONNX Runtime's CPU provider.",
+)
+"""`cpu_fallback: bool`"""

@@ -26,12 +26,7 @@ _log = logging.getLogger(__name__)
 )
 @options.device
 @options.session_kernels
-@click.option(
-    "--cpu-fallback/--no-cpu-fallback",
-    default=True,
-    show_default=True,
-    help="Whether nodes that have no kernel may run on ONNX Runtime's CPU provider.",
-)
+@options.cpu_fallback
 def command(model: Path, inputs: tuple[str, ...], output: Path | None, **settings: Any) -> None:
     """Run MODEL once. An input that is not given gets seeded random values."""
     from fusion.files import load_model

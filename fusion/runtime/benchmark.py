@@ -3,8 +3,10 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
+
+import numpy as np
 
 from fusion.runtime.profile import Ceilings, StepTime, profile
 from fusion.runtime.session import InferenceSession
@@ -15,8 +17,10 @@ class Benchmark:
     """Times are medians, in milliseconds."""
 
     device: str
+    input_shapes: dict[str, tuple[int, ...]]
     repeats: int
     launches: int
+    cpu_nodes: list[str]
     numpy_ms: float
     """A call of `run`, with the copies to the device and back."""
     device_ms: float | None = None
@@ -34,13 +38,14 @@ def benchmark(
 
     session.run(None, feed)  # plans this shape
     numpy_ms = _median(run_ms, repeats)
-    device, launches = session.stats.device, session.stats.launches
+    stats, shapes = session.stats, {name: np.shape(each) for name, each in feed.items()}
+    result = Benchmark(stats.device, shapes, repeats, stats.launches, stats.cpu_nodes, numpy_ms)
     if (loaded := session._loaded_plan(feed)) is None:
-        return Benchmark(device, repeats, launches, numpy_ms)
+        return result
     engine, plan = loaded
     device_ms = _median(lambda: engine.device.time(plan.replay), repeats)
     steps = profile(engine, plan.trace, Ceilings(engine)) if by_step else ()
-    return Benchmark(device, repeats, launches, numpy_ms, device_ms, tuple(steps))
+    return replace(result, device_ms=device_ms, steps=tuple(steps))
 
 
 def _median(measure: Callable[[], float], repeats: int) -> float:

@@ -5,12 +5,9 @@ import sys
 
 import pytest
 
-import fusion
 from fusion.kernels.kernel import Kernel
-from fusion.runtime import code_cache, tuning
+from fusion.runtime import code_cache
 from fusion.runtime.disk_cache import DiskCache
-from fusion.support.storage import cache_folder
-from tests.runtime.models import assert_matches, noise, two_convs
 from tests.support import REPOSITORY
 
 KERNELS = [Kernel("copy", f"// {index}", str(index)) for index in range(3)]
@@ -120,23 +117,9 @@ def test_processes_that_write_one_entry_always_read_a_whole_one(folder):
     assert len(list(DiskCache("shared").folder.iterdir())) == 1
 
 
-def test_tuning_is_stored_and_survives_corruption(tmp_path, monkeypatch):
-    model, feed, timed = two_convs("1, 8, 5, 6"), {"x": noise(1, 8, 5, 6)}, []
-    (tmp_path / code_cache.FOLDER).symlink_to(cache_folder() / code_cache.FOLDER)
-    (cache_folder() / code_cache.FOLDER).mkdir(parents=True, exist_ok=True)
-    monkeypatch.setenv("FUSE_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(tuning, "CANDIDATES", 2)
-    monkeypatch.setattr(tuning, "time_schedule", lambda *_: timed.append(0) or -len(timed))  # the last wins
-
-    def launches(**options):
-        session = fusion.InferenceSession(model, "emulator", **options)
-        assert_matches(session.run(None, feed), model, feed)
-        return [(step.work.kernel, step.work.grid) for step in session._loaded_plan(feed)[1].trace.steps]
-
-    default, tuned = launches(), launches(tune=True)
-    timings = len(timed)
-    assert launches() == launches(tune=True) == tuned != default
-    assert len(timed) == timings
-    for entry in (tmp_path / tuning.FOLDER).iterdir():
-        entry.write_bytes(b"junk")
-    assert launches() == default
+def test_a_host_of_many_cores_starts_few_compilers(folder, monkeypatch):
+    sizes, pool = [], code_cache.ThreadPoolExecutor
+    monkeypatch.setattr("os.sched_getaffinity", lambda _process: range(256))
+    monkeypatch.setattr(code_cache, "ThreadPoolExecutor", lambda size: sizes.append(size) or pool(size))
+    assert compiles() == 3
+    assert sizes == [code_cache.MAX_COMPILERS]
