@@ -5,6 +5,7 @@ loads neither onnx nor numpy.
 """
 
 import importlib
+import logging
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -43,6 +44,12 @@ _HOMES = {
 }
 
 __all__ = sorted(_HOMES)
+__version__ = "0.1.0"
+
+# The functions on models print nothing. `fusion.runtime` gets no handler, so that a session's warnings,
+# above all that the CPU runs part of a model, reach standard error unless logging is configured.
+for _part in ("api", "capability", "files", "miopen", "passes", "pipeline", "verify"):
+    logging.getLogger(f"{__name__}.{_part}").addHandler(logging.NullHandler())
 
 
 def __getattr__(name: str) -> Any:

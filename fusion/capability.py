@@ -45,10 +45,6 @@ class Verdict:
     def supported(self) -> bool:
         return self.provider is not None
 
-    @property
-    def miopen_fuses(self) -> bool:
-        return self.miopen is not None and self.miopen.supported
-
 
 class CapabilityTable:
     """Our kernels' rows and MIOpen's, narrowed to what `runtime` accepts.

@@ -140,14 +140,6 @@ def candidate_problems(model: ir.Model, options: Options | None = None) -> list[
         return list(dict.fromkeys([*fuse_convs.candidates(model), *job.inherited]))
 
 
-def infer_shapes(model: ir.Model, input_shapes: Mapping[str, Sequence[int]] | None = None) -> None:
-    """Put types and shapes on the values of `model`, changing no node and reading no large weights."""
-    fix_input_shapes(model, input_shapes or {})
-    _infer(model)
-    if input_shapes:
-        fix_output_shapes(model)
-
-
 def _run(job: Job) -> None:
     _check(job)
     extras = [as_ir_pass(each) for each in job.options.extra_passes]

@@ -103,11 +103,18 @@ _BRANDS = re.compile(r"\b(amd|radeon|instinct|pro|ai|nvidia|graphics)\b|[\s_-]")
 
 def find_target(text: str) -> Target:
     """The target that `gfx1102`, `gfx90a:xnack-`, `RX 7600` or `sm_90` names."""
+    if not isinstance(text, str):
+        raise UsageError(f"expected one target, such as 'gfx1102', not {text!r}")
     name, *features = text.strip().lower().split(":")
     for feature in features:
         if not re.fullmatch(r"(xnack|sramecc)[+-]", feature):
             raise UsageError(f"unknown feature {feature!r} in target {text!r}; expected one such as 'xnack-'")
     return replace(_find_chip(name, text), features=tuple(sorted(features)))
+
+
+def target_id(target: Target) -> str:
+    """Such as `gfx90a:xnack-`."""
+    return ":".join((target.name, *target.features))
 
 
 def _find_chip(name: str, text: str) -> Target:

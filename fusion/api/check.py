@@ -12,14 +12,13 @@ from fusion.capability import CapabilityTable
 from fusion.default_target import choose_target
 from fusion.errors import ModelError, UnsupportedError, UsageError
 from fusion.files import interop
-from fusion.miopen.table_file import target_id
 from fusion.ops import OWN_DOMAIN
 from fusion.passes.editing import label, subgraphs
 from fusion.passes.inputs import fix_input_shapes
 from fusion.passes.shapes import infer_shapes
 from fusion.passes.unfuse.acceptance import Judgement, Status, judge
 from fusion.passes.unfuse.expansions import discard, expand
-from fusion.passes.unfuse.finding import (
+from fusion.passes.unfuse.nonstandard import (
     OTHER_OPSET,
     expose,
     is_call,
@@ -31,6 +30,7 @@ from fusion.passes.unfuse.operators import NCHWC_DOMAIN
 from fusion.passes.unfuse.rewrite import NCHWC_REMEDY
 from fusion.results.findings import CheckResult, Finding, NodeName
 from fusion.support.progress import Progress, silent
+from fusion.targets import target_id
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Shapes: TypeAlias = Mapping[str, Sequence[int]]

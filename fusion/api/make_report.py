@@ -8,7 +8,7 @@ from fusion.capability import CapabilityTable, Verdict
 from fusion.ops import is_fused_conv
 from fusion.passes.editing import is_op, walk
 from fusion.passes.unfuse.acceptance import Status, judge_without_table
-from fusion.passes.unfuse.finding import nonstandard_nodes
+from fusion.passes.unfuse.nonstandard import is_call, nonstandard_nodes
 from fusion.pipeline import Decision
 from fusion.results.report import ConvReport, MiopenAnswer, Report, RuntimeReport
 from fusion.runtime_rules import RUNTIMES, Runtime
@@ -82,7 +82,7 @@ def _runtime(runtime: Runtime, chosen: Runtime, model: ir.Model, nodes: list[ir.
         if judgement := judge_without_table(node, model, runtime):
             subject = "" if is_fused_conv(node) else f"{node.op_type}: "
             notes.setdefault(judgement.status, subject + judgement.cause)
-    if model.functions and not runtime.providers:
+    if not runtime.providers and model.functions and any(is_call(node, model) for node in walk(model.graph)):
         notes.setdefault(Status.WILL_NOT_LOAD, f"{runtime.title} loads no function")
     for status, loads in ((Status.WILL_NOT_LOAD, False), (Status.CANNOT_TELL, None)):
         if status in notes:

@@ -22,7 +22,7 @@ from fusion.support.cycle_collector import collecting_rarely
 from fusion.support.progress import Progress, silent
 from fusion.verify import comparison, execution
 
-logger = logging.getLogger(__name__)
+_logger = logging.getLogger(__name__)
 
 M = TypeVar("M")
 
@@ -50,7 +50,7 @@ class Result(Generic[M]):
         handed_out = vars(self).get("model", self._optimized)
         model = handed_out if handed_out is self._optimized else interop.to_ir(handed_out)
         save_model(model, path, external_data=external_data)
-        logger.info("saved %s", path)
+        _logger.info("saved %s", path)
 
 
 class _Keywords(TypedDict, total=False):
@@ -143,10 +143,10 @@ def list_passes() -> dict[str, str]:
 
 def _log(report: Report) -> None:
     for each in report.convolutions:
-        logger.debug(
+        _logger.debug(
             "%r is %s on %s: %s", each.node, each.chain, each.kernel or "no fused kernel", each.reason
         )
-    logger.info(
+    _logger.info(
         "fused %d of %d convolutions for %s; %d nodes became %d",
         len(report.fused),
         len(report.convolutions),

@@ -3,14 +3,17 @@
 They import the library inside their functions, so that `fuse --help` stays quick.
 """
 
+import difflib
 import gc
 import importlib
+import os
 import sys
-from typing import Any
+from typing import Any, NoReturn
 
 import click
 
-from fusion.commands.terminal import printable, show_warnings
+from fusion import __version__
+from fusion.commands.terminal import escape_what_cannot_be_encoded, print_error, show_warnings
 from fusion.errors import FusionError
 
 DEFAULT_COMMAND = "optimize"
@@ -31,6 +34,17 @@ _HELP_OPTIONS = ("-h", "--help")
 def _with_command(args: list[str]) -> list[str]:
     is_implied = args and args[0] not in (*COMMANDS, *_HELP_OPTIONS, "--version")
     return [DEFAULT_COMMAND, *args] if is_implied else args
+
+
+def _misspelled_command(word: str) -> str | None:
+    if word in COMMANDS or not word.isalpha() or os.access(word, os.F_OK):
+        return None
+    return next(iter(difflib.get_close_matches(word, COMMANDS, n=1)), None)
+
+
+def _fail(message: str) -> NoReturn:
+    print_error(message)
+    sys.exit(2)
 
 
 class FuseGroup(click.Group):
@@ -54,6 +68,8 @@ class FuseGroup(click.Group):
         return command
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if args and (meant := _misspelled_command(args[0])):
+            _fail(f"{args[0]!r} is neither a command nor a file; did you mean `fuse {meant}`?")
         return super().parse_args(ctx, _with_command(args))
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
@@ -69,23 +85,26 @@ class FuseGroup(click.Group):
         formatter.write_usage(ctx.command_path, "COMMAND [ARGS]...", prefix="       ")
 
     def invoke(self, ctx: click.Context) -> Any:
+        escape_what_cannot_be_encoded()
         try:
             with show_warnings():
                 return super().invoke(ctx)
         except click.UsageError as error:
-            message = error.format_message()
+            _fail(error.format_message())
         except FusionError as error:
-            message = str(error)
+            _fail(str(error))
+        except BrokenPipeError:
+            raise  # Click ends quietly.
+        except OSError as error:
+            _fail(str(error))
         except KeyboardInterrupt:
             # Click would exit 1, which here means that something was found.
             click.echo("fuse: interrupted", err=True)
             sys.exit(130)
-        click.echo(f"fuse: error: {printable(message)}", err=True)
-        sys.exit(2)
 
 
 @click.group("fuse", cls=FuseGroup, context_settings={"help_option_names": list(_HELP_OPTIONS)})
-@click.version_option(package_name="fuse")
+@click.version_option(__version__, prog_name="fuse")
 def main() -> None:
     """Fuse ONNX convolutions only where one real kernel will execute them, and run the result.
 

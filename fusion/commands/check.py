@@ -11,7 +11,7 @@ import click
 
 from fusion.commands import options
 from fusion.commands.defaults import with_project_defaults
-from fusion.commands.terminal import printable, progress_bars
+from fusion.commands.terminal import counted, print_error, printable, progress_bars
 from fusion.errors import ModelError, UsageError
 from fusion.results.findings import JSON_VERSION, CheckResult, Finding
 
@@ -55,7 +55,7 @@ def command(
         results = _check_files(checker, models, input_shapes)
     for result in results.values():
         if isinstance(result, ModelError):
-            click.echo(f"fuse: error: {printable(str(result))}", err=True)
+            print_error(str(result))
     checked = {path: result for path, result in results.items() if isinstance(result, CheckResult)}
     status = 2 if len(checked) < len(results) else int(not all(each.ok for each in checked.values()))
     if as_json:
@@ -114,7 +114,7 @@ def _describe(checker: Checker, path: Path, result: CheckResult) -> Iterator[str
     file = click.style(printable(str(path)), bold=True)
     if result.ok:
         count = sum(len(each.nodes) for each in result.fine if checker.targets[0] in each.targets)
-        nodes = f"{count:,} fused or non-standard node{'' if count == 1 else 's'}"
+        nodes = counted(count, "fused or non-standard node")
         where = f"{checker.runtime.title} on {', '.join(checker.targets)}"
         yield f"{file}: {click.style('fine', fg='green')} for {where} ({nodes})"
         if checker.runtime.advice:

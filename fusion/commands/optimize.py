@@ -102,7 +102,8 @@ def _check_destinations(model: Path, output: Path | None, report: Path | None, t
     """Before the work, which may take minutes of probing."""
     from fusion.files.output import check_writable
 
-    for path, others in ((output, [table]), (report, [model, output, table])):
+    weights = [Path(f"{each}.data") for each in (model, output) if each is not None]
+    for path, others in ((output, [table]), (report, [model, output, table, *weights])):
         if path is not None:
             check_writable(path)
             if any(other and os.path.realpath(other) == os.path.realpath(path) for other in others):

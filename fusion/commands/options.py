@@ -1,5 +1,6 @@
 """Options that several commands share, as decorators. Each docstring names the argument it gives."""
 
+import functools
 import re
 from pathlib import Path
 
@@ -41,13 +42,15 @@ runtime = click.option(
 )
 """`runtime: str`"""
 
-kernels = click.option(
+_kernels = functools.partial(
+    click.option,
     "--kernels",
     type=click.Choice(["all", "miopen", "hip"], case_sensitive=False),
     default="all",
     show_default=True,
-    help="Whose kernels count: MIOpen's, ours (hip) or both.",
 )
+
+kernels = _kernels(help="Whose kernels count: MIOpen's, ours (hip) or both.")
 """`kernels: str`"""
 
 table = click.option(
@@ -101,11 +104,7 @@ device = click.option(
 )
 """`device: str`"""
 
-session_kernels = click.option(
-    "--kernels",
-    type=click.Choice(["all", "miopen", "hip"], case_sensitive=False),
-    default="all",
-    show_default=True,
+session_kernels = _kernels(
     help="Who runs the convolutions: MIOpen, our kernels (hip), or ours unless tuning found MIOpen faster.",
 )
 """`kernels: str`"""

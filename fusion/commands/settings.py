@@ -11,9 +11,8 @@ from typing import Any
 
 from fusion.capability import KERNELS
 from fusion.errors import UsageError
-from fusion.miopen.table_file import target_id
 from fusion.runtime_rules import RUNTIMES
-from fusion.targets import find_target
+from fusion.targets import find_target, target_id
 
 _KEYS = ("target", "runtime", "kernels", "table")
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import click
 
-from fusion.commands.terminal import printable
+from fusion.commands.terminal import counted, printable
 from fusion.results.report import ConvReport, MiopenAnswer, Report, Verification
 
 _PROVIDERS = {"hip": "ours:", "miopen": "MIOpen:", None: "no kernel"}
@@ -46,7 +46,7 @@ def _fused(report: Report) -> Iterator[str]:
     if not report.convolutions:
         yield "The model has no convolution to fuse."
         return
-    yield _heading(f"Fused {len(report.fused):,} of {_counted(len(report.convolutions), 'convolution')}")
+    yield _heading(f"Fused {len(report.fused):,} of {counted(len(report.convolutions), 'convolution')}")
     kernels: defaultdict[tuple[str, str | None], list[str]] = defaultdict(list)
     for each in report.fused:
         kernels[each.chain or "unreadable", each.provider].append(each.kernel or "")
@@ -89,7 +89,7 @@ def _verification(verification: Verification | None) -> Iterator[str]:
     yield _heading("Verified against the original on ONNX Runtime's CPU")
     yield (
         f"  error {verification.error:.1e}, tolerance {verification.tolerance:.0e}, "
-        f"{_counted(verification.values_compared, 'value')} compared"
+        f"{counted(verification.values_compared, 'value')} compared"
     )
     if shapes:
         yield f"  on {printable(shapes)}"
@@ -114,7 +114,3 @@ def _table(rows: Iterable[tuple[str, ...]]) -> Iterator[str]:
 
 def _heading(text: str) -> str:
     return click.style(printable(text), bold=True)
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

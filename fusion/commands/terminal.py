@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import io
 import logging
 import sys
 from collections.abc import Iterator
@@ -14,6 +15,20 @@ from fusion.support.progress import Progress
 def printable(text: str) -> str:
     """`text` on one line, with control characters spelled out so that no terminal obeys them."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def print_error(message: str) -> None:
+    click.echo(f"fuse: error: {printable(message)}", err=True)
+
+
+def escape_what_cannot_be_encoded() -> None:
+    """A name may be in a script that the output's encoding lacks. Standard error does this by default."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 class _WarningHandler(logging.Handler):

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from fusion.commands.terminal import printable
+from fusion.commands.terminal import counted, printable
 
 
 @click.command("unfuse")
@@ -27,7 +27,7 @@ def command(model: Path, output: Path) -> None:
     loaded = load_model(model)
     undone = unfuse(loaded)
     save_model(loaded, output)
-    click.echo(f"Unfused {undone.total():,} node{'' if undone.total() == 1 else 's'}")
+    click.echo(f"Unfused {counted(undone.total(), 'node')}")
     for op_type, count in undone.most_common():
         click.echo(f"  {count:4,}  {printable(op_type)}")
     click.echo(f"Saved {printable(str(output))}")

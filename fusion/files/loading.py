@@ -15,7 +15,7 @@ from fusion.files.sources import DataFiles, FileSource, MemorySource, Source
 from fusion.files.tensors import LARGE_BYTES, StoredTensor
 from fusion.files.validation import validate
 
-logger = logging.getLogger(__name__)
+_logger = logging.getLogger(__name__)
 
 DATA_FILES = "fusion.data_files"
 """The key in `model.meta` of the `DataFiles` that the model was loaded from."""
@@ -156,7 +156,7 @@ def _build(
 ) -> ir.Model:
     is_sorted = validate(proto)
     if proto.training_info:
-        logger.warning("the model's training_info is dropped")
+        _logger.warning("the model's training_info is dropped")
     model = skeleton.deserialize(proto, resolve)
     for graph in (model.graph, *(function.graph for function in model.functions.values())):
         if "ai.onnx" in graph.opset_imports:

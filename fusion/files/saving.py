@@ -8,7 +8,7 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from fusion.errors import ModelError
+from fusion.errors import ModelError, UsageError
 from fusion.files import limits, output, skeleton, tensors, wire
 from fusion.files.loading import DATA_FILES
 from fusion.files.sources import DataFiles
@@ -28,6 +28,8 @@ def save_model(model: ir.Model, path: str | os.PathLike[str], *, external_data: 
     path = Path(path)
     output.check_writable(path)
     origin: DataFiles = model.meta.get(DATA_FILES) or DataFiles()
+    if path.resolve() in origin.paths:
+        raise UsageError(f"cannot write {path}: it holds the weights of the input model")
     encoding = _Encoding(model)
     fits = wire.size_of(inline := encoding.inline()) <= limits.MAX_MESSAGE_BYTES
     if external_data is None:

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 
 from fusion.errors import UsageError
 from fusion.miopen.portable.question import Outcome
-from fusion.miopen.table_file import VERSION, TableFile, load_table, target_id
+from fusion.miopen.table_file import VERSION, TableFile, load_table
 from fusion.support.storage import cache_folder
-from fusion.targets import Target
+from fusion.targets import Target, target_id
 
 _logger = logging.getLogger(__name__)
 

@@ -12,10 +12,10 @@ from fusion.miopen.portable.finder import find_library
 from fusion.miopen.portable.question import Outcome, Question, Row
 from fusion.miopen.remote import call_worker
 from fusion.miopen.standin import build_stand_in, describe_chip
-from fusion.miopen.table_file import TableFile, same_chip, target_id
+from fusion.miopen.table_file import TableFile, same_chip
 from fusion.miopen.verdicts import explain
 from fusion.support.progress import Progress, silent
-from fusion.targets import Target
+from fusion.targets import Target, target_id
 
 TIME_LIMIT = 120.0
 """Seconds for one row."""

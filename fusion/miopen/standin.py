@@ -9,8 +9,7 @@ import tempfile
 from pathlib import Path
 
 from fusion.errors import DeviceError
-from fusion.miopen.table_file import target_id
-from fusion.targets import Target
+from fusion.targets import Target, target_id
 
 SOURCE = Path(__file__).with_name("standin.c")
 _FLAGS = ("-x", "c", "-shared", "-fPIC", "-nostdlib", "-ffreestanding", "-fno-stack-protector")

@@ -9,7 +9,7 @@ from typing import Any
 from fusion.errors import UsageError
 from fusion.miopen.portable.question import Question, Row
 from fusion.support.storage import replacing
-from fusion.targets import Target, find_target
+from fusion.targets import Target, find_target, target_id
 
 FORMAT = "fuse-capability-table"
 VERSION = 1
@@ -40,11 +40,6 @@ class TableFile:
             file.write(f"{_json_object(members, indent='')}\n".encode())
 
 
-def target_id(target: Target) -> str:
-    """Such as `gfx90a:xnack-`."""
-    return ":".join((target.name, *target.features))
-
-
 def same_chip(one: Target, other: Target) -> bool:
     """Whether MIOpen treats both alike: its assembly solvers step back under `xnack+`."""
     return one.name == other.name and ("xnack+" in one.features) == ("xnack+" in other.features)
@@ -59,11 +54,28 @@ def load_table(path: Path, target: Target) -> TableFile:
         made_for = find_target(table.target)
     except OSError as error:
         raise UsageError(f"cannot read the table {path}: {error.strerror}") from error
+    except (json.JSONDecodeError, UnicodeError) as error:
+        cause = _why_not_json(content, error)
+        raise UsageError(f"{path} is not a usable capability table: {cause}") from error
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{path} is not a usable capability table: {error}") from error
     if not same_chip(made_for, target):
         raise UsageError(f"the table {path} is for {table.target}, not for {target_id(target)}")
     return table
+
+
+def _why_not_json(content: bytes, error: ValueError) -> str:
+    if content.startswith(b"version https://git-lfs"):
+        return "it is a Git LFS pointer; fetch it with `git lfs pull`"
+    if b"\n<<<<<<< " in content:
+        cause = "it has a merge conflict"
+    elif not content.strip():
+        cause = "it is empty"
+    elif isinstance(error, json.JSONDecodeError):
+        cause = f"it is not valid JSON at line {error.lineno}"
+    else:
+        cause = "it is not text"
+    return f"{cause}; write it again with `fuse probe`"
 
 
 def _json_object(members: dict[str, str], indent: str) -> str:

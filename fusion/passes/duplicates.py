@@ -12,9 +12,8 @@ from fusion.passes.contents import SMALL, contents_of
 from fusion.passes.editing import bypass, constant_tensor, graphs, remove, subgraphs
 from fusion.passes.wiring import redirect
 
-_RANDOM = (
+RANDOM_OPERATORS = (
     "Bernoulli",
-    "Dropout",
     "Multinomial",
     "RandomNormal",
     "RandomNormalLike",
@@ -22,7 +21,9 @@ _RANDOM = (
     "RandomUniformLike",
 )
 # A merged layer has two readers and absorbs neither; runtimes match a quantized operator by its own pair.
-_KEPT_APART = frozenset({*_RANDOM, "Conv", "ConvTranspose", "QuantizeLinear", "DequantizeLinear"})
+_KEPT_APART = frozenset(
+    {*RANDOM_OPERATORS, "Dropout", "Conv", "ConvTranspose", "QuantizeLinear", "DequantizeLinear"}
+)
 
 
 def merge_duplicates(model: ir.Model) -> bool:

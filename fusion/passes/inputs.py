@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from numbers import Integral
 
 import onnx_ir as ir
 
@@ -62,8 +63,8 @@ def symbol_of(dim: int | ir.SymbolicDim) -> str | None:
 
 
 def _check_fit(value: ir.Value, sizes: Sequence[int]) -> None:
-    if any(not 0 < size < 2**63 for size in sizes):
-        raise UsageError(f"the sizes of input {value.name!r} must be positive, not {list(sizes)}")
+    if not all(isinstance(size, Integral) and 0 < int(size) < 2**63 for size in sizes):
+        raise UsageError(f"the sizes of input {value.name!r} must be positive integers, not {list(sizes)}")
     if value.shape is None:
         return
     fixed = [(dim, size) for dim, size in zip(value.shape, sizes, strict=False) if isinstance(dim, int)]

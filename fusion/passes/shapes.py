@@ -8,15 +8,15 @@ from collections.abc import Iterable, Sequence
 
 import onnx_ir as ir
 
-from fusion.errors import FusionError
+from fusion.errors import FusionError, ModelError
 from fusion.passes.contents import infer_contents
-from fusion.passes.editing import is_op, subgraphs
+from fusion.passes.editing import is_op, label, subgraphs
 from fusion.passes.inputs import symbol_of
 from fusion.passes.onnx_inference import Inferred, ask_onnx
 from fusion.passes.shape_rules import apply_rule, result_type
 from fusion.passes.sizes import Dim, Dims, Size, dims_of, nominal, set_dims
 from fusion.passes.unfuse.expansions import discard, expand, has_rule
-from fusion.passes.unfuse.finding import is_standard
+from fusion.passes.unfuse.nonstandard import is_standard
 
 
 def infer_shapes(model: ir.Model) -> None:
@@ -58,10 +58,14 @@ class _Inference:
 
     def _visit_nodes(self, nodes: Iterable[ir.Node]) -> None:
         for node in nodes:
-            found = self._infer(node)
-            for index, output in enumerate(node.outputs):
-                self._record(output, *(found[index] if index < len(found) else (None, None)), node=node)
-            infer_contents(node)
+            try:
+                found = self._infer(node)
+                for index, output in enumerate(node.outputs):
+                    self._record(output, *(found[index] if index < len(found) else (None, None)), node=node)
+                infer_contents(node)
+            except (AttributeError, IndexError, TypeError, ValueError) as error:
+                # Nothing has held the node against its schema: that would cost more than inference.
+                raise ModelError(f"{node.op_type} {label(node)!r} is malformed: {error}") from error
 
     def _infer(self, node: ir.Node) -> Sequence[Inferred]:
         if (dims := apply_rule(node)) is not None:

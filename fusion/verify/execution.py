@@ -12,16 +12,9 @@ import onnx_ir as ir
 
 from fusion.files import save_model
 from fusion.files.loading import copy_model
+from fusion.passes.duplicates import RANDOM_OPERATORS
 from fusion.support import extras
 
-_RANDOM = (
-    "Bernoulli",
-    "Multinomial",
-    "RandomNormal",
-    "RandomNormalLike",
-    "RandomUniform",
-    "RandomUniformLike",
-)
 FATAL_ONLY = 4
 
 
@@ -69,7 +62,9 @@ def _seed_random_operators(model: ir.Model) -> None:
     """Both models then draw the same numbers, and two nodes of one model do not."""
     for graph in (model.graph, *(function.graph for function in model.functions.values())):
         for node in graph.all_nodes():
-            is_random = node.op_type in _RANDOM or (node.op_type == "Dropout" and len(node.inputs) > 2)
+            is_random = node.op_type in RANDOM_OPERATORS or (
+                node.op_type == "Dropout" and len(node.inputs) > 2
+            )
             if is_random and node.domain == "" and "seed" not in node.attributes:
                 seed = zlib.crc32(str(node.name or node.outputs[0].name).encode()) % 2**23 + 1
                 make = ir.AttrInt64 if node.op_type == "Dropout" else ir.AttrFloat32

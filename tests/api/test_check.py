@@ -181,3 +181,27 @@ def test_no_weights_are_read(tmp_path, monkeypatch):
     for reader in ("numpy", "tobytes", "__array__"):
         monkeypatch.setattr(StoredTensor, reader, lambda *_: pytest.fail("a weight was read"))
     assert len(check(tmp_path / "m.onnx").fine) == 1
+
+
+@pytest.mark.parametrize("call", [check, fusion.unfuse])
+@pytest.mark.parametrize("node", ["c = Constant ()", "s = Shape (x)  c = ConstantOfShape <value = 1> (s)"])
+def test_a_malformed_standard_node_is_named(call, node):
+    model = parse(f"g (float[2] x) => (float[2] y) {{ {node}  y = com.microsoft.BiasGelu (x, c) }}")
+    with pytest.raises(fusion.ModelError, match=r"Constant\w* 'c' is malformed"):
+        call(model)
+
+
+def test_a_node_with_no_standard_form_is_not_said_to_be_unfused():
+    text = "g (float[2, 4] x) => (float[2, 1] mean) { y, mean = LayerNormalization (x, s) }"
+    finding = only_finding(parse(text, s=(4,)))
+    assert (finding.cause, finding.command) == ("the fusion runtime leaves it to the CPU", None)
+
+
+def test_check_and_the_report_agree_on_a_function_that_nothing_calls():
+    model = parse(
+        """g (float[2] x) => (float[2] y) { y = Relu (x) }
+        <domain: "local", opset_import: [{imports}]> Unused (a) => (b) { b = Neg (a) }"""
+    )
+    result = fusion.optimize(model, target="gfx1102", runtime="migraphx")
+    assert check(result.model, runtime="migraphx").ok
+    assert all(each.loads for each in result.report.runtimes)

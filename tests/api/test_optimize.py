@@ -1,5 +1,6 @@
 import logging
 import re
+import subprocess
 import sys
 
 import numpy as np
@@ -83,6 +84,45 @@ def test_it_logs_and_prints_nothing(capfd, caplog):
         optimize(two_layers(), verify=True)
     assert "fused 2 of 2 convolutions for gfx1102; 6 nodes became 2" in caplog.messages
     assert capfd.readouterr() == ("", "")
+
+
+def test_warnings_stay_unprinted_in_a_program_that_set_up_no_logging(tmp_path):
+    proto = parse("g (float[2] x) => (float[2] y) { y = my.Op(x) }", domains=', "my": 1')
+    proto.training_info.add()
+    program = f"""
+import logging, fusion
+path = {str(write(proto, tmp_path / "m.onnx"))!r}
+fusion.optimize(path, target="gfx1102", kernels="hip"), fusion.unfuse(path)
+logging.basicConfig(format="%(name)s")
+fusion.unfuse(path)
+"""
+    process = subprocess.run([sys.executable, "-c", program], cwd=REPOSITORY, capture_output=True, text=True)
+    assert (process.returncode, process.stdout) == (0, "")
+    assert process.stderr.split() == ["fusion.files.loading", "fusion.passes.unfuse.rewrite"]
+
+
+def test_only_a_session_and_the_commands_may_reach_standard_error():
+    package = REPOSITORY / "fusion"
+    logging_modules = [path for path in package.rglob("*.py") if "getLogger(__name__)" in path.read_text()]
+    parts = {path.relative_to(package).with_suffix("").parts[0] for path in logging_modules}
+    assert {part for part in parts if not logging.getLogger(f"fusion.{part}").handlers} == {
+        "commands",
+        "runtime",
+    }
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"target": ["gfx1102", "gfx1030"]}, "expected one target"),
+        ({"input_shapes": {"x": (None, 8, 6, 6)}}, "positive integers"),
+        ({"input_shapes": {"x": (1.5, 8, 6, 6)}}, "positive integers"),
+        ({"input_shapes": {"x": "1,8,6,6"}}, "positive integers"),
+    ],
+)
+def test_a_likely_mistake_is_a_usage_error(options, cause):
+    with pytest.raises(fusion.UsageError, match=cause):
+        fusion.optimize(two_layers(), **{"target": "gfx1102", "kernels": "hip"} | options)
 
 
 def test_onnx_ir_has_nothing_to_warn_about_after_an_unknown_operator(caplog):

@@ -161,11 +161,42 @@ def test_a_shape_is_read_as_people_write_it(text):
         (["--input", "x=absent.npy", "--verify"], "cannot read absent.npy"),
         (["--report", "m.onnx"], "another purpose"),
         (["-o", "o.onnx", "--report", "./o.onnx"], "another purpose"),
+        (["-o", "o.onnx", "--external-data", "--report", "o.onnx.data"], "another purpose"),
     ],
 )
 def test_a_wrong_option_is_refused(model, monkeypatch, flags, cause):
     monkeypatch.chdir(model.parent)
     assert_refused(fuse(model, *flags), cause)
+
+
+def test_the_output_does_not_replace_the_weights_of_the_input(tmp_path):
+    path = write(two_layers(), tmp_path / "m.onnx", location="weights")
+    before = contents(tmp_path)
+    assert_refused(fuse(path, "-o", tmp_path / "weights"), "holds the weights of the input")
+    assert contents(tmp_path) == before
+
+
+def test_a_misspelled_command_gets_the_nearest(model):
+    assert_refused(fuse("chek", model), "did you mean `fuse check`?")
+
+
+def test_a_failure_of_the_system_is_one_line(model, monkeypatch, tmp_path):
+    (tmp_path / "gone").mkdir()
+    monkeypatch.chdir(tmp_path / "gone")
+    (tmp_path / "gone").rmdir()
+    assert_refused(fuse(model), "No such file or directory")
+
+
+def test_the_version_is_known_without_an_installation():
+    assert lines(CliRunner().invoke(main, ["--version"])) == [f"fuse, version {fusion.__version__}"]
+
+
+def test_a_name_that_the_output_cannot_encode_is_escaped(tmp_path):
+    proto = two_layers()
+    proto.graph.node[0].name = "\u5c42"
+    flags = ["--explain", "--target", "gfx1102", "--kernels", "hip"]
+    result = CliRunner(charset="cp1252").invoke(main, [str(write(proto, tmp_path / "m.onnx")), *flags])
+    assert lines(result)[0].startswith(r"\u5c42 ")
 
 
 def test_an_unknown_target_gets_the_nearest(model):

@@ -22,8 +22,8 @@ def table(target="gfx1030", **options):
 
 def test_ours_runs_and_miopens_answer_stands_apart():
     both, ours = map(table().ask, (problem(), problem(Filters.NO_SOLVER)))
-    assert (both.provider, both.miopen_fuses, both.miopen.layout) == ("hip", True, "NHWC")
-    assert (ours.provider, ours.miopen_fuses) == ("hip", False)
+    assert (both.provider, both.miopen.supported, both.miopen.layout) == ("hip", True, "NHWC")
+    assert (ours.provider, ours.miopen.supported) == ("hip", False)
 
 
 def test_kernels_miopen_takes_only_what_was_built():

@@ -58,6 +58,9 @@ def test_another_target_is_refused(path, target):
     ("old", "new", "message"),
     [
         ('"version": 1\n}', "", "not a usable capability table"),
+        ('  "rows"', '<<<<<<< HEAD\n  "rows"', "merge conflict; write it again"),
+        ("{", "version https://git-lfs.github.com/spec/v1", "git lfs pull"),
+        ('"rows"', "rows", "not valid JSON at line 4"),
         ("fuse-capability-table", "other", "did not write it"),
         ('"version": 1', '"version": 2', "format version is 2"),
         ('"rows"', '"lines"', "'rows' is missing"),

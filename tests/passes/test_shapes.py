@@ -5,9 +5,9 @@ import onnx_ir as ir
 import pytest
 from onnx import helper
 
-from fusion import pipeline
 from fusion.files.interop import to_ir
 from fusion.passes.editing import walk
+from fusion.passes.shapes import infer_shapes
 from fusion.passes.sizes import Size, dims_of
 from tests.passes.support import Net, assert_equivalent, optimize
 from tests.support import run_on_onnxruntime
@@ -44,7 +44,7 @@ def windows(n):
 
 def inferred(model):
     private = to_ir(model)
-    pipeline.infer_shapes(private)
+    infer_shapes(private)
     return [dims_of(value) for value in private.graph.outputs]
 
 
@@ -164,6 +164,6 @@ def test_inference_changes_no_node_and_reads_no_weights():
     for value in model.graph.initializers.values():
         if value.const_value.size > 64:
             value.const_value = ir.LazyTensor(unreadable, value.dtype, value.shape)
-    pipeline.infer_shapes(model)
+    infer_shapes(model)
     assert [node.op_type for node in walk(model.graph)] == ["Neg", "Conv", "Constant", "Reshape"]
     assert dims_of(model.graph.outputs[0]) == (2, 144)

@@ -11,7 +11,6 @@ from fusion.epilogue import ACTIVATIONS, CHANNEL_OPERANDS, Epilogue
 from fusion.formula import evaluate
 from fusion.ops import read_conv
 from fusion.passes.fused_nodes import make_fused_node
-from fusion.passes.unfuse.rewrite import unfuse
 from tests.fused_models import (
     assert_same_results,
     assert_standard,
@@ -224,10 +223,18 @@ def test_a_z_that_broadcasts_becomes_an_add_that_does():
     assert relative_error(run_on_onnxruntime(plain, inputs)[0], expected) < KERNEL_TOLERANCE["float32"]
 
 
-def test_only_the_chosen_nodes_are_undone():
-    model = ir.from_proto(hidden_fused_nodes())
-    assert unfuse(model, only=lambda node: node.op_type == "QuickGelu") == {"QuickGelu": 1}
-    assert sum(node.op_type == "FusedConv" for node in model.graph.all_nodes()) == 3
+def test_the_layer_normalization_that_onnx_runtime_saves_below_opset_17(tmp_path):
+    text = """g (float[2, 3, 8] x) => (float[2, 3, 8] y) {
+        two = Constant <value = float {2}> ()  epsilon = Constant <value = float {1e-3}> ()
+        mean = ReduceMean <axes = [-1]> (x)  centred = Sub (x, mean)  squares = Pow (centred, two)
+        variance = ReduceMean <axes = [-1]> (squares)  safe = Add (variance, epsilon)  deviation = Sqrt (safe)
+        unit = Div (centred, deviation)  scaled = Mul (unit, gamma)  y = Add (scaled, beta)
+    }"""
+    saved = save_with_onnxruntime(parse(text, opset=14, gamma=(8,), beta=(8,)), tmp_path / "m.onnx")
+    assert operators(saved) == ["LayerNormalization"]
+    [finding] = fusion.check(saved, target="gfx1102", kernels="hip").findings
+    assert (finding.operator, finding.verdict) == ("LayerNormalization", "not-one-kernel")
+    assert fusion.check(assert_unfuses(saved), target="gfx1102", kernels="hip").ok
 
 
 def test_a_standard_model_is_left_as_it_was():

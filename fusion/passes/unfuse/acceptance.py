@@ -72,11 +72,12 @@ def _first_look(node: ir.Node, model: ir.Model, runtime: Runtime) -> Judgement |
             return _look_at_conv(node, model, runtime)
         if has_rule(node):
             discard(expand(node, model).nodes)
+            return _look_up(node, runtime, has_standard_form=True)
     except ModelError as error:
         return Judgement(Status.WILL_NOT_LOAD, str(error))
     except UnsupportedError:
-        pass  # That we could not undo it is nothing to a runtime.
-    return _look_up(node, runtime)
+        pass
+    return _look_up(node, runtime, has_standard_form=False)
 
 
 def _look_at_conv(node: ir.Node, model: ir.Model, runtime: Runtime) -> Judgement | Convolution:
@@ -136,13 +137,13 @@ def _ask(conv: Convolution, table: CapabilityTable) -> Judgement:
     return Judgement(status, verdict.reason.removeprefix("unknown: "))
 
 
-def _look_up(node: ir.Node, runtime: Runtime) -> Judgement:
+def _look_up(node: ir.Node, runtime: Runtime, *, has_standard_form: bool) -> Judgement:
     """Of any operator but a fused convolution."""
     title, support = runtime.title, operators.SUPPORT[runtime.name]
     name = node.op_type if node.domain in ("", MICROSOFT_DOMAIN) else node.domain
     if name in support.runs:
         return Judgement(Status.FINE, f"{title} has this operator")
-    if support.expands and has_rule(node):
+    if support.expands and has_standard_form:
         return Judgement(Status.NOT_ONE_KERNEL, f"{title} has no kernel for it, and unfuses it at each load")
     if name in support.runs_on_cpu:
         return Judgement(Status.NOT_ONE_KERNEL, f"{title} leaves it to the CPU")

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import onnx_ir as ir
 
@@ -15,26 +15,26 @@ from fusion.passes.inputs import separate_weights_from_inputs
 from fusion.passes.shapes import infer_shapes
 from fusion.passes.unfuse.acceptance import Status, judge
 from fusion.passes.unfuse.expansions import DEFAULT_OPSET, Expansion, expand
-from fusion.passes.unfuse.finding import OTHER_OPSET, expose, nonstandard_nodes, still_hidden
+from fusion.passes.unfuse.nonstandard import OTHER_OPSET, expose, nonstandard_nodes, still_hidden
 from fusion.passes.unfuse.operators import NCHWC_DOMAIN
 
-logger = logging.getLogger(__name__)
+_logger = logging.getLogger(__name__)
 
 NCHWC_REMEDY = (
     "its weights are reordered for one CPU; take the original model, or save it again with ORT_ENABLE_BASIC"
 )
 
 
-def unfuse(model: ir.Model, only: Callable[[ir.Node], bool] = lambda _node: True) -> Counter[str]:
-    """Undo, in place, the non-standard nodes that `only` chooses. Returns their count by operator.
+def unfuse(model: ir.Model) -> Counter[str]:
+    """Undo, in place, the non-standard nodes. Returns their count by operator.
 
     A node with no standard form stays, with a warning; a malformed one raises `ModelError`.
     """
     expose(model)
-    nodes = [node for node in nonstandard_nodes(model.graph, model) if only(node)]
+    nodes = nonstandard_nodes(model.graph, model)
     if nodes:
         infer_shapes(model)
-    undone = _undo(nodes, model, hidden=filter(only, still_hidden(model)))
+    undone = _undo(nodes, model, hidden=still_hidden(model))
     if undone:
         infer_shapes(model)
     return undone
@@ -83,7 +83,7 @@ def _undo(nodes: Iterable[ir.Node], model: ir.Model, *, hidden: Iterable[ir.Node
             raise ModelError(f"{node.op_type} {label(node)!r} is malformed: {error}") from error
     for (op_type, cause), (first, *others) in left.items():
         more = f" and {len(others)} more" if others else ""
-        logger.warning("%s %r%s cannot be unfused: %s", op_type, first, more, cause)
+        _logger.warning("%s %r%s cannot be unfused: %s", op_type, first, more, cause)
     if undone:
         model.opset_imports.setdefault("", DEFAULT_OPSET)
         separate_weights_from_inputs(model)

@@ -4,8 +4,8 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
-from fusion import pipeline
 from fusion.errors import UsageError
+from fusion.passes.shapes import infer_shapes
 from fusion.runtime.survey import Survey
 from fusion.targets import find_target
 from tests.runtime.operators.support import build, check, noise, open_session
@@ -13,7 +13,7 @@ from tests.runtime.operators.support import build, check, noise, open_session
 
 def survey_of(*arguments, **options):
     model = ir.from_proto(build(*arguments, **options))
-    pipeline.infer_shapes(model)
+    infer_shapes(model)
     return Survey(model.graph, model.opset_imports[""]), model.graph
 
 
