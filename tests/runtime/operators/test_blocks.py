@@ -92,6 +92,28 @@ CONVNEXT = (
     weights(depthwise=(16, 1, 3, 3), gamma=(16,), beta=(16,), w0=(16, 64), w1=(64, 16)),
     5,
 )
+IRESNET = (
+    """n = BatchNormalization(x, gamma, beta, mean, variance) a = Conv<pads = [1, 1, 1, 1]>(n, w0)
+    p = PRelu(a, slope) b = Conv<pads = [1, 1, 1, 1]>(p, w1) y = Add(b, x)""",
+    weights(gamma=(16,), beta=(16,), mean=(16,), slope=(16, 1, 1), w0=(16, 16, 3, 3), w1=(16, 16, 3, 3))
+    | {"variance": 0.5 + np.abs(noise(16))},
+    4,
+)
+FEATURE_PYRAMID = (
+    """fine = Conv(x, w0) coarse = Conv<strides = [2, 2]>(fine, w1) size = Shape(fine)
+    up = Resize(coarse, , , size) merged = Add(fine, up) scores = Conv(merged, w2)
+    by_anchor = Transpose<perm = [0, 2, 3, 1]>(scores) pairs = Reshape(by_anchor, in_pairs)
+    y = Softmax(pairs)""",
+    weights(w0=(16, 16, 1, 1), w1=(16, 16, 1, 1), w2=(4, 16, 1, 1)) | {"in_pairs": [0, -1, 2]},
+    5,
+)
+UNET = (
+    """skip = Conv(x, w0) down = MaxPool<kernel_shape = [2, 2], strides = [2, 2], ceil_mode = 1>(skip)
+    up = ConvTranspose<strides = [2, 2]>(down, w1) size = Shape(skip) cropped = Slice(up, origin, size)
+    both = Concat<axis = 1>(skip, cropped) y = Conv(both, w2)""",
+    weights(w0=(16, 16, 1, 1), w1=(16, 16, 2, 2), w2=(16, 32, 1, 1)) | {"origin": [0, 0, 0, 0]},
+    6,
+)
 BLOCKS = {
     "MobileNet": MOBILENET,
     "YOLO C2f": YOLO_C2F,
@@ -101,6 +123,9 @@ BLOCKS = {
     "DenseNet": DENSENET,
     "ShuffleNet": SHUFFLENET,
     "ConvNeXt": CONVNEXT,
+    "IResNet": IRESNET,
+    "feature pyramid": FEATURE_PYRAMID,
+    "U-Net": UNET,
 }
 
 
