@@ -100,6 +100,23 @@ def _modulo(node: ir.Node, a: Array, b: Array) -> Any:
         return np.fmod(a, b) if node.attributes.get_int("fmod") else np.mod(a, b)
 
 
+def _clip(node: ir.Node, x: Array, low: Array | None = None, high: Array | None = None) -> Any:
+    """Its bounds are attributes up to opset 10."""
+    for name, given, limit in (("min", low, np.maximum), ("max", high, np.minimum)):
+        if (bound := node.attributes.get_float(name) if given is None else given.item()) is not None:
+            x = limit(x, bound)
+    return x
+
+
+def _cumulative_sum(node: ir.Node, x: Array, axis: Array) -> Array:
+    backwards = (axis.item(),) if node.attributes.get_int("reverse") else ()
+    terms = np.flip(x.astype(np.float64) if x.dtype.kind == "f" else x, backwards)
+    sums = np.cumsum(terms, axis.item())
+    if node.attributes.get_int("exclusive"):
+        sums = np.delete(np.insert(sums, 0, 0, axis.item()), -1, axis.item())
+    return np.flip(sums, backwards)
+
+
 def _fill(node: ir.Node, shape: Array) -> Array:
     value = node.attributes.get_tensor("value")
     return np.full(shape.tolist(), np.float32(0) if value is None else value.numpy().reshape(()))
@@ -162,9 +179,11 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Pow": np.power,
     "Reciprocal": np.reciprocal,
     "Round": np.rint,
+    "Sign": np.sign,
     "Sin": np.sin,
     "Sqrt": np.sqrt,
     "Where": np.where,
+    "Xor": np.logical_xor,
 }
 
 OPERATORS: dict[str, Callable[..., Any]] = {
@@ -172,7 +191,9 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     **{name: _elementwise(function) for name, function in _FUNCTIONS.items()},
     "Cast": _cast,
     "CastLike": _cast,
+    "Clip": _clip,
     "ConstantOfShape": _fill,
+    "CumSum": _cumulative_sum,
     "Div": _divide,
     "Max": _variadic(np.maximum),
     "Min": _variadic(np.minimum),

@@ -28,6 +28,18 @@ def test_shape_arithmetic_is_on_the_host_even_in_types_that_have_no_kernel():
     assert not survey.refusals and not survey.cuts
 
 
+def test_padding_that_is_computed_from_the_size_cuts_nothing():
+    """As PyTorch exports TensorFlow's `SAME`."""
+    body = """s = Shape(x) lack = Sub(least, s) after = Clip(lack, zero)
+        pads = Concat<axis = 0>(before, after) y = Pad(x, pads)"""
+    constants = {"least": [4, 4], "zero": 0, "before": [0, 0]}
+    survey, _ = survey_of(body, {"x": ["h", "w"]}, constants)
+    assert not survey.cuts and op_types(survey.on_host) == ["Clip", "Concat", "Shape", "Sub"]
+    with open_session(build(body, {"x": ["h", "w"]}, constants)) as session:
+        assert session.run(None, {"x": noise(3, 5)})[0].shape == (4, 5)
+        assert session.stats.launches == 1
+
+
 def test_only_the_inputs_behind_a_host_operand_are_host_inputs():
     inputs = {"x": noise(4, 6), "rows": np.array([3]), "factor": noise(1)}
     body = "shape = Concat<axis = 0>(rows, rest) r = Reshape(x, shape) y = Mul(r, factor)"
