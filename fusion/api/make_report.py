@@ -1,5 +1,6 @@
 """From the pipeline's decisions to a `Report`."""
 
+import functools
 from collections.abc import Hashable
 
 import onnx_ir as ir
@@ -33,14 +34,20 @@ def make_report(
     )
 
 
+@functools.lru_cache(maxsize=1024)
+def _text(description: Hashable) -> str:
+    """A large model repeats a few layers."""
+    return str(description)
+
+
 def _convolution(decision: Decision) -> ConvReport:
     verdict, problem = decision.verdict or Verdict(), decision.problem
     lacks_kernel = decision.fused and verdict.reason is not None
     return ConvReport(
         node=decision.node,
         fused=decision.fused,
-        chain=str(problem.epilogue) if problem else None,
-        problem=str(problem) if problem else None,
+        chain=_text(problem.epilogue) if problem else None,
+        problem=_text(problem) if problem else None,
         absorbed=decision.absorbed,
         provider=verdict.provider,
         kernel=verdict.kernel,

@@ -23,6 +23,8 @@ _MAX_NODES = 10
 """The longest spelling, GELU by tanh with its cube multiplied out, has nine."""
 _MAX_MENTIONS = 8
 """Of x in a formula, where that GELU has five. Reusing results would make a formula grow exponentially."""
+_MAX_INPUTS = 3
+"""Of a node, as Where has. A wide Sum would be read again from each of its inputs."""
 _TOLERANCE = {ir.DataType.FLOAT: 5e-6, ir.DataType.FLOAT16: 1e-3}
 """Allows a constant written to six digits, or rounded to the type."""
 _ARITHMETIC = frozenset({"Add", "Sub", "Neg", "Mul", "Div", "Pow", "Reciprocal"})
@@ -87,12 +89,13 @@ class _Region:
 
     def _read(self, node: ir.Node) -> Call | None:
         op = _operator(node)
-        if op not in _OPERATORS:
+        if op not in _OPERATORS or len(node.inputs) > _MAX_INPUTS:
             return None
-        given = [self._argument(value) for value in node.inputs if value is not None]
-        arguments = [each for each in given if each is not None]
-        if len(arguments) < len(given):
-            return None
+        arguments: list[Term] = []
+        for value in filter(None, node.inputs):
+            if (argument := self._argument(value)) is None:
+                return None
+            arguments.append(argument)
         if op == "Clip":
             return _read_clip(node, arguments[0])
         if op == "Swish":

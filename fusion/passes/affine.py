@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from fusion.passes.editing import Array, constant, constant_tensor, is_op, sole_reader
 
+_ARITHMETIC = ("Add", "Sum", "Sub", "Mul", "Div")
 _MAX_RUN = 32
 """Nodes. Without a bound, a long row that cannot be folded would be read again from each of its nodes."""
 
@@ -62,6 +63,14 @@ def vanishes(array: Array, dtype: ir.DataType) -> bool:
     return bool(0 < largest < np.finfo(dtype.numpy()).smallest_normal)
 
 
+def may_start_run(value: ir.Value) -> bool:
+    """A quick look, before the caller works out the channels."""
+    reader = sole_reader(value)
+    if reader is None or not is_op(reader, "BatchNormalization", *_ARITHMETIC):
+        return False
+    return any(each is not None and each.is_initializer() for each in reader.inputs[:2])
+
+
 def affine_run(value: ir.Value, channels: Channels) -> list[tuple[ir.Node, Affine]]:
     """The affine nodes that follow `value` in a row, each with the effect of the row up to it."""
     run: list[tuple[ir.Node, Affine]] = []
@@ -76,7 +85,7 @@ def affine_run(value: ir.Value, channels: Channels) -> list[tuple[ir.Node, Affin
 def _read_affine(node: ir.Node, x: ir.Value, channels: Channels) -> Affine | None:
     if is_op(node, "BatchNormalization"):
         return _read_batch_norm(node, channels)
-    if not is_op(node, "Add", "Sum", "Sub", "Mul", "Div") or len(node.inputs) != 2:
+    if not is_op(node, *_ARITHMETIC) or len(node.inputs) != 2:
         return None
     x_is_first = node.inputs[0] is x
     other = channels.read(node.inputs[1 if x_is_first else 0])

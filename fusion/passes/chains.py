@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from fusion.ops import Convolution
 from fusion.passes.activations import match_activation
-from fusion.passes.affine import Channels, affine_run, narrowed, vanishes
+from fusion.passes.affine import Channels, affine_run, may_start_run, narrowed, vanishes
 from fusion.passes.editing import Array, constant_tensor, is_op, sole_reader
 from fusion.passes.sizes import same_shape
 from fusion.problem import ConvProblem
@@ -119,7 +119,7 @@ def _take_activation(chain: Chain) -> None:
 
 
 def _take_scale_and_shift(chain: Chain) -> None:
-    run = affine_run(chain.result, chain.channels)
+    run = affine_run(chain.result, chain.channels) if may_start_run(chain.result) else []
     if not run:
         return
     _, affine = run[-1]

@@ -6,7 +6,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from fusion.passes.affine import Affine, Channels, affine_run, narrowed, vanishes
+from fusion.passes.affine import Affine, Channels, affine_run, may_start_run, narrowed, vanishes
 from fusion.passes.budget import MAX_WEIGHT_GROWTH, Budget
 from fusion.passes.editing import (
     Array,
@@ -22,18 +22,23 @@ from fusion.passes.editing import (
 from fusion.passes.eligibility import FLOAT_TYPES, is_layer
 from fusion.passes.sizes import dims_of
 
+_LAYERS = ("Conv", "ConvTranspose", "Gemm")
+
 
 def fold_affine(model: ir.Model) -> bool:
     names, budget = Names(model), Budget(model)
     changed = False
     for node in walk(model.graph):
-        if is_layer(node, "Conv", "ConvTranspose", "Gemm"):
-            while _fold_into(node, names, budget):
-                changed = True
+        while _may_fold(node) and _fold_into(node, names, budget):
+            changed = True
         # One that is still here follows no layer, and takes in what follows it instead.
         while is_op(node, "BatchNormalization") and _fold_into_norm(node, names):
             changed = True
     return changed
+
+
+def _may_fold(node: ir.Node) -> bool:
+    return is_op(node, *_LAYERS) and any(map(may_start_run, node.outputs)) and is_layer(node, *_LAYERS)
 
 
 def _fold_into(layer: ir.Node, names: Names, budget: Budget) -> bool:

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from fusion.capability import CapabilityTable, Verdict
 from fusion.errors import ModelError, UnsupportedError
-from fusion.ops import OWN_DOMAIN, Convolution, is_fused_conv, is_plain_conv, read_conv
+from fusion.ops import OWN_DOMAIN, Convolution, is_fused_conv, read_conv
 from fusion.passes.chains import Chain, follow, why_it_ends
 from fusion.passes.editing import Names, is_op, label, remove, walk
 from fusion.passes.eligibility import QUANTIZED_CONVS, why_left_alone
@@ -83,11 +83,7 @@ def _survey(model: ir.Model) -> list[Chain | Decision]:
 
 
 def _convolutions(graph: ir.Graph) -> list[ir.Node]:
-    return [
-        node
-        for node in walk(graph)
-        if is_plain_conv(node) or is_fused_conv(node) or is_op(node, *QUANTIZED_CONVS)
-    ]
+    return [node for node in walk(graph) if is_op(node, "Conv", *QUANTIZED_CONVS) or is_fused_conv(node)]
 
 
 def _examine(node: ir.Node) -> Chain | Decision:
@@ -104,8 +100,8 @@ def _examine(node: ir.Node) -> Chain | Decision:
 
 def _with_proven_sizes(conv: Convolution) -> Convolution:
     """An output of the graph keeps its declared shape, which may say less than inference has proven."""
-    dims = dims_of(conv.x)
-    if not conv.x.is_graph_output() or dims is None or len(dims) != len(conv.problem.size) + 2:
+    dims = dims_of(conv.x) if conv.x.is_graph_output() else None
+    if dims is None or len(dims) != len(conv.problem.size) + 2:
         return conv
     batch, _, *size = (dim if isinstance(dim, int) else None for dim in dims)
     return replace(conv, problem=replace(conv.problem, batch=batch, size=tuple(size)))
@@ -147,6 +143,8 @@ def _settle_claims(model: ir.Model, chains: list[Chain], table: CapabilityTable)
     for chain in chains:
         for index, link in enumerate(chain.links):
             claims[link.nodes[0]].append((chain, index))
+    if all(len(each) == 1 for each in claims.values()):
+        return
     depths: dict[ir.Node | None, int] = {}
 
     def merit(claim: tuple[Chain, int]) -> tuple[int, int]:
