@@ -51,7 +51,7 @@ def kernel_name(problem: ConvProblem, target: Target) -> str:
 @functools.lru_cache(maxsize=1024)
 def ranked(problem: ConvProblem, target: Target) -> tuple[Schedule, ...]:
     """Every way to run a static 2-D problem, the likely fastest first."""
-    variants = depthwise.variants(problem) if depthwise.accepts(problem) else gemm.variants(problem, target)
+    variants = (depthwise if depthwise.accepts(problem) else gemm).variants(problem, target)
     found = (each for variant in variants for each in variant.schedules(problem, target))
     return tuple(sorted(found, key=lambda schedule: schedule.cost(problem, target)))
 

@@ -1,7 +1,7 @@
 """Estimates, in cycles, of what a schedule takes. They rank the candidates; only tuning measures.
 
 A launch takes the longer of two times: that of the work on its busiest compute unit, and that of the
-waits in its longest chain of blocks.
+waits in its longest chain of blocks. The constants are fitted to an H100; docs/kernels.md has the method.
 """
 
 import math
@@ -18,32 +18,51 @@ _PRODUCTS_PER_CYCLE = {
     Family.WMMA_GFX11: 256,
     Family.WMMA_GFX12: 512,
     Family.MFMA: 512,
-    Family.MMA: 1300,
+    Family.MMA: 1450,
 }
 """Of one compute unit."""
+_NVIDIA_FMAS_PER_CYCLE = 117
+_REGISTERS_PER_UNIT = 2**16
+_WAVES_TO_FILL_A_UNIT = 4
+
+# Bytes that a compute unit moves in a cycle.
+_LDS_READ_RATE, _LDS_FILL_RATE, _CACHE_RATE, _STORE_RATE = 500, 80, 55, 12
+# Cycles that a block waits.
+_FIRST_LOAD, _NEXT_LOAD, _BARRIER, _SPLIT = 1900, 960, 140, 3500
 
 
 def gemm_cycles(tile: Tile, dtype: str, target: Target, tiles: int, steps: int, splits: int) -> float:
     """`steps` are those of one block."""
-    family, itemsize = matrix_family(dtype, target), np.dtype(dtype).itemsize
-    row_bytes, area = tile.chunks * VECTOR_BYTES, tile.pixels * tile.filters
-    rate = _PRODUCTS_PER_CYCLE[family] * (2 if family is Family.FMA and not target.is_amd else 1)
-    multiplying = area * row_bytes / itemsize / rate
-    reading = (tile.pixels * tile.waves[1] + tile.filters * tile.waves[0]) * row_bytes / 128
-    step = multiplying + reading * (1.0 if family is Family.FMA else 0.4) + tile.stage_bytes / 100
-    step = max(step, tile.stage_bytes / 30)
-    work = steps * step + area * (itemsize + 8 * (splits > 1)) / 32 + tile.threads(target)
-    waits = 1500 + steps * max(step + 100, 700 / (tile.stages - 1)) + (splits > 1) * (2000 + 100 * splits)
+    threads, area = tile.threads(target), tile.pixels * tile.filters
+    step = _step_cycles(tile, dtype, target)
+    partial_sums = tile.waves[2] - 1 + (splits > 1)
+    stored_bytes = area * (np.dtype(dtype).itemsize + 4 * partial_sums)
+    work = steps * step + stored_bytes / _STORE_RATE + 1.25 * threads
+
+    step_alone = 2 / 3 * step * max(1, _WAVES_TO_FILL_A_UNIT * target.wave_size / threads)
+    waits = _FIRST_LOAD + steps * max(step_alone + _BARRIER, _NEXT_LOAD / (tile.stages - 1))
+    if splits > 1:
+        waits += _SPLIT + 9 * splits * area / threads
+
     blocks = ceil_div(tiles * splits, target.compute_units)
-    registers = tile.threads(target) * (1.5 * tile.sums(target) + 60)
-    resident = max(2, min(target.lds_per_unit // tile.lds_bytes, int(2**16 // registers)))
+    registers = threads * (1.5 * tile.sums(target) + 60)
+    resident = max(2, min(target.lds_per_unit // tile.lds_bytes, int(_REGISTERS_PER_UNIT // registers)))
     return math.hypot(blocks * work, ceil_div(blocks, resident) * waits)
+
+
+def _step_cycles(tile: Tile, dtype: str, target: Target) -> float:
+    family, row_bytes = matrix_family(dtype, target), tile.chunks * VECTOR_BYTES
+    is_nvidia_fma = family is Family.FMA and not target.is_amd
+    rate = _NVIDIA_FMAS_PER_CYCLE if is_nvidia_fma else _PRODUCTS_PER_CYCLE[family]
+    multiplying = tile.pixels * tile.filters * row_bytes / np.dtype(dtype).itemsize / rate
+    reading = (tile.pixels * tile.waves[1] + tile.filters * tile.waves[0]) * row_bytes / _LDS_READ_RATE
+    return max(multiplying + reading + tile.stage_bytes / _LDS_FILL_RATE, tile.stage_bytes / _CACHE_RATE)
 
 
 def depthwise_cycles(
     target: Target, threads: int, outputs: int, taps: int, loads: int, load_bytes: int, trips: int
 ) -> float:
     """Each thread makes its `loads` in `trips` to memory, one after another."""
-    instructions = 60 + outputs * (taps + 5) + loads * (4 + load_bytes / 2)
-    work = threads / target.compute_units * (instructions / 128 + loads * load_bytes / 128)
-    return math.hypot(work, 600 * trips + 3 * instructions)
+    instructions = 20 + outputs * (taps + 5) + loads * (8.5 + load_bytes / 3)
+    work = threads / target.compute_units * instructions / 72
+    return math.hypot(work, 1200 + 400 * trips + 3 * instructions)

@@ -21,7 +21,7 @@ from fusion.targets import Target
 MAX_TAPS, MAX_EXTENT, MAX_STRIDE = 49, 32, 4
 """The kernel unrolls its whole window. Larger ones run as a grouped GEMM."""
 THREADS = 128
-_REGISTERS, _UNROLLED_LOADS = 80, 80
+_AMD_REGISTERS, _NVIDIA_REGISTERS, _UNROLLED_LOADS = 80, 128, 80
 
 
 @dataclass(frozen=True)
@@ -55,8 +55,9 @@ class Depthwise:
 
     def cost(self, problem: ConvProblem, target: Target) -> float:
         taps, outputs = math.prod(problem.window.kernel), self.rows * self.columns
-        loads = math.prod(self.span(problem.window)) + taps
+        rows, columns = self.span(problem.window)
         trips = 1 if self.is_unrolled else problem.window.kernel[0]
+        loads = (rows if self.is_unrolled else trips) * columns + taps
         load_bytes = self.channels * np.dtype(problem.dtype).itemsize
         threads = math.prod(self.patches(problem))
         return depthwise_cycles(target, threads, outputs * self.channels, taps, loads, load_bytes, trips)
@@ -66,13 +67,13 @@ class Depthwise:
         (stride_y, stride_x), (extent_y, extent_x) = window.strides, window.extents
         return (self.rows - 1) * stride_y + extent_y, (self.columns - 1) * stride_x + extent_x
 
-    def fits_registers(self, window: Window) -> bool:
+    def fits_registers(self, window: Window, target: Target) -> bool:
         """Its sums, one row of inputs, and the weights of the rows that it is in the middle of."""
         rows, columns = self.span(window)
         live = self.rows * self.columns + columns + self.rows * window.kernel[1]
-        return live * self.channels <= _REGISTERS and (
-            not self.is_unrolled or rows * columns <= _UNROLLED_LOADS
-        )
+        registers = _AMD_REGISTERS if target.is_amd else _NVIDIA_REGISTERS
+        loads = rows * columns if self.is_unrolled else columns
+        return live * self.channels <= registers and loads <= _UNROLLED_LOADS
 
     def launch(
         self,
@@ -104,12 +105,13 @@ class Depthwise:
 
 
 _PATCHES = (
-    Depthwise(1, 1, 2),
-    Depthwise(1, 2, 4),
-    Depthwise(1, 4, 4),
+    Depthwise(1, 1, 4),
+    Depthwise(1, 1, 8),
+    Depthwise(1, 2, 2),
+    Depthwise(2, 2, 2),
     Depthwise(2, 4, 2),
-    Depthwise(2, 4, 4),
     Depthwise(2, 7, 2),
+    Depthwise(1, 7, 4, is_unrolled=False),
     Depthwise(1, 4, 4, is_unrolled=False),
     Depthwise(1, 1, 1, is_unrolled=False),
 )
@@ -125,10 +127,10 @@ def accepts(problem: ConvProblem) -> bool:
     )
 
 
-def variants(problem: ConvProblem) -> list[Depthwise]:
+def variants(problem: ConvProblem, target: Target) -> list[Depthwise]:
     widest = widest_vector(problem.channels, problem.dtype)
     patches = dict.fromkeys(replace(patch, channels=min(patch.channels, widest)) for patch in _PATCHES)
-    return [patch for patch in patches if patch.fits_registers(problem.window)]
+    return [patch for patch in patches if patch.fits_registers(problem.window, target)]
 
 
 @functools.cache

@@ -13,9 +13,7 @@ _BLOCKS = 2
 
 def launch(dtype: str, target: Target, blocks: int, rounds: int) -> Launch:
     family, element = matrix_family(dtype, target), np.dtype(dtype)
-    kernel = Kernel(
-        "peak", define(Element=element, BLOCKS=_BLOCKS), dtype, THREADS, THREADS * VECTOR_BYTES, family
-    )
+    kernel = Kernel("peak", define(Element=element, BLOCKS=_BLOCKS), dtype, family=family)
     depth = INSTRUCTION_CHUNKS[family] * VECTOR_BYTES // element.itemsize
     products = blocks * THREADS // target.wave_size * rounds * _BLOCKS
     arguments = {"result": Tensor.empty((blocks, THREADS), np.float32)}

@@ -61,14 +61,15 @@ class Tile:
 # Copies that bypass the registers allow more stages, and there is LDS for them.
 _NVIDIA_MATRIX_TILES = (
     Tile(128, 128, 8, (2, 2, 1), 3),
-    Tile(128, 128, 4, (2, 4, 1), 4),
+    Tile(96, 128, 8, (2, 2, 1), 3),
     Tile(256, 64, 4, (4, 1, 1), 3),
-    Tile(128, 64, 8, (2, 2, 1), 3),
-    Tile(128, 64, 4, (2, 2, 1), 2),
+    Tile(256, 64, 8, (4, 1, 1), 2),
+    Tile(128, 64, 8, (2, 2, 1), 2),
     Tile(64, 128, 8, (2, 2, 1), 3),
-    Tile(64, 64, 8, (2, 2, 1), 2),
     Tile(64, 64, 8, (2, 2, 1), 4),
+    Tile(128, 96, 4, (4, 1, 1), 2),
     Tile(128, 32, 4, (4, 1, 1), 2),
+    Tile(128, 32, 8, (4, 1, 1), 3),
     Tile(64, 32, 4, (4, 1, 1), 2),
     Tile(64, 32, 8, (4, 1, 1), 4),
     Tile(32, 32, 16, (2, 1, 2), 4),
@@ -76,15 +77,18 @@ _NVIDIA_MATRIX_TILES = (
     Tile(16, 32, 32, (1, 1, 8), 4),
 )
 _NVIDIA_REGISTER_TILES = (
-    Tile(128, 128, 4, (2, 4, 1), 3),
-    Tile(128, 64, 4, (2, 2, 1), 3),
-    Tile(64, 64, 4, (2, 2, 1), 2),
+    Tile(128, 64, 8, (2, 2, 1), 2),
+    Tile(64, 64, 8, (2, 2, 1), 3),
+    Tile(64, 64, 4, (1, 2, 1), 3),
     Tile(64, 64, 8, (1, 2, 2), 3),
+    Tile(256, 32, 4, (4, 1, 1), 2),
     Tile(128, 32, 4, (4, 1, 1), 2),
     Tile(64, 32, 4, (4, 1, 1), 2),
-    Tile(64, 32, 16, (2, 1, 4), 3),
+    Tile(64, 32, 8, (2, 1, 2), 3),
     Tile(32, 32, 8, (1, 1, 4), 4),
-    Tile(16, 32, 16, (1, 1, 8), 4),
+    Tile(32, 32, 16, (2, 1, 4), 4),
+    Tile(16, 32, 8, (1, 1, 4), 4),
+    Tile(16, 32, 32, (1, 1, 8), 3),
 )
 # Four waves and 32 KiB at most, so that two blocks share a compute unit.
 _AMD_TILES = (
@@ -112,14 +116,15 @@ def tiles_for(dtype: str, load_bytes: int, target: Target) -> tuple[Tile, ...]:
     tiles: tuple[Tile, ...] = _AMD_TILES
     if not target.is_amd:
         tiles = _NVIDIA_MATRIX_TILES if family is Family.MMA else _NVIDIA_REGISTER_TILES
+    most_sums = _most_sums(dtype, target)
     return tuple(
         tile
         for tile in tiles
         if _divides(tile, family, target)
         and 2 * tile.lds_bytes <= target.lds_per_unit
-        and tile.sums(target) <= _most_sums(dtype, target)
+        and tile.sums(target) <= most_sums
         # A narrow load takes a register and an address all the same.
-        and (load_bytes >= 8 or (tile.sums(target) <= 16 and tile.copies(target) <= 3))
+        and (load_bytes >= 8 or (tile.sums(target) <= min(16, most_sums // 2) and tile.copies(target) <= 3))
     )
 
 

@@ -82,7 +82,7 @@ def variant_cases(dtype: str, target: Target) -> Iterator[Case]:
     for kernel, strides in (((3, 3), (1, 1)), ((5, 5), (2, 2))):
         window = _window(kernel, strides, pads=(1, 2, 2, 1))
         problem = replace(windowed, channels=24, filters=24, groups=24, window=window)
-        yield from (Case(problem, variant) for variant in depthwise.variants(problem))
+        yield from (Case(problem, variant) for variant in depthwise.variants(problem, target))
 
 
 def shape_cases(dtype: str) -> Iterator[Case]:

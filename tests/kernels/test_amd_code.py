@@ -5,10 +5,14 @@ import re
 import subprocess
 from dataclasses import dataclass, replace
 
+import numpy as np
 import pytest
 
 from fusion.epilogue import Epilogue
-from fusion.kernels import conv, depthwise, gemm
+from fusion.kernels import conv, copy, depthwise, gemm, peak, reductions
+from fusion.kernels.excite import Excite
+from fusion.kernels.pool import Pool
+from fusion.kernels.reduce import Reduce
 from fusion.problem import ConvProblem, Window
 from fusion.runtime.code_cache import build_all
 from fusion.runtime.compilers import compiler_for
@@ -72,7 +76,19 @@ def variants(target):
         )
         for each_window, epilogue in zip(windows, itertools.cycle((MOST_OPERANDS, MOST_ARITHMETIC))):
             problem = replace(base, groups=64, window=each_window, epilogue=epilogue)
-            yield from ((each.kernel(problem, target), False) for each in depthwise.variants(problem))
+            yield from ((each.kernel(problem, target), False) for each in depthwise.variants(problem, target))
+
+
+def companions(target):
+    """The other kernels that a classifier runs, and the one that measures the ceiling."""
+    for dtype in conv.DTYPES:
+        element = np.dtype(dtype)
+        layer = ConvProblem(dtype, 1, 64, (1, 1), 64, window((1, 1)), epilogue=Epilogue(activation="SiLU"))
+        yield Excite(layer, layer).kernel
+        yield Pool(reductions.MAX, element, window((3, 3), 2)).kernel
+        yield Reduce(reductions.MEAN, element, element).kernel
+        yield peak.launch(dtype, target, 1, 1).kernel
+        yield copy.kernels(element, element)[0]
 
 
 def main_loop(listing):
@@ -115,7 +131,7 @@ def test_every_variant_is_fit_for_the_chip(name, monkeypatch, tmp_path):
     rocm = installed("FUSE_TEST_ROCM", "hipRTC and LLVM's tools")
     monkeypatch.setenv("ROCM_PATH", str(rocm))
     target, path = find_target(name), tmp_path / "kernel.hsaco"
-    aligned, found = dict(variants(target)), {}
+    aligned, found = dict(variants(target)) | dict.fromkeys(companions(target), False), {}
 
     def inspect(tool, option):
         return subprocess.run(

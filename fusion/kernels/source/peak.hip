@@ -8,20 +8,20 @@ struct Arguments {
     int rounds;
 };
 
-struct Shared { Chunk chunks[MATRIX_FILTERS * 8]; };
+// Not zeros, which a chip multiplies on less power and so at a higher clock.
+template <class Operand> DEVICE Operand noise(int seed) {
+    constexpr int COUNT = sizeof(Operand) / sizeof(Element);
+    Pack<float, COUNT> values;
+    UNROLL for (int i = 0; i < COUNT; ++i) values[i] = (lane_index() % 16 * 7 + i * 13 + seed) % 97 * 0.01f - 0.48f;
+    return bit_cast<Operand>(convert<Element>(values));
+}
 
 KERNEL peak(const Arguments a) {
-    Shared& shared = block_memory<Shared>();
-    Pack<float, RUN> values;
-    UNROLL for (int i = 0; i < RUN; ++i) values[i] = (thread_index() * 7 + i * 13) % 31 * 0.01f - 0.15f;
-    shared.chunks[thread_index()] = bit_cast<Chunk>(convert<Element>(values));
-    barrier();
-
-    const Swizzled<8> tile = {shared.chunks};
-    const auto filters = Matrix::load_filters(tile, 0, 0);
     using Floats = Pack<float, sizeof(Matrix::Pixels) / 4>;
+    const auto filters = noise<Matrix::Filters>(0);
     Floats pixels[BLOCKS];
-    UNROLL for (int i = 0; i < BLOCKS; ++i) pixels[i] = bit_cast<Floats>(Matrix::load_pixels(tile, i * 16, 0));
+    UNROLL for (int i = 0; i < BLOCKS; ++i) pixels[i] = noise<Floats>(i + 1);
+
     Sums sums[BLOCKS] = {};
     _Pragma("unroll 4") for (int round = 0; round < a.rounds; ++round)
         UNROLL for (int i = 0; i < BLOCKS; ++i) {
