@@ -80,7 +80,8 @@ def _runtimes(model: ir.Model, chosen: Runtime) -> tuple[RuntimeReport, ...]:
 def _kind(node: ir.Node) -> Hashable:
     """What decides whether a well-formed node loads."""
     types = tuple(None if value is None else value.dtype for value in node.inputs)
-    return node.op_identifier(), str(node.attributes.get("activation")), types
+    activation = node.attributes.data.get("activation")
+    return node.op_identifier(), activation and repr(activation.value), types
 
 
 def _runtime(runtime: Runtime, chosen: Runtime, model: ir.Model, nodes: list[ir.Node]) -> RuntimeReport:

@@ -6,16 +6,12 @@ describes each initializer, which repeats what the tensor says. That was most of
 
 import contextlib
 from collections.abc import Hashable, Iterable, Iterator
-from typing import NamedTuple
+from typing import TypeAlias
 
 import onnx
 import onnx_ir as ir
 
-
-class Description(NamedTuple):
-    value: ir.Value
-    type: ir.TensorType
-    shape: ir.Shape | None
+Description: TypeAlias = tuple[ir.Value, ir.TensorType, ir.Shape | None]
 
 
 @contextlib.contextmanager
@@ -46,7 +42,7 @@ def write(descriptions: Iterable[Description], graph: onnx.GraphProto) -> None:
 
 def _plain(values: Iterable[ir.Value]) -> list[Description]:
     return [
-        Description(value, kind, value.shape)
+        (value, kind, value.shape)
         for value in values
         if isinstance(kind := value.type, ir.TensorType)
         and value.name

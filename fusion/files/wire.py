@@ -104,6 +104,8 @@ class TensorRewriter:
 
 
 def _read_varint(buffer: Buffer, position: int, end: int) -> tuple[int, int]:
+    if position < end and (byte := buffer[position]) < 0x80:
+        return byte, position + 1
     value = shift = 0
     while position < end:
         byte = buffer[position]
