@@ -11,7 +11,7 @@ from fusion.support.progress import Progress, silent
 
 FOLDER = "code-v1"
 MAX_COMPILERS = 16
-"""Each takes hundreds of megabytes, and a container sees all of its host's cores."""
+"""Each takes 150 MiB or more, and a container sees all of its host's cores."""
 
 
 def build(compiler: Compiler, source: str) -> tuple[bytes, bool]:
