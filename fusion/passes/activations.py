@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from fusion.epilogue import ACTIVATIONS, Activation
 from fusion.formula import PRIMITIVES, Call, Term, Variable, call, calls_in
-from fusion.passes.affine import Channels
+from fusion.passes.affine import SWAMPING, Channels
 from fusion.passes.editing import Array, constant_tensor, input_at, scalar
 from fusion.passes.polynomial import agree, normal_form
 
@@ -96,6 +96,10 @@ class _Region:
             if (argument := self._argument(value)) is None:
                 return None
             arguments.append(argument)
+        if op in ("Add", "Sub") and any(
+            isinstance(each, float) and abs(each) >= SWAMPING for each in arguments
+        ):
+            return None
         if op == "Clip":
             return _read_clip(node, arguments[0])
         if op == "Swish":

@@ -12,6 +12,8 @@ from fusion.passes.editing import Array, constant, constant_tensor, is_op, sole_
 _ARITHMETIC = ("Add", "Sum", "Sub", "Mul", "Div")
 _MAX_RUN = 32
 """Nodes. Without a bound, a long row that cannot be folded would be read again from each of its nodes."""
+SWAMPING = 1024
+"""An addend this many times a value rounds it: `x + 12582912 - 12582912` is an integer, and not x."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,15 @@ def affine_run(value: ir.Value, channels: Channels) -> list[tuple[ir.Node, Affin
     ):
         run.append((node, run[-1][1].then(step) if run else step))
         value = node.outputs[0]
-    return run
+    return _before_rounding(run) if len(run) > 1 else run
+
+
+def _before_rounding(run: list[tuple[ir.Node, Affine]]) -> list[tuple[ir.Node, Affine]]:
+    """The row up to a shift that swamps x and is taken back later."""
+    offsets = np.abs([affine.shift / affine.scale for _, affine in run])
+    least_from_here = np.fmin.accumulate(offsets[::-1])[::-1]
+    rounds = (offsets >= SWAMPING * np.maximum(least_from_here, 1)) & np.isfinite(offsets)
+    return run[: min(rounds.nonzero()[0], default=len(run))]
 
 
 def _read_affine(node: ir.Node, x: ir.Value, channels: Channels) -> Affine | None:

@@ -22,6 +22,13 @@ add(
     "Conv",
 )
 add("a scale of zero", lambda n: n.Add(n.Mul(n.conv(), 0.0), 2.0), "Conv")
+add("rounding by a large addend", lambda n: n.Sub(n.Add(n.conv(), 12582912.0), 12582912.0), "Conv Add Sub")
+add(
+    "rounding after a scale, and before an activation",
+    lambda n: n.Relu(n.Sub(n.Add(n.Mul(n.conv(), 2.0), 12582912.0), 12582912.0)),
+    "Conv Add Sub Relu",
+)
+add("a large addend that stays", lambda n: n.Mul(n.Add(n.conv(), 5000.0), 0.001), "Conv")
 add("a long row", lambda n: reduce(lambda y, _: n.Mul(y, 1.01), range(500), n.conv()), "Conv")
 add("a constant over the output", lambda n: n.Div(2.0, n.Add(n.conv(), 50.0)), "Conv Div")
 add("[4] is along the width", lambda n: n.Add(n.conv(), n.random(4)), "Conv Add", shape=(4, 4, 4, 4))
