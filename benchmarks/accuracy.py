@@ -14,7 +14,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
-from reference import TOLERANCES, on_onnxruntime, page, relative_error
+from reference import TOLERANCES, page, reference_session, relative_error
 
 import fusion
 
@@ -27,25 +27,29 @@ def model_bytes(name):
     return seeded_models.exported(seeded_models.seeded(name), 1)
 
 
-def input_for(session, shape):
+def input_for(described, shape):
+    dtype = np.float16 if described.type == "tensor(float16)" else np.float32
     if shape:
         batch, _, height, width = map(int, shape.split(","))
-        return np.repeat(page(max(height, width))[..., :height, :width], batch, axis=0)
-    dims = [dim if isinstance(dim, int) and dim > 0 else 2 for dim in session.get_inputs()[0].shape]
-    return np.random.default_rng(0).standard_normal(dims, np.float32)
+        return np.repeat(page(max(height, width))[..., :height, :width], batch, axis=0).astype(dtype)
+    dims = [dim if isinstance(dim, int) and dim > 0 else 2 for dim in described.shape]
+    return np.random.default_rng(0).standard_normal(dims).astype(dtype)
 
 
 def measure(device, argument):
-    """The launches and the worst output's error, for each type."""
+    """The launches, and the worst output's error for each type. A float16 model has no float32 error."""
     name, _, shape = argument.partition(":")
-    original, results = model_bytes(name), {}
-    for dtype in ("float32", "float16"):
+    original, errors = model_bytes(name), {}
+    reference = reference_session(original)
+    [described] = reference.get_inputs()
+    x = input_for(described, shape)
+    expected = reference.run(None, {described.name: x})
+    for dtype in dict.fromkeys((x.dtype.name, "float16")):
         model = fusion.optimize(original, target="gfx1102", kernels="hip", fp16=dtype == "float16").model
         with fusion.InferenceSession(model, device, cpu_fallback=False) as session:
-            feed = {session.get_inputs()[0].name: input_for(session, shape)}
-            pairs = zip(session.run(None, feed), on_onnxruntime(original, feed), strict=True)
-            results[dtype] = np.max([relative_error(*pair) for pair in pairs])
-    return session.stats.launches, results
+            pairs = zip(session.run(None, {described.name: x}), expected, strict=True)
+            errors[dtype] = np.max([relative_error(*pair) for pair in pairs])
+    return session.stats.launches, errors
 
 
 def main():
@@ -59,7 +63,8 @@ def main():
         measured = pool.map(functools.partial(measure, arguments.device), arguments.models)
         for argument, (launches, errors) in zip(arguments.models, measured, strict=True):
             name = Path(argument.partition(":")[0]).stem
-            print(f"| {name} | {launches} | {errors['float32']:.1e} | {errors['float16']:.1e} |", flush=True)
+            cells = (f"{errors[dtype]:.1e}" if dtype in errors else "-" for dtype in ("float32", "float16"))
+            print(f"| {name} | {launches} | {' | '.join(cells)} |", flush=True)
             passed &= all(error <= TOLERANCES[dtype] for dtype, error in errors.items())
     sys.exit(0 if passed else 1)
 

@@ -24,6 +24,7 @@ def on_onnxruntime(model, feed):
 
 
 def relative_error(actual, expected):
+    expected = expected.astype(np.float64)
     return float(np.linalg.norm(actual - expected) / np.linalg.norm(expected))
 
 

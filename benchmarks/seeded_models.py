@@ -34,9 +34,8 @@ def seeded(name):
 def exported(net, batch):
     """The bytes of an fp32 ONNX model, with the input `input`."""
     file = io.BytesIO()
-    with warnings.catch_warnings(
-        action="ignore"
-    ):  # the tracing exporter is deprecated, and ten times quicker
+    # The tracing exporter is deprecated, and ten times quicker.
+    with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
             net, (torch.zeros(batch, 3, SIZE, SIZE),), file, input_names=["input"], dynamo=False
         )

@@ -13,7 +13,9 @@ DEVICE f16 narrow(float x) { return bit_cast<f16>(static_cast<_Float16>(x)); }
 DEVICE Pack<f16, 2> narrow(float x, float y) { return {{narrow(x), narrow(y)}}; }
 DEVICE float quick_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 DEVICE float quick_reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
-DEVICE int count_arrival(int* counter) { return __hip_atomic_fetch_add(counter, 1, __ATOMIC_ACQ_REL, __HIP_MEMORY_SCOPE_AGENT); }
+DEVICE int count_arrival(int* counter) {
+    return __hip_atomic_fetch_add(counter, 1, __ATOMIC_ACQ_REL, __HIP_MEMORY_SCOPE_AGENT);
+}
 // Has `x` computed by here. The compiler would put off a whole window's sums, and spill their inputs.
 DEVICE void settle(float& x) { asm volatile("" : "+v"(x)); }
 template <class T> DEVICE T load_unchanging(const T* address) { return *address; }

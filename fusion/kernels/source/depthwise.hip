@@ -45,7 +45,8 @@ KERNEL depthwise(const Arguments a) {
         Pack<float, VECTOR> inputs[SPAN_X];
         UNROLL for (int across = 0; across < SPAN_X; ++across) {
             const bool is_present = inside(top + down, a.height) & inside(left + across, a.width);
-            inputs[across] = convert<float>(load_or_zero<VECTOR>(a.x, corner + (down * a.width + across) * a.x_pitch, is_present));
+            const int index = corner + (down * a.width + across) * a.x_pitch;
+            inputs[across] = convert<float>(load_or_zero<VECTOR>(a.x, index, is_present));
         }
         UNROLL for (int r = 0; r < ROWS; ++r) {
             const int reach = down - r * STRIDE_Y, tap_y = reach / DILATION_Y;

@@ -20,27 +20,32 @@ struct Arguments {
 constexpr int LOADS = 8;  // that a thread has in flight
 constexpr int PARTS = THREADS / MAX_SLICE;
 
+using Vector = Words<VECTOR * sizeof(Element)>;
+
 struct Shared {
-    Words<VECTOR * sizeof(Element)> means[MAX_CHANNELS / VECTOR];
+    Vector means[MAX_CHANNELS / VECTOR];
     float shares[THREADS], hidden[MAX_HIDDEN];
     Pack<float, VECTOR> gates[MAX_SLICE / VECTOR];
 };
 
 DEVICE void compute_hidden(const Arguments& a, Shared& shared, int image) {
     const int vectors = a.channels / VECTOR, team = a.row_threads.value;
-    const float bias = a.hidden_bias && thread_index() < a.hidden ? convert<float>(a.hidden_bias[thread_index()]) : 0.0f;
+    const bool has_bias = a.hidden_bias && thread_index() < a.hidden;
+    const float bias = has_bias ? convert<float>(a.hidden_bias[thread_index()]) : 0.0f;
     for (int v = thread_index(); v < vectors; v += THREADS)
-        shared.means[v] = bit_cast<Words<VECTOR * sizeof(Element)>>(a.means.load<VECTOR>(image * a.channels + v * VECTOR));
+        shared.means[v] = bit_cast<Vector>(a.means.load<VECTOR>(image * a.channels + v * VECTOR));
     barrier();
 
     const auto [row, member] = divide(thread_index(), a.row_threads);
+    const int row_start = row * a.channels;
     float share = 0.0f;
     ROLLED for (int first = member; row < a.hidden && first < vectors; first += LOADS * team) {
         Pack<Element, VECTOR> weights[LOADS];
+        const auto vector = [&](int i) { return lesser(first + i * team, vectors - 1); };
         UNROLL for (int i = 0; i < LOADS; ++i)
-            weights[i] = a.hidden_weights.load<VECTOR>(row * a.channels + lesser(first + i * team, vectors - 1) * VECTOR);
+            weights[i] = a.hidden_weights.load<VECTOR>(row_start + vector(i) * VECTOR);
         UNROLL for (int i = 0; i < LOADS; ++i) {
-            const auto means = bit_cast<Pack<Element, VECTOR>>(shared.means[lesser(first + i * team, vectors - 1)]);
+            const auto means = bit_cast<Pack<Element, VECTOR>>(shared.means[vector(i)]);
             float sum = 0.0f;
             UNROLL for (int n = 0; n < VECTOR; ++n) sum += convert<float>(weights[i][n]) * convert<float>(means[n]);
             share += first + i * team < vectors ? sum : 0.0f;
@@ -64,8 +69,10 @@ DEVICE void compute_gates(const Arguments& a, Shared& shared, int first_channel)
     float share = a.gate_bias && part == 0 ? convert<float>(a.gate_bias[channel]) : 0.0f;
     ROLLED for (int first = part; first < a.hidden; first += 3 * LOADS * PARTS) {
         Element weights[3 * LOADS];
-        UNROLL for (int i = 0; i < 3 * LOADS; ++i)
-            weights[i] = load_or_zero<1>(a.gate_weights, (first + i * PARTS) * a.channels + channel, first + i * PARTS < a.hidden)[0];
+        UNROLL for (int i = 0; i < 3 * LOADS; ++i) {
+            const int row = first + i * PARTS;
+            weights[i] = load_or_zero<1>(a.gate_weights, row * a.channels + channel, row < a.hidden)[0];
+        }
         UNROLL for (int i = 0; i < 3 * LOADS; ++i)
             if (first + i * PARTS < a.hidden) share += convert<float>(weights[i]) * shared.hidden[first + i * PARTS];
     }
@@ -93,9 +100,11 @@ KERNEL excite(const Arguments a) {
     if (own_pixel >= step || channel >= a.channels) return;
     const Pack<float, VECTOR> gates = shared.gates[vector];
     const int end = image * a.pixels + lesser((pixel_block + 1) * a.pixels_per_block, a.pixels);
-    ROLLED for (int first = image * a.pixels + pixel_block * a.pixels_per_block + own_pixel; first < end; first += LOADS / 2 * step) {
+    const int start = image * a.pixels + pixel_block * a.pixels_per_block + own_pixel;
+    ROLLED for (int first = start; first < end; first += LOADS / 2 * step) {
         Pack<Element, VECTOR> inputs[LOADS / 2];
-        UNROLL for (int i = 0; i < LOADS / 2; ++i) inputs[i] = a.x.load<VECTOR>(lesser(first + i * step, end - 1) * a.x_pitch + channel);
+        UNROLL for (int i = 0; i < LOADS / 2; ++i)
+            inputs[i] = a.x.load<VECTOR>(lesser(first + i * step, end - 1) * a.x_pitch + channel);
         UNROLL for (int i = 0; i < LOADS / 2; ++i) {
             Pack<float, VECTOR> scaled = convert<float>(inputs[i]);
             UNROLL for (int n = 0; n < VECTOR; ++n) scaled[n] *= gates[n];

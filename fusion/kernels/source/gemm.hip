@@ -97,18 +97,21 @@ public:
             }
             const int height = in_depth ? a.height : 0;
             UNROLL for (int i = 0; i < PIXEL_ROWS; ++i) {
-                const bool present = POINTWISE ? in_depth : inside(top[i] + down, height) & inside(left[i] + across, a.width);
+                const bool present =
+                    POINTWISE ? in_depth : inside(top[i] + down, height) & inside(left[i] + across, a.width);
                 pixel_copies[i][piece].start(slot(stage.pixels(), i, piece), a.x, pixel_start[i] + offset, present);
             }
             UNROLL for (int i = 0; i < FILTER_ROWS; ++i)
-                filter_copies[i][piece].start(slot(stage.filters(), i, piece), a.weights, filter_start[i] + k, in_depth);
+                filter_copies[i][piece].start(
+                    slot(stage.filters(), i, piece), a.weights, filter_start[i] + k, in_depth);
         }
     }
 
     DEVICE void finish(Stage& stage) const {
         UNROLL for (int piece = 0; piece < PIECES; ++piece) {
             UNROLL for (int i = 0; i < PIXEL_ROWS; ++i) pixel_copies[i][piece].finish(slot(stage.pixels(), i, piece));
-            UNROLL for (int i = 0; i < FILTER_ROWS; ++i) filter_copies[i][piece].finish(slot(stage.filters(), i, piece));
+            UNROLL for (int i = 0; i < FILTER_ROWS; ++i)
+                filter_copies[i][piece].finish(slot(stage.filters(), i, piece));
         }
     }
 };
@@ -141,7 +144,8 @@ public:
             UNROLL for (int j = 0; j < FILTER_BLOCKS; ++j)
                 UNROLL for (int n = 0; n < RUNS * RUN; n += OUTPUT_VECTOR) {
                     const int pixel = origin.pixel + first_pixel() + i * MATRIX_PIXELS + Matrix::pixel_of(n / RUN);
-                    const int filter = origin.filter + first_filter() + j * MATRIX_FILTERS + Matrix::filter_of(n / RUN) + n % RUN;
+                    const int filter =
+                        origin.filter + first_filter() + j * MATRIX_FILTERS + Matrix::filter_of(n / RUN) + n % RUN;
                     const int readable = lesser(filter, a.filters - OUTPUT_VECTOR);
                     const Place place = {lesser(pixel, a.pixels - 1), origin.group * a.y_group_pitch + readable,
                                          origin.group * a.filters + readable};
@@ -165,7 +169,9 @@ public:
     DEVICE void gather_waves(Shared& shared) {
         barrier();
         if (!is_owner())
-            each_quad([&](float* own, int q) { shared.wave_sums[(depth_wave() - 1) * QUADS * OWNERS + q] = quad(own); });
+            each_quad([&](float* own, int q) {
+                shared.wave_sums[(depth_wave() - 1) * QUADS * OWNERS + q] = quad(own);
+            });
         barrier();
         if (is_owner())
             UNROLL for (int wave = 0; wave < DEPTH_WAVES - 1; ++wave)
@@ -174,7 +180,9 @@ public:
 
     // True in the one block that is left with the whole sums.
     DEVICE bool gather_blocks(const Arguments& a, Shared& shared) {
-        const auto index = [&](int split, int q) { return ((block_index() * a.splits + split) * QUADS * OWNERS + q) * 4; };
+        const auto index = [&](int split, int q) {
+            return ((block_index() * a.splits + split) * QUADS * OWNERS + q) * 4;
+        };
         if (is_owner()) each_quad([&](float* own, int q) { a.partial_sums.store(index(blockIdx.y, q), quad(own)); });
         if (!arrives_last(a.arrivals, block_index(), a.splits, shared.is_last)) return false;
         if (is_owner()) {
@@ -203,8 +211,10 @@ KERNEL gemm(const Arguments a) {
     const Epilogue& e = a.epilogue;
     Accumulator accumulator;
     if (Accumulator::is_owner() && blockIdx.y == 0) {
-        if (e.bias) accumulator.each_vector(a, origin, [&](float* sums, Place at, bool) { add_bias<OUTPUT_VECTOR>(e, at, sums); });
-        if (e.z) accumulator.each_vector(a, origin, [&](float* sums, Place at, bool) { add_z<OUTPUT_VECTOR>(e, at, sums); });
+        const auto bias = [&](float* sums, Place at, bool) { add_bias<OUTPUT_VECTOR>(e, at, sums); };
+        const auto z = [&](float* sums, Place at, bool) { add_z<OUTPUT_VECTOR>(e, at, sums); };
+        if (e.bias) accumulator.each_vector(a, origin, bias);
+        if (e.z) accumulator.each_vector(a, origin, z);
     }
     loader.finish(shared.stages[0]);
 

@@ -22,12 +22,14 @@ struct TwoTaps {
     Pack<int, 2> offsets;
     Pack<float, 2> weights;
 
-    DEVICE TwoTaps(const Filter& filter, int index) : offsets(filter.offsets.load<2>(index)), weights(filter.weights.load<2>(index)) {}
+    DEVICE TwoTaps(const Filter& filter, int index)
+        : offsets(filter.offsets.load<2>(index)), weights(filter.weights.load<2>(index)) {}
 };
 
 template <int N> DEVICE void interpolate_vector(const Arguments& a) {
     const Coordinates at(grid_index(), a.axes);
-    const int start = at.offset(a.x_strides), first_row = at.offset(a.outer.strides), first_column = at.offset(a.inner.strides);
+    const int start = at.offset(a.x_strides);
+    const int first_row = at.offset(a.outer.strides), first_column = at.offset(a.inner.strides);
     Pack<float, N> sum{};
     ROLLED for (int row = 0; row < a.outer.taps; row += 2) {
         const TwoTaps down(a.outer, first_row + row);
@@ -35,7 +37,8 @@ template <int N> DEVICE void interpolate_vector(const Arguments& a) {
             const TwoTaps across(a.inner, first_column + column);
             UNROLL for (int tap = 0; tap < 4; ++tap) {
                 const auto values = a.x.read<N>(start + down.offsets[tap / 2] + across.offsets[tap % 2]);
-                UNROLL for (int i = 0; i < N; ++i) sum[i] += values[i] * (down.weights[tap / 2] * across.weights[tap % 2]);
+                UNROLL for (int i = 0; i < N; ++i)
+                    sum[i] += values[i] * (down.weights[tap / 2] * across.weights[tap % 2]);
             }
         }
     }

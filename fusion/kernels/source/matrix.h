@@ -156,7 +156,8 @@ struct Matrix {
     }
     template <class Tile> static DEVICE Filters load_filters(Tile tile, int first, int chunk) {
         Filters filters;
-        UNROLL for (int j = 0; j < 8; ++j) filters.chunks[j] = tile.at(first + j / 2 * 8, j % 2 * 4 + lane_filter(), chunk);
+        UNROLL for (int j = 0; j < 8; ++j)
+            filters.chunks[j] = tile.at(first + j / 2 * 8, j % 2 * 4 + lane_filter(), chunk);
         return filters;
     }
     static DEVICE float add_products(float sum, unsigned pixel, unsigned filter) {

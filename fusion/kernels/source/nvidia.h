@@ -65,7 +65,9 @@ template <int BYTES, bool READ_AGAIN> DEVICE void cp_async(void* destination, co
                      :: "r"(lds_address(destination)), "l"(source), "n"(BYTES), "r"(present));
 }
 DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-template <int PENDING> DEVICE void cp_async_wait() { asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory"); }
+template <int PENDING> DEVICE void cp_async_wait() {
+    asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory");
+}
 
 DEVICE Words<16> ldmatrix_x4(const void* row) {
     Words<16> r;
@@ -74,7 +76,8 @@ DEVICE Words<16> ldmatrix_x4(const void* row) {
     return r;
 }
 DEVICE Pack<float, 4> mma_m16n8k16(Words<16> a, Words<8> b, Pack<float, 4> c) {
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
         : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
     return c;
@@ -97,7 +100,8 @@ template <class T, int N, bool READ_AGAIN> struct TileCopy {
     template <class Buffer> DEVICE void start(void* destination, Buffer source, int index, bool is_present) {
         constexpr int BYTES = N * sizeof(T);
         if constexpr (BYTES >= 4)
-            cp_async<BYTES, READ_AGAIN>(destination, source.template address<N>(index, is_present), is_present ? BYTES : 0);
+            cp_async<BYTES, READ_AGAIN>(
+                destination, source.template address<N>(index, is_present), is_present ? BYTES : 0);
         else
             *static_cast<T*>(destination) = is_present ? source[index] : T{};
     }

@@ -29,7 +29,8 @@ template <int TAPS> struct Span {
     DEVICE int offset(int tap) const { return has(tap) ? position(tap) * slide.x_stride : 0; }
     DEVICE int count() const {
         int counted = 0;
-        for (int tap = 0; tap < TAPS; ++tap) counted += position(tap) >= slide.counted_from && position(tap) < slide.counted_to;
+        for (int tap = 0; tap < TAPS; ++tap)
+            counted += position(tap) >= slide.counted_from && position(tap) < slide.counted_to;
         return counted;
     }
 };

@@ -30,7 +30,8 @@ template <int N> DEVICE Partials<N> combine_each(Partials<N> a, const Partials<N
 }
 
 // An access holds ROWS rows, or RUN elements of one.
-template <int ROWS, int RUN> DEVICE Partials<ROWS> reduce_share(const Arguments& a, const Member& member, int start, int place) {
+template <int ROWS, int RUN>
+DEVICE Partials<ROWS> reduce_share(const Arguments& a, const Member& member, int start, int place) {
     Pack<float, ROWS> centres{};
     if constexpr (IS_CENTRED) centres = a.centres.load<ROWS>(place);
     auto own = repeated<Partial, ROWS>(neutral());
@@ -44,7 +45,8 @@ template <int ROWS, int RUN> DEVICE Partials<ROWS> reduce_share(const Arguments&
             UNROLL for (int i = 0; i < ROWS * RUN; ++i) {
                 auto value = convert<Computed<Element>>(loaded[b][i]);
                 if constexpr (IS_CENTRED) value -= centres[i % ROWS];
-                own[i % ROWS] = index < a.length ? combine(own[i % ROWS], lift(value, index * RUN + i % RUN)) : own[i % ROWS];
+                auto& partial = own[i % ROWS];
+                partial = index < a.length ? combine(partial, lift(value, index * RUN + i % RUN)) : partial;
             }
         }
     }
@@ -57,7 +59,9 @@ template <int ROWS, int RUN> DEVICE void reduce_rows(const Arguments& a) {
         int is_last;
     };
     Shared& shared = block_memory<Shared>();
-    const auto join = [](const Partials<ROWS>& left, const Partials<ROWS>& right) { return combine_each<ROWS>(left, right); };
+    const auto join = [](const Partials<ROWS>& left, const Partials<ROWS>& right) {
+        return combine_each<ROWS>(left, right);
+    };
     const Member member(a.teams);
     const Coordinates at(member.row, a.teams.axes);
     const int place = at.offset(a.y_strides);

@@ -26,7 +26,8 @@ template <int N> struct Row {
     Input<Element> data;
     int start, step;
 
-    DEVICE Row(const Rows& rows, const Coordinates& at) : data(rows.data), start(at.offset(rows.strides)), step(rows.step) {}
+    DEVICE Row(const Rows& rows, const Coordinates& at)
+        : data(rows.data), start(at.offset(rows.strides)), step(rows.step) {}
     DEVICE Pack<float, N> operator[](int index) const { return data.template read<N>(start + index * step); }
 
     // Calls `visit(values, index)` on each access of this member's share.
@@ -58,7 +59,8 @@ template <int N> DEVICE void normalize_rows(const Arguments& a) {
 
     float centre = 0.0f, factor;
     if constexpr (IS_SOFTMAX) {
-        centre = x.fold(member, length, -infinity(), same, [](float left, float right) { return maximum(left, right); });
+        const auto larger = [](float left, float right) { return maximum(left, right); };
+        centre = x.fold(member, length, -infinity(), same, larger);
         // The maximum's own 1 stays out of a logarithm's sum, where it would round the small terms away.
         const auto weight = [&](float value) { return IS_LOG && value == centre ? 0.0f : expf(value - centre); };
         const auto is_maximum = [&](float value) { return value == centre ? 1.0f : 0.0f; };
@@ -67,7 +69,8 @@ template <int N> DEVICE void normalize_rows(const Arguments& a) {
         else factor = 1.0f / sum;
     } else {
         if constexpr (IS_CENTRED) centre = x.fold(member, length, 0.0f, same, add) / a.count;
-        const float sum = x.fold(member, length, 0.0f, [&](float value) { return (value - centre) * (value - centre); }, add);
+        const auto squared = [&](float value) { return (value - centre) * (value - centre); };
+        const float sum = x.fold(member, length, 0.0f, squared, add);
         factor = 1.0f / sqrtf(sum / a.count + a.epsilon);
     }
     if (!member.has_row) return;
@@ -77,7 +80,8 @@ template <int N> DEVICE void normalize_rows(const Arguments& a) {
     const int place = at.offset(a.y_strides);
     x.each(member, length, [&](Pack<float, N> values, int index) {
         if constexpr (IS_SOFTMAX) {
-            UNROLL for (int i = 0; i < N; ++i) values[i] = IS_LOG ? values[i] - centre - factor : expf(values[i] - centre) * factor;
+            UNROLL for (int i = 0; i < N; ++i)
+                values[i] = IS_LOG ? values[i] - centre - factor : expf(values[i] - centre) * factor;
         } else {
             const auto scales = scale[index], biases = bias.data ? bias[index] : Pack<float, N>{};
             UNROLL for (int i = 0; i < N; ++i) values[i] = (values[i] - centre) * factor * scales[i] + biases[i];

@@ -22,7 +22,9 @@ DEVICE bool exceeds(Value a, Value b) { return a > b || (a != a && b == b); }
 
 // How many of a run's elements come before `own`.
 DEVICE int count_before(const Arguments& a, int start, int length, Value own, bool loses_ties) {
-    const auto beats = [&](Value left, Value right) { return a.wants_largest ? exceeds(left, right) : exceeds(right, left); };
+    const auto beats = [&](Value left, Value right) {
+        return a.wants_largest ? exceeds(left, right) : exceeds(right, left);
+    };
     int low = 0, high = length;
     while (low < high) {
         const int middle = low + (high - low) / 2;

@@ -43,10 +43,12 @@ template <class A, class B, class C> C on_whole_wave(Instruction instruction, A 
 inline Pack<float, 8> __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(Pack<f16, 16> a, Pack<f16, 16> b, Pack<float, 8> c) {
     return on_whole_wave(Instruction::WMMA_GFX11, a, b, c);
 }
-inline Pack<float, 8> __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12(Pack<f16, 8> a, Pack<f16, 8> b, Pack<float, 8> c) {
+inline Pack<float, 8> __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12(
+    Pack<f16, 8> a, Pack<f16, 8> b, Pack<float, 8> c) {
     return on_whole_wave(Instruction::WMMA_GFX12, a, b, c);
 }
-inline Pack<float, 4> __builtin_amdgcn_mfma_f32_16x16x16f16(Pack<f16, 4> a, Pack<f16, 4> b, Pack<float, 4> c, int, int, int) {
+inline Pack<float, 4> __builtin_amdgcn_mfma_f32_16x16x16f16(
+    Pack<f16, 4> a, Pack<f16, 4> b, Pack<float, 4> c, int, int, int) {
     return on_whole_wave(Instruction::MFMA, a, b, c);
 }
 inline float __builtin_amdgcn_fdot2(Pack<f16, 2> a, Pack<f16, 2> b, float sum, bool) {

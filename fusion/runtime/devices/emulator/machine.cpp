@@ -86,7 +86,8 @@ void add_thread() {
 }
 
 bool fail(const char* what) {
-    std::snprintf(fault, sizeof fault, "%s, in thread %u of block %u", what, fuse_position.thread.x, fuse_position.block.x);
+    std::snprintf(
+        fault, sizeof fault, "%s, in thread %u of block %u", what, fuse_position.thread.x, fuse_position.block.x);
     return false;
 }
 
@@ -170,7 +171,8 @@ void fuse_check_access(const void* buffer, const void* address, unsigned long by
     const char* first = static_cast<const char*>(address);
     const bool aligned = reinterpret_cast<uintptr_t>(address) % (bytes < 16 ? bytes : 16) == 0;
     for (const Region* region = launch->regions; aligned && region < launch->regions + launch->region_count; ++region)
-        if (region->start <= buffer && buffer < region->end && region->start <= first && first + bytes <= region->end) return;
+        if (region->start <= buffer && buffer < region->end && region->start <= first && first + bytes <= region->end)
+            return;
     char what[128];
     std::snprintf(what, sizeof what, "an access of %lu bytes at offset %td is %s", bytes,
                   first - static_cast<const char*>(buffer), aligned ? "outside its buffer" : "misaligned");
