@@ -77,10 +77,13 @@ def command(
     from fusion.files import load_model
     from fusion.files.arrays import read_inputs
     from fusion.files.output import write_file
+    from fusion.files.saving import check_holds_no_weights
 
     _check_destinations(model, output, report_path, settings["table"])
-    source, arrays = load_model(model) if inputs else model, {}
+    source, arrays = load_model(model) if inputs or report_path else model, {}
     if not isinstance(source, Path):
+        if report_path is not None:
+            check_holds_no_weights(report_path, source)
         names = [str(value.name) for value in source.graph.inputs if not value.is_initializer()]
         arrays = read_inputs(inputs, names)
     try:
@@ -102,8 +105,8 @@ def _check_destinations(model: Path, output: Path | None, report: Path | None, t
     """Before the work, which may take minutes of probing."""
     from fusion.files.output import check_writable
 
-    weights = [Path(f"{each}.data") for each in (model, output) if each is not None]
-    for path, others in ((output, [table]), (report, [model, output, table, *weights])):
+    weights = output and Path(f"{output}.data")
+    for path, others in ((output, [table]), (report, [model, output, table, weights])):
         if path is not None:
             check_writable(path)
             if any(other and os.path.realpath(other) == os.path.realpath(path) for other in others):

@@ -27,9 +27,8 @@ def save_model(model: ir.Model, path: str | os.PathLike[str], *, external_data: 
     """
     path = Path(path)
     output.check_writable(path)
-    origin: DataFiles = model.meta.get(DATA_FILES) or DataFiles()
-    if path.resolve() in origin.paths:
-        raise UsageError(f"cannot write {path}: it holds the weights of the input model")
+    check_holds_no_weights(path, model)
+    origin = _origin(model)
     encoding = _Encoding(model)
     fits = wire.size_of(inline := encoding.inline()) <= limits.MAX_MESSAGE_BYTES
     if external_data is None:
@@ -45,6 +44,15 @@ def save_model(model: ir.Model, path: str | os.PathLike[str], *, external_data: 
         output.write_file(path, _content(inline))
     else:
         raise ModelError(f"cannot write {path}: the model is over 2 GiB, so it needs external data")
+
+
+def check_holds_no_weights(path: Path, model: ir.Model) -> None:
+    if path.resolve() in _origin(model).paths:
+        raise UsageError(f"cannot write {path}: it holds the weights of the input model")
+
+
+def _origin(model: ir.Model) -> DataFiles:
+    return model.meta.get(DATA_FILES) or DataFiles()
 
 
 def to_proto(model: ir.Model) -> onnx.ModelProto:

@@ -169,10 +169,11 @@ def test_a_wrong_option_is_refused(model, monkeypatch, flags, cause):
     assert_refused(fuse(model, *flags), cause)
 
 
-def test_the_output_does_not_replace_the_weights_of_the_input(tmp_path):
+@pytest.mark.parametrize("flag", ["-o", "--report"])
+def test_nothing_replaces_the_weights_of_the_input(tmp_path, flag):
     path = write(two_layers(), tmp_path / "m.onnx", location="weights")
     before = contents(tmp_path)
-    assert_refused(fuse(path, "-o", tmp_path / "weights"), "holds the weights of the input")
+    assert_refused(fuse(path, flag, tmp_path / "weights"), "holds the weights of the input")
     assert contents(tmp_path) == before
 
 
