@@ -80,10 +80,8 @@ def command(
     from fusion.files.saving import check_holds_no_weights
 
     _check_destinations(model, output, report_path, settings["table"])
-    source, arrays = load_model(model) if inputs or report_path else model, {}
+    source, arrays = load_model(model) if inputs else model, {}
     if not isinstance(source, Path):
-        if report_path is not None:
-            check_holds_no_weights(report_path, source)
         names = [str(value.name) for value in source.graph.inputs if not value.is_initializer()]
         arrays = read_inputs(inputs, names)
     try:
@@ -92,6 +90,8 @@ def command(
     except VerificationError as error:
         click.echo(f"fuse: verification failed, nothing was written: {printable(str(error))}", err=True)
         raise click.exceptions.Exit(1) from error
+    if report_path is not None:
+        check_holds_no_weights(report_path, result.model)
     if output is not None:
         result.save(output, external_data=external_data)
     if report_path is not None:
