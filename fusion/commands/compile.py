@@ -22,21 +22,26 @@ from fusion.errors import UsageError
 )
 def command(models: tuple[Path, ...], targets: tuple[str, ...], dump: Path | None) -> None:
     """Compile the kernels of each MODEL into the cache. Needs no GPU."""
+    from fusion.files import load_model
+    from fusion.files.guard import Guard
     from fusion.runtime import code_cache
     from fusion.runtime.devices import present_target
     from fusion.runtime.disk_cache import DiskCache
-    from fusion.runtime.precompile import Collector
+    from fusion.runtime.precompile import Collector, prepare_dump
     from fusion.targets import find_target
 
     chips = {chip.name: chip for chip in [*map(find_target, targets)] or [present_target()]}
+    loaded = [load_model(path) for path in models]
+    folders = {name: dump / name if len(chips) > 1 else dump for name in chips} if dump else {}
+    prepare_dump(folders.values(), Guard(*loaded))
     cache = DiskCache(code_cache.FOLDER)
     advice = f"cannot write to the cache in {cache.folder}; set FUSE_CACHE_DIR to another folder"
     for name, chip in chips.items():
         collector = Collector(chip)
         with progress_bars() as progress:
-            compiles = sum(collector.add(model, progress).compiles for model in models)
-        if dump is not None:
-            collector.dump(dump / name if len(chips) > 1 else dump)
+            compiles = sum(collector.add(model, progress).compiles for model in loaded)
+        if folders:
+            collector.dump(folders[name])
         if not all(code_cache.is_cached(collector.compiler, kernel) for kernel in collector.code_objects):
             raise UsageError(advice)
         total = len(collector.code_objects)

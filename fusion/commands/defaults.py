@@ -10,6 +10,8 @@ from click.core import ParameterSource
 
 from fusion.errors import UsageError
 
+_SETTINGS_FILE = "fusion.settings_file"
+
 
 def with_project_defaults(command: Callable[..., None]) -> Callable[..., None]:
     """For a command with any of the options target(s), runtime, kernels and table(s)."""
@@ -29,10 +31,16 @@ def with_project_defaults(command: Callable[..., None]) -> Callable[..., None]:
     return wrapper
 
 
+def settings_file() -> Path | None:
+    """The pyproject.toml that gave the running command its defaults."""
+    return click.get_current_context().meta.get(_SETTINGS_FILE)
+
+
 def _defaults(arguments: dict[str, Any], flags: set[str]) -> dict[str, Any]:
     from fusion.commands.settings import find_settings
 
     settings = find_settings(Path.cwd())
+    click.get_current_context().meta[_SETTINGS_FILE] = settings.path
     given = arguments.get("targets") or ([arguments["target"]] if "target" in flags else [])
     targets = tuple(given) or settings.targets
     if "target" in arguments and len(targets) > 1:

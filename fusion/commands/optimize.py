@@ -1,15 +1,14 @@
 """`fuse MODEL`"""
 
-import os
 from pathlib import Path
 from typing import Any
 
 import click
 
 from fusion.commands import options, summary
-from fusion.commands.defaults import with_project_defaults
+from fusion.commands.defaults import settings_file, with_project_defaults
 from fusion.commands.terminal import printable, progress_bars
-from fusion.errors import UsageError, VerificationError
+from fusion.errors import VerificationError
 
 
 def _list_passes(context: click.Context, _parameter: click.Parameter, wanted: bool) -> None:
@@ -75,23 +74,25 @@ def command(
     """Simplify MODEL and fuse each convolution that one real kernel executes."""
     from fusion.api.optimize import optimize
     from fusion.files import load_model
-    from fusion.files.arrays import read_inputs
+    from fusion.files.arrays import input_files, read_inputs
+    from fusion.files.guard import Guard
+    from fusion.files.interop import HandedOver
     from fusion.files.output import write_file
-    from fusion.files.saving import check_holds_no_weights
 
-    _check_destinations(model, output, report_path, settings["table"])
-    source, arrays = load_model(model) if inputs else model, {}
-    if not isinstance(source, Path):
-        names = [str(value.name) for value in source.graph.inputs if not value.is_initializer()]
-        arrays = read_inputs(inputs, names)
+    loaded = load_model(model)
+    names = [str(value.name) for value in loaded.graph.inputs if not value.is_initializer()]
+    guard = Guard(loaded, also_read=[*input_files(inputs, names), settings["table"], settings_file()])
+    if output is not None:
+        guard.claim_for_model(output, external_data=external_data)
+    if report_path is not None:
+        guard.claim(report_path)
+    arrays = read_inputs(inputs, names)
     try:
         with progress_bars() as progress:
-            result = optimize(source, inputs=arrays, progress=progress, **settings)
+            result = optimize(HandedOver(loaded), inputs=arrays, progress=progress, **settings)
     except VerificationError as error:
         click.echo(f"fuse: verification failed, nothing was written: {printable(str(error))}", err=True)
         raise click.exceptions.Exit(1) from error
-    if report_path is not None:
-        check_holds_no_weights(report_path, result.model)
     if output is not None:
         result.save(output, external_data=external_data)
     if report_path is not None:
@@ -99,15 +100,3 @@ def command(
     ending = f"Saved {printable(str(output))}" if output else "Nothing was saved; give -o OUT.onnx"
     details = summary.explain(result.report) if explain else ()
     click.echo("\n".join([*details, *summary.summarize(result.report), "", ending]))
-
-
-def _check_destinations(model: Path, output: Path | None, report: Path | None, table: Path | None) -> None:
-    """Before the work, which may take minutes of probing."""
-    from fusion.files.output import check_writable
-
-    weights = output and Path(f"{output}.data")
-    for path, others in ((output, [table]), (report, [model, output, table, weights])):
-        if path is not None:
-            check_writable(path)
-            if any(other and os.path.realpath(other) == os.path.realpath(path) for other in others):
-                raise UsageError(f"cannot write {path}: it is given for another purpose too")

@@ -11,11 +11,13 @@ from typing import TYPE_CHECKING
 import click
 
 from fusion.commands import options
-from fusion.commands.defaults import with_project_defaults
+from fusion.commands.defaults import settings_file, with_project_defaults
 from fusion.commands.terminal import printable, progress_bars
 from fusion.errors import UsageError
 
 if TYPE_CHECKING:
+    import onnx_ir as ir
+
     from fusion.capability import CapabilityTable
     from fusion.miopen.verdicts import MiopenVerdict
     from fusion.problem import ConvProblem
@@ -58,6 +60,8 @@ def command(
     """
     from fusion.capability import CapabilityTable
     from fusion.default_target import choose_target
+    from fusion.files import load_model
+    from fusion.files.guard import Guard
     from fusion.miopen.grid import grid
     from fusion.miopen.portable.finder import find_library
     from fusion.miopen.probe import Probe
@@ -65,9 +69,10 @@ def command(
     from fusion.runtime_rules import RUNTIMES
 
     chip = choose_target(target)
+    loaded = {path: load_model(path) for path in dict.fromkeys(models)}
     if output is not None:
-        _check_output(output, models)
-    problems = _problems_of(models, input_shapes, fp16)
+        Guard(*loaded.values(), also_read=[settings_file()]).claim(output)
+    problems = _problems_of(loaded, input_shapes, fp16)
     ours = CapabilityTable(chip, kernels="hip")
     if not models:
         problems = grid()
@@ -96,32 +101,22 @@ def command(
         click.echo(printable(f"Wrote {output}"))
 
 
-def _check_output(output: Path, models: tuple[Path, ...]) -> None:
-    """Before the probe, which may take minutes."""
-    from fusion.files.output import check_writable
-
-    check_writable(output)
-    if output.exists() and any(model.exists() and output.samefile(model) for model in models):
-        raise UsageError(f"the table would overwrite the model {output}")
-
-
 def _problems_of(
-    models: tuple[Path, ...], input_shapes: Mapping[str, tuple[int, ...]], fp16: bool
+    models: Mapping[Path, ir.Model], input_shapes: Mapping[str, tuple[int, ...]], fp16: bool
 ) -> list[ConvProblem]:
     """Each model takes those of `input_shapes` that name its inputs."""
+    from fusion.files.loading import copy_model
+    from fusion.pipeline import Options, candidate_problems
+
     problems: dict[ConvProblem, None] = {}
     unused = set(input_shapes)
-    for path in models:
-        from fusion.files import load_model
-        from fusion.pipeline import Options, candidate_problems
-
+    for path, model in models.items():
+        names = {value.name for value in model.graph.inputs}
+        shapes = {name: sizes for name, sizes in input_shapes.items() if name in names}
+        unused -= names
         found = []
         for convert in {False, fp16}:
-            model = load_model(path)
-            names = {value.name for value in model.graph.inputs}
-            shapes = {name: sizes for name, sizes in input_shapes.items() if name in names}
-            found += candidate_problems(model, Options(input_shapes=shapes, fp16=convert))
-            unused -= shapes.keys()
+            found += candidate_problems(copy_model(model), Options(input_shapes=shapes, fp16=convert))
         if not all(problem.is_static for problem in found):
             _logger.warning(
                 "%s has convolutions of symbolic size, which stay unknown: give --input-shape", path

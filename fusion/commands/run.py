@@ -1,7 +1,6 @@
 """`fuse run`"""
 
 import logging
-import os
 from pathlib import Path
 from typing import Any
 
@@ -30,13 +29,17 @@ _log = logging.getLogger(__name__)
 def command(model: Path, inputs: tuple[str, ...], output: Path | None, **settings: Any) -> None:
     """Run MODEL once. An input that is not given gets seeded random values."""
     from fusion.files import load_model
-    from fusion.files.arrays import write_arrays
+    from fusion.files.arrays import input_files, write_arrays
+    from fusion.files.guard import Guard
     from fusion.runtime.session import InferenceSession
 
     loaded = load_model(model)
     names = [str(value.name) for value in loaded.graph.outputs]
     if output is not None:
-        _check_destination(output, model, len(names))
+        arrays = input_files(inputs, [str(value.name) for value in loaded.graph.inputs])
+        Guard(loaded, also_read=arrays).claim(output)
+        if output.suffix == ".npy" and len(names) != 1:
+            raise UsageError(f"cannot write {output}: the model's {len(names)} outputs need an .npz file")
     feed = read_feed(loaded.graph, inputs)
     with (
         progress_bars() as progress,
@@ -50,16 +53,6 @@ def command(model: Path, inputs: tuple[str, ...], output: Path | None, **setting
     stats = session.stats
     click.echo(f"\n{stats.launches} launches on {stats.device}; {len(stats.cpu_nodes)} nodes on the CPU")
     click.echo(f"Saved {printable(str(output))}" if output else "Nothing was saved; give -o OUT.npz")
-
-
-def _check_destination(output: Path, model: Path, outputs: int) -> None:
-    from fusion.files.output import check_writable
-
-    check_writable(output)
-    if os.path.realpath(output) == os.path.realpath(model):
-        raise UsageError(f"cannot write {output}: it is the model")
-    if output.suffix == ".npy" and outputs != 1:
-        raise UsageError(f"cannot write {output}: the model has {outputs} outputs, which need an .npz file")
 
 
 def read_feed(graph: Any, arguments: tuple[str, ...]) -> dict[str, Any]:

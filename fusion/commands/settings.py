@@ -5,7 +5,7 @@ import difflib
 import os
 import tomllib
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,8 @@ class Settings:
     kernels: str | None = None
     tables: tuple[Path, ...] = ()
     """One for each target, in the same order."""
+    path: Path | None = field(default=None, compare=False)
+    """The file that gave them."""
 
     def tables_for(self, targets: Sequence[str]) -> tuple[Path, ...]:
         """A table goes with its target: none is given if a flag chose a target that has none."""
@@ -44,7 +46,7 @@ def find_settings(folder: Path) -> Settings:
             section = _read_section(path) if path.is_file() else None
             if section is not None:
                 # Relative, so that it reads well in the commands that `check` suggests.
-                return _interpret(section, Path(os.path.relpath(parent)))
+                return _interpret(section, Path(os.path.relpath(path)))
         except OSError as error:
             raise UsageError(f"cannot read {path}: {error.strerror}") from error
         except UsageError as error:
@@ -85,16 +87,16 @@ def _entry(table: object, name: str) -> Any:
     return table.get(name)
 
 
-def _interpret(section: dict[str, Any], folder: Path) -> Settings:
+def _interpret(section: dict[str, Any], path: Path) -> Settings:
     for key in section:
         if key not in _KEYS:
             raise UsageError(f"unknown key {key!r} in [tool.fuse]; {_advice(key, _KEYS)}")
     targets = tuple(target_id(find_target(name)) for name in _strings(section, "target"))
-    tables = tuple(folder / text.replace("\\", "/") for text in _strings(section, "table"))
+    tables = tuple(path.parent / text.replace("\\", "/") for text in _strings(section, "table"))
     if tables and len(tables) != max(len(targets), 1):
         raise UsageError("a table is for one target: [tool.fuse] needs one for each, in the same order")
     return Settings(
-        targets, _choice(section, "runtime", RUNTIMES), _choice(section, "kernels", KERNELS), tables
+        targets, _choice(section, "runtime", RUNTIMES), _choice(section, "kernels", KERNELS), tables, path
     )
 
 

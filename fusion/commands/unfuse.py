@@ -20,11 +20,11 @@ from fusion.commands.terminal import counted, printable
 def command(model: Path, output: Path) -> None:
     """Turn fused nodes, ours and ONNX Runtime's, back into standard operators."""
     from fusion.files import load_model, save_model
-    from fusion.files.output import check_writable
+    from fusion.files.guard import Guard
     from fusion.passes.unfuse.rewrite import unfuse
 
-    check_writable(output)
     loaded = load_model(model)
+    Guard(loaded).claim_for_model(output, external_data=None)
     undone = unfuse(loaded)
     save_model(loaded, output)
     click.echo(f"Unfused {counted(undone.total(), 'node')}")

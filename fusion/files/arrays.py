@@ -1,6 +1,7 @@
 """Arrays in .npy and .npz files."""
 
 import io
+import os
 import zipfile
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
@@ -30,6 +31,11 @@ def read_inputs(arguments: Iterable[str], names: Sequence[str]) -> dict[str, npt
     return arrays
 
 
+def input_files(arguments: Iterable[str], names: Sequence[str]) -> list[Path]:
+    """The files that `read_inputs` reads."""
+    return [_split(argument, names)[1] for argument in arguments]
+
+
 def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
     """An .npz file, or the only array if `path` ends in .npy. `numpy.savez` would refuse the name `file`."""
     encoded = {name: _encode(name, array) for name, array in arrays.items()}
@@ -51,22 +57,26 @@ def _encode(name: str, array: Any) -> bytes:
     return buffer.getvalue()
 
 
-def _read_argument(argument: str, names: Sequence[str]) -> dict[str, npt.NDArray[Any]]:
-    # Both a name and a path may hold an equals sign.
+def _split(argument: str, names: Sequence[str]) -> tuple[str | None, Path]:
+    """The input that an argument names, if any, and its file. Both may hold an equals sign."""
     name = max((name for name in names if argument.startswith(f"{name}=")), key=len, default=None)
+    if name is None and "=" in argument and not Path(argument).exists():
+        raise UsageError(
+            f"the model has no input {argument.partition('=')[0]!r}; its inputs are {_listed(names)}"
+        )
+    # Unlike Path's, this one leaves the name of an unknown user as it is.
+    return name, Path(os.path.expanduser(argument if name is None else argument[len(name) + 1 :]))  # noqa: PTH111
+
+
+def _read_argument(argument: str, names: Sequence[str]) -> dict[str, npt.NDArray[Any]]:
+    name, path = _split(argument, names)
+    content = _read_file(path)
     if name is not None:
-        path = argument[len(name) + 1 :]
-        content = _read_file(path)
         if not isinstance(content, dict):
             return {name: content}
         if name not in content and len(content) != 1:
             raise UsageError(f"{path} has no array {name!r}; it has {_listed(content)}")
         return {name: content[name] if name in content else content.popitem()[1]}
-    if "=" in argument and not Path(argument).exists():
-        raise UsageError(
-            f"the model has no input {argument.partition('=')[0]!r}; its inputs are {_listed(names)}"
-        )
-    content = _read_file(argument)
     if isinstance(content, dict):
         return content
     if len(names) != 1:
@@ -74,9 +84,9 @@ def _read_argument(argument: str, names: Sequence[str]) -> dict[str, npt.NDArray
     return {names[0]: content}
 
 
-def _read_file(path: str) -> npt.NDArray[Any] | dict[str, npt.NDArray[Any]]:
+def _read_file(path: Path) -> npt.NDArray[Any] | dict[str, npt.NDArray[Any]]:
     try:
-        with Path(path).expanduser().open("rb") as file:
+        with path.open("rb") as file:
             content = np.load(file, allow_pickle=False)
             return content if isinstance(content, np.ndarray) else _arrays_of(content)
     except OSError as error:

@@ -3,17 +3,27 @@
 import os
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import onnx
 import onnx_ir as ir
 
-from fusion.errors import UsageError
+from fusion.errors import ModelError, UsageError
 from fusion.files import loading, saving
+
+
+@dataclass(frozen=True)
+class HandedOver:
+    """A model that its loader no longer needs, which spares a copy of the graph."""
+
+    model: ir.Model
 
 
 def to_ir(model: object) -> ir.Model:
     """A private copy of a path, bytes, ModelProto, ir.Model, graphsurgeon Graph or ONNXProgram."""
+    if isinstance(model, HandedOver):
+        return model.model
     if isinstance(model, str | os.PathLike):
         return loading.load_model(model)
     if isinstance(model, bytes | bytearray | memoryview):
@@ -23,6 +33,7 @@ def to_ir(model: object) -> ir.Model:
     if isinstance(model, ir.Model):
         return loading.copy_model(model)
     if _is_instance(model, "onnx_graphsurgeon", "Graph"):
+        _check_distinct_tensors(model)
         return loading.load_proto(sys.modules["onnx_graphsurgeon"].export_onnx(model))
     if _is_instance(model, "torch.onnx", "ONNXProgram"):
         return loading.copy_model(vars(model)["model"])
@@ -45,6 +56,17 @@ def converter_to_kind_of(like: object) -> Callable[[ir.Model], Any]:
         exported = vars(like)["exported_program"]
         return lambda model: sys.modules["torch.onnx"].ONNXProgram(model, exported)
     return lambda model: model
+
+
+def _check_distinct_tensors(graph: Any) -> None:
+    """Of two tensors with one name, graphsurgeon exports the last."""
+    for body in (graph, *graph.functions):
+        for scope in (body, *body.subgraphs(recursive=True)):
+            named: dict[str, object] = {}
+            used = (tensor for node in scope.nodes for tensor in (*node.inputs, *node.outputs))
+            for tensor in (*scope.inputs, *used, *scope.outputs):
+                if tensor.name and named.setdefault(tensor.name, tensor) is not tensor:
+                    raise ModelError(f"the value {tensor.name!r} is defined twice")
 
 
 def _is_instance(model: object, module: str, class_name: str) -> bool:

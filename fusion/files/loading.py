@@ -10,16 +10,14 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from fusion.errors import ModelError
-from fusion.files import impostors, skeleton, tensors, wire
+from fusion.files import impostors, skeleton, tensors, text, wire
 from fusion.files.sources import DataFiles, FileSource, MemorySource, Source
 from fusion.files.tensors import LARGE_BYTES, StoredTensor
 from fusion.files.validation import validate
 
 _logger = logging.getLogger(__name__)
 
-DATA_FILES = "fusion.data_files"
-"""The key in `model.meta` of the `DataFiles` that the model was loaded from."""
-
+_DATA_FILES = "fusion.data_files"
 _RAW_DATA = onnx.TensorProto.RAW_DATA_FIELD_NUMBER
 _FLOAT_DATA = onnx.TensorProto.FLOAT_DATA_FIELD_NUMBER
 
@@ -32,11 +30,7 @@ def load_model(path: str | os.PathLike[str]) -> ir.Model:
             return load_bytes(path.read_bytes())
         if path.is_dir():
             raise ModelError("a folder, not an ONNX file")
-        source = FileSource(path)
-        if source.size == 0:
-            return load_bytes(b"")
-        with source.mapped(0, source.size) as mapping:
-            return _decode(mapping, source, DataFiles(path))
+        return _load_file(path)
     except OSError as error:
         raise ModelError(f"cannot read {error.filename or path}: {error.strerror}") from error
     except ModelError as error:
@@ -51,6 +45,7 @@ def load_proto(proto: onnx.ModelProto) -> ir.Model:
     """A model that shares nothing with `proto`."""
     private = onnx.ModelProto()
     private.CopyFrom(proto)
+    text.mend(private)
     files = DataFiles()
     return _build(private, lambda tensor: _in_data_file(tensor, files), files)
 
@@ -60,7 +55,7 @@ def copy_model(model: ir.Model) -> ir.Model:
 
     `model.clone()` also shares types and tensors, whose dtypes and names passes change.
     """
-    files = model.meta.get(DATA_FILES) or DataFiles()
+    files = files_of(model)
     weights: list[ir.TensorProtocol] = []
 
     def set_aside(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
@@ -74,6 +69,25 @@ def copy_model(model: ir.Model) -> ir.Model:
 
     proto = skeleton.serialize(model, set_aside)
     return _build(proto, lambda tensor: weights[tensor.offset or 0], files)
+
+
+def files_of(model: ir.Model) -> DataFiles:
+    """The files that `model` was loaded from."""
+    return model.meta.get(_DATA_FILES) or DataFiles()
+
+
+def _load_file(path: Path) -> ir.Model:
+    """A writer replaces a model before its data. So if the model is still there, the data is its own."""
+    while (source := FileSource(path)).size:
+        try:
+            with source.mapped(0, source.size) as mapping:
+                model = _decode(mapping, source, DataFiles(path))
+            if not source.is_replaced:
+                return model
+        except (ModelError, OSError):
+            if not source.is_replaced:
+                raise
+    return load_bytes(b"")
 
 
 def _decode(buffer: wire.Buffer, source: Source, files: DataFiles) -> ir.Model:
@@ -115,6 +129,8 @@ def _parse(buffer: wire.Buffer) -> onnx.ModelProto:
         if isinstance(error, wire.TruncatedError):
             raise ModelError(f"the file is truncated or corrupt ({len(buffer):,} bytes long)") from error
         raise ModelError("the file is corrupt, or not an ONNX model") from error
+    if not text.is_utf8(proto):
+        text.mend(proto)
     return proto
 
 
@@ -163,5 +179,5 @@ def _build(
             graph.opset_imports.setdefault("", graph.opset_imports.pop("ai.onnx"))
         if not is_sorted:
             graph.sort()
-    model.meta[DATA_FILES] = files
+    model.meta[_DATA_FILES] = files
     return model

@@ -1,6 +1,7 @@
 """The user's output files, each whole or absent at every moment."""
 
 import contextlib
+import fcntl
 import os
 import secrets
 import shutil
@@ -10,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from fusion.errors import ModelError, UsageError
+from fusion.support.storage import names_file
 
 
 def check_writable(path: Path) -> None:
@@ -38,15 +40,17 @@ def write_pair(
 
     Two files cannot be renamed at once, and an old model would silently read new data at its old
     offsets. So a stopgap model, which reads the new data under another name, bridges the exchange.
+    Writers take turns at it.
     """
     check_writable(data_path)
     with _drafting(path) as drafts:
         new_data = drafts.write(data_path, data)
         new_model = drafts.write(path, content(data_path.name))
+        drafts.lock(path.parent)
         if not (path.exists() and data_path.exists()):
             with _uninterrupted():
                 new_data.replace(data_path)
-                drafts.paths.add(data_path)
+                drafts.paths.append(data_path)
                 new_model.replace(path)
                 drafts.paths.remove(data_path)
             return
@@ -64,11 +68,28 @@ class _Drafts:
     """Hidden files beside the outputs."""
 
     def __init__(self) -> None:
-        self.paths: set[Path] = set()
+        self.paths: list[Path] = []
+        self.locks = contextlib.ExitStack()
 
     def remove(self) -> None:
-        for path in self.paths:
-            path.unlink(missing_ok=True)
+        """The latest first, so that what was begun under the lock is undone under it."""
+        while self.paths:
+            self.paths.pop().unlink(missing_ok=True)
+
+    def lock(self, folder: Path) -> None:
+        """Wait for the other writers in `folder`, be they processes or threads. The lock is a draft too."""
+        path = folder / ".fuse-lock.tmp"
+        while True:
+            with contextlib.ExitStack() as attempt:
+                file = attempt.enter_context(path.open("ab"))
+                with contextlib.suppress(OSError):  # Some network file systems have no locks.
+                    fcntl.flock(file, fcntl.LOCK_EX)
+                    attempt.callback(fcntl.flock, file, fcntl.LOCK_UN)  # A forked child may share the file.
+                # Whoever held it has removed it, and the next may hold a new one.
+                if names_file(path, file.fileno()):
+                    self.paths.append(path)
+                    self.locks.push(attempt.pop_all())
+                    return
 
     def write(self, destination: Path, content: Iterable[bytes]) -> Path:
         draft = self._beside(destination)
@@ -94,7 +115,7 @@ class _Drafts:
 
     def _beside(self, path: Path) -> Path:
         draft = path.with_name(f".fuse-{secrets.token_hex(8)}.tmp")
-        self.paths.add(draft)
+        self.paths.append(draft)
         return draft
 
 
@@ -108,7 +129,7 @@ def _drafting(path: Path) -> Iterator[_Drafts]:
         signal.signal(number, signal.SIG_DFL)
         signal.raise_signal(number)
 
-    with _naming_failures(path), contextlib.ExitStack() as stack:
+    with _naming_failures(path), drafts.locks, contextlib.ExitStack() as stack:
         if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
             stack.enter_context(_handling(signal.SIGTERM, terminate))
         stack.callback(drafts.remove)

@@ -1,6 +1,5 @@
 """Writing a model, one weight at a time."""
 
-import itertools
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -8,10 +7,10 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from fusion.errors import ModelError, UsageError
+from fusion.errors import ModelError
 from fusion.files import limits, output, skeleton, tensors, wire
-from fusion.files.loading import DATA_FILES
-from fusion.files.sources import DataFiles
+from fusion.files.guard import Guard
+from fusion.files.loading import files_of
 
 # Runtimes map a weight from its data file only if it starts on a page; 64 KiB suits Windows too.
 _PAGE_BYTES = 1 << 16
@@ -19,40 +18,32 @@ _PAGED_FROM_BYTES = 1 << 20
 _ALIGNMENT = 64
 
 
-def save_model(model: ir.Model, path: str | os.PathLike[str], *, external_data: bool | None = None) -> None:
+def save_model(
+    model: ir.Model,
+    path: str | os.PathLike[str],
+    *,
+    external_data: bool | None = None,
+    also_read: Iterable[Path | None] = (),
+) -> None:
     """Write `model` so that `path` holds either all of it or what it held before.
 
     With `external_data`, the weights go to `<path>.data`. The default is to do so if the model came
-    with external data or does not fit in one file.
+    with external data or does not fit in one file. Neither file may replace one that was `also_read`.
     """
     path = Path(path)
-    output.check_writable(path)
-    check_holds_no_weights(path, model)
-    origin = _origin(model)
+    data_path = Guard(model, also_read=also_read).claim_for_model(path, external_data=external_data)
     encoding = _Encoding(model)
     fits = wire.size_of(inline := encoding.inline()) <= limits.MAX_MESSAGE_BYTES
     if external_data is None:
-        external_data = bool(origin.paths) or not fits
+        external_data = bool(files_of(model).paths) or not fits
     if external_data and encoding.weights:
         output.write_pair(
-            path,
-            lambda name: _content(encoding.referring_to(name)),
-            _data_path(path, origin),
-            encoding.data(),
+            path, lambda name: _content(encoding.referring_to(name)), data_path, encoding.data()
         )
     elif fits:
         output.write_file(path, _content(inline))
     else:
         raise ModelError(f"cannot write {path}: the model is over 2 GiB, so it needs external data")
-
-
-def check_holds_no_weights(path: Path, model: ir.Model) -> None:
-    if path.resolve() in _origin(model).paths:
-        raise UsageError(f"cannot write {path}: it holds the weights of the input model")
-
-
-def _origin(model: ir.Model) -> DataFiles:
-    return model.meta.get(DATA_FILES) or DataFiles()
 
 
 def to_proto(model: ir.Model) -> onnx.ModelProto:
@@ -126,14 +117,3 @@ class _Encoding:
 def _content(pieces: Iterable[wire.Piece]) -> Iterator[bytes]:
     for piece in pieces:
         yield from [piece] if isinstance(piece, bytes) else tensors.chunks(piece)
-
-
-def _data_path(path: Path, origin: DataFiles) -> Path:
-    """`<path>.data`, unless the input needs that file and is not itself being replaced."""
-    folder, source = path.parent.resolve(), origin.model_path
-    replaces_input = source is not None and source.resolve() == folder / path.name
-    needed = set() if replaces_input else {*origin.paths, *([source.resolve()] if source else [])}
-    # The name goes into the model, which takes only UTF-8.
-    stem = path.name.encode(errors="replace").decode()
-    names = (f"{stem}.{number}.data" if number else f"{stem}.data" for number in itertools.count())
-    return next(path.with_name(name) for name in names if (folder / name).resolve() not in needed)

@@ -40,6 +40,8 @@ def _as_model_errors() -> Iterator[None]:
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__
+        if isinstance(cause, UnicodeDecodeError | UnicodeEncodeError):
+            raise ModelError(f"the text {cause.object[:100]!r} is not UTF-8") from error
         summary = str(cause).partition("\n")[0][:200]
         raise ModelError(f"the model is malformed or unsupported: {summary}") from error
 

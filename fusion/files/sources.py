@@ -9,6 +9,7 @@ from pathlib import Path, PureWindowsPath
 from typing import Protocol
 
 from fusion.errors import ModelError
+from fusion.support.storage import names_file
 
 # Some exporters write a file per tensor, and a process may open about a thousand.
 _MOST_OPEN_FILES = 32
@@ -42,6 +43,11 @@ class FileSource:
         with self._opened() as descriptor:
             self._version = _version(descriptor)
         self.size = self._version[0]
+
+    @property
+    def is_replaced(self) -> bool:
+        with self._opened() as descriptor:
+            return not names_file(self.path, descriptor)
 
     def read(self, offset: int, length: int) -> bytes:
         if length == 0:

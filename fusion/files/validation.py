@@ -5,10 +5,9 @@
 
 import functools
 import graphlib
-import itertools
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -20,6 +19,8 @@ from fusion.errors import ModelError
 from fusion.files import limits
 
 _Operator: TypeAlias = tuple[str, str, str]
+_Owner: TypeAlias = onnx.NodeProto | onnx.FunctionProto
+_TEXT_TYPES = (onnx.AttributeProto.STRING, onnx.AttributeProto.STRINGS)
 
 
 def validate(model: onnx.ModelProto) -> bool:
@@ -28,12 +29,17 @@ def validate(model: onnx.ModelProto) -> bool:
         raise ModelError("not an ONNX model: it has no graph or no IR version")
     if not model.opset_import:
         raise ModelError("the model imports no opset; the file may be truncated")
-    main = _Body()
+    _check_imports(model.opset_import)
+    known_domains = {"", "ai.onnx", *(function.domain for function in model.functions)}
+    main = _Body(known_domains)
     main.check_graph(model.graph)
     functions = {}
     for function in model.functions:
-        body = functions[function.domain, function.name, function.overload] = _Body()
-        body.check_nodes(function.node[:], function.input, function.output)
+        operator = (_domain(function.domain), function.name, function.overload)
+        if operator in functions:
+            raise ModelError(f"the function {function.name!r} is defined twice")
+        functions[operator] = _Body(known_domains)
+        functions[operator].check_function(function)
     _check_calls(main, functions)
     for body in (main, *functions.values()):
         body.check_order()
@@ -52,7 +58,8 @@ class _Scope:
 class _Body:
     """The main graph or a function, with its subgraphs."""
 
-    def __init__(self) -> None:
+    def __init__(self, known_domains: set[str]) -> None:
+        self._known_domains = known_domains
         self.operators: Counter[_Operator] = Counter()
         self.depth = 0
         self._open: list[_Scope] = []
@@ -70,10 +77,21 @@ class _Body:
         for sparse in graph.sparse_initializer:
             _check_sparse(sparse)
         weights += [sparse.values for sparse in graph.sparse_initializer]
-        given = [value.name for value in (*graph.input, *weights)]
-        self.check_nodes(graph.node[:], given, [value.name for value in graph.output])
+        inputs, initializers = [each.name for each in graph.input], [each.name for each in weights]
+        _check_distinct(inputs, "input")
+        _check_distinct(initializers, "initializer")
+        self._check_nodes(graph.node[:], inputs + initializers, [value.name for value in graph.output])
 
-    def check_nodes(
+    def check_function(self, function: onnx.FunctionProto) -> None:
+        attributes = [*function.attribute, *(each.name for each in function.attribute_proto)]
+        _check_distinct(attributes, "attribute", function)
+        _check_distinct(function.input, "input", function)
+        for default in function.attribute_proto:
+            _check_text(default, function)
+        _check_imports(function.opset_import)
+        self._check_nodes(function.node[:], function.input, function.output)
+
+    def _check_nodes(
         self, nodes: Sequence[onnx.NodeProto], given: Sequence[str], outputs: Sequence[str]
     ) -> None:
         self.depth = max(self.depth, len(self._open))
@@ -81,14 +99,17 @@ class _Body:
         limits.check_node_count(len(nodes))
         scope = _Scope(nodes, _producers(nodes, given))
         self._open.append(scope)
-        operators = Counter((node.domain, node.op_type, node.overload) for node in nodes)
-        _check_text(*(node.name for node in nodes), *itertools.chain(*operators))
-        self.operators.update(operators)
+        self.operators.update((_domain(node.domain), node.op_type, node.overload) for node in nodes)
         for scope.current, node in enumerate(nodes):
             for name in node.input[:]:
                 if name and not self._read(name):
                     raise ModelError(f"{_label(node)} reads {name!r}, which nothing produces")
-            for attribute in node.attribute[:]:
+            attributes = node.attribute[:]
+            _check_distinct([attribute.name for attribute in attributes], "attribute", node)
+            for attribute in attributes:
+                # A custom operator may keep any bytes in a string.
+                if attribute.type in _TEXT_TYPES and node.domain in self._known_domains:
+                    _check_text(attribute, node)
                 self._check_attribute(attribute)
         scope.current = len(nodes)
         for name in outputs:
@@ -119,7 +140,6 @@ class _Body:
         return False
 
     def _check_attribute(self, attribute: onnx.AttributeProto) -> None:
-        _check_text(attribute.name)
         if attribute.type == onnx.AttributeProto.UNDEFINED and not attribute.ref_attr_name:
             raise ModelError(f"the attribute {attribute.name!r} has no type")
         if attribute.HasField("t"):
@@ -133,6 +153,29 @@ class _Body:
                 self.check_graph(graph)
 
 
+def _check_distinct(names: Sequence[str], kind: str, owner: _Owner | None = None) -> None:
+    """Of namesakes, onnx-ir silently keeps the last."""
+    if len(set(names)) == len(names):
+        return
+    for name, count in Counter(names).items():
+        if name and count > 1:
+            place = f" of {_label(owner)}" if owner else ""
+            raise ModelError(f"the {kind} {name!r}{place} is defined twice")
+
+
+def _check_imports(imports: Iterable[onnx.OperatorSetIdProto]) -> None:
+    """Exporters do repeat an import, which is harmless while the versions agree."""
+    versions: dict[str, int] = {}
+    for each in imports:
+        if (first := versions.setdefault(_domain(each.domain), each.version)) != each.version:
+            name = each.domain or "ai.onnx"
+            raise ModelError(f"the opset {name!r} is imported twice, as version {first} and {each.version}")
+
+
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
 def _producers(nodes: Sequence[onnx.NodeProto], given: Sequence[str]) -> dict[str, int]:
     producers = dict.fromkeys(given, -1)
     for index, node in enumerate(nodes):
@@ -140,7 +183,6 @@ def _producers(nodes: Sequence[onnx.NodeProto], given: Sequence[str]) -> dict[st
             if name in producers:
                 raise ModelError(f"the value {name!r} is defined twice")
             producers[name] = index
-    _check_text(*producers)
     return producers
 
 
@@ -213,12 +255,15 @@ def _check_sparse(sparse: onnx.SparseTensorProto) -> None:
         raise ModelError(f"the indices of sparse tensor {name!r} do not fit its values or its shape")
 
 
-def _check_text(*names: str | bytes) -> None:
-    """Protobuf hands over bytes where a string is not UTF-8."""
-    for name in names:
-        if isinstance(name, bytes):
-            raise ModelError(f"the name {name!r} is not UTF-8; the file is corrupt")
+def _check_text(attribute: onnx.AttributeProto, owner: _Owner) -> None:
+    try:
+        for each in (attribute.s, *attribute.strings):
+            each.decode()
+    except UnicodeDecodeError:
+        raise ModelError(f"the attribute {attribute.name!r} of {_label(owner)} is not UTF-8") from None
 
 
-def _label(node: onnx.NodeProto) -> str:
-    return f"{node.op_type} node {node.name or next(iter(node.output), '')!r}"
+def _label(owner: _Owner) -> str:
+    if isinstance(owner, onnx.FunctionProto):
+        return f"function {owner.name!r}"
+    return f"{owner.op_type} node {owner.name or next(iter(owner.output), '')!r}"

@@ -17,6 +17,14 @@ def cache_folder() -> Path:
     return platformdirs.user_cache_path("fuse")
 
 
+def names_file(path: Path, descriptor: int) -> bool:
+    """Whether `path` still leads to a file that was opened."""
+    try:
+        return os.path.samestat(path.stat(), os.fstat(descriptor))
+    except FileNotFoundError:
+        return False
+
+
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """Write a sibling of `path` that takes its place only if the block ends well."""

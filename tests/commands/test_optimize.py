@@ -159,22 +159,11 @@ def test_a_shape_is_read_as_people_write_it(text):
         (["--input-shape", "x=1", "--input-shape", "x=1"], "twice"),
         (["--runtime", "tensorrt"], "'tensorrt' is not one of"),
         (["--input", "x=absent.npy", "--verify"], "cannot read absent.npy"),
-        (["--report", "m.onnx"], "another purpose"),
-        (["-o", "o.onnx", "--report", "./o.onnx"], "another purpose"),
-        (["-o", "o.onnx", "--external-data", "--report", "o.onnx.data"], "another purpose"),
     ],
 )
 def test_a_wrong_option_is_refused(model, monkeypatch, flags, cause):
     monkeypatch.chdir(model.parent)
     assert_refused(fuse(model, *flags), cause)
-
-
-@pytest.mark.parametrize("flag", ["-o", "--report"])
-def test_nothing_replaces_the_weights_of_the_input(tmp_path, flag):
-    path = write(two_layers(), tmp_path / "m.onnx", location="weights")
-    before = contents(tmp_path)
-    assert_refused(fuse(path, flag, tmp_path / "weights"), "holds the weights of the input")
-    assert contents(tmp_path) == before
 
 
 def test_a_misspelled_command_gets_the_nearest(model):

@@ -77,7 +77,6 @@ BAD_FILES = {
     "reads 'lost', which nothing produces": encoded("g (float x) => (float y) { y = Add(x, lost) }"),
     "nothing produces the output 'y'": encoded("g (float x) => (float y) { z = Relu(x) }"),
     "'y' is defined twice": encoded("g (float x) => (float y) { y = Relu(x) y = Abs(x) }"),
-    "not UTF-8": WHOLE.replace(b"first", b"f\xffrst"),
     "does not match its shape [4]": with_tensor(data_type=1, dims=[4], raw_data=bytes(15)),
     "does not match its shape [4000]": with_tensor(data_type=1, dims=[4000], raw_data=bytes(8000)),
     "does not match its shape [1000000000000]": with_tensor(data_type=1, dims=[10**12]),

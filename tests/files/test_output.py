@@ -1,5 +1,6 @@
 """The output is whole or absent, whatever happens while it is written."""
 
+import contextlib
 import errno
 import itertools
 import os
@@ -8,13 +9,14 @@ import shutil
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import onnx
 import pytest
 
 from fusion.errors import ModelError
-from fusion.files import load_model, save_model, tensors
+from fusion.files import load_model, loading, save_model, tensors
 from tests.files.models import X, assert_equal_results, assert_refused, contents, fuse, two_layers, write
 from tests.support import REPOSITORY, run_on_onnxruntime
 
@@ -74,6 +76,13 @@ def which_model(path):
     return results.index(run_on_onnxruntime(path, X)[0].tolist())
 
 
+def reordered():
+    """Model 1, with its weights at other offsets than model 0 has them."""
+    model = two_layers(1)
+    model.graph.initializer.reverse()
+    return model
+
+
 def after_each_rename(monkeypatch, action):
     rename = Path.replace
     monkeypatch.setattr(Path, "replace", lambda *paths: (rename(*paths), action()))
@@ -118,6 +127,66 @@ def test_a_failed_rename_leaves_a_whole_model(monkeypatch, exchange, name, faili
     with pytest.raises(ModelError, match="No space left"):
         save_model(model, path.with_name(name), external_data=True)
     assert contents(path.parent) == before or which_model(path) == 1
+
+
+def test_a_second_writer_waits_for_the_first_pair_to_be_whole(tmp_path, monkeypatch, exchange):
+    path, model = exchange
+    other, second = loading.load_proto(reordered()), []
+
+    def cut_in():
+        if not second and not path.with_name("m.onnx.data").samefile(tmp_path / "old data"):
+            second.append(pool.submit(save_model, other, path, external_data=True))
+            wait(second, timeout=0.3)
+
+    (tmp_path / "old data").hardlink_to(path.with_name("m.onnx.data"))
+    with ThreadPoolExecutor() as pool:
+        after_each_rename(monkeypatch, cut_in)
+        save_model(model, path, external_data=True)
+        second[0].result()
+    assert (which_model(path), set(contents(path.parent))) == (1, {"m.onnx", "m.onnx.data"})
+
+
+def test_processes_that_write_one_output_leave_a_whole_pair_and_nothing_else(tmp_path, exchange):
+    path, _ = exchange
+    script = (
+        "import sys; from fusion.files import *; model = load_model(sys.argv[1])\n"
+        "for _ in sys.stdin: save_model(model, sys.argv[2], external_data=True); print(flush=True)"
+    )
+    sources = [write(two_layers(), tmp_path / "a.onnx"), write(reordered(), tmp_path / "b.onnx")]
+    alone = []
+    for source in sources:
+        save_model(load_model(source), path, external_data=True)
+        alone.append(contents(path.parent))
+    with contextlib.ExitStack() as stack:
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0, "cwd": REPOSITORY}
+        commands = ([sys.executable, "-c", script, source, path] for source in sources)
+        writers = [stack.enter_context(subprocess.Popen(command, **pipes)) for command in commands]
+        for _ in range(100):
+            for writer in writers:
+                writer.stdin.write(b"\n")
+            assert all(writer.stdout.readline() for writer in writers)
+            assert contents(path.parent) in alone
+
+
+def test_a_pair_that_is_replaced_while_it_is_loaded_is_loaded_again(tmp_path, monkeypatch, exchange):
+    path, _ = exchange
+    newer, validate = load_model(write(reordered(), tmp_path / "newer.onnx")), loading.validate
+
+    def replace_the_pair(proto):
+        monkeypatch.undo()
+        save_model(newer, path, external_data=True)
+        return validate(proto)
+
+    monkeypatch.setattr(loading, "validate", replace_the_pair)
+    save_model(load_model(path), tmp_path / "copy.onnx")
+    assert which_model(tmp_path / "copy.onnx") == 1
+
+
+def test_names_that_are_not_utf8_do_not_share_a_data_file(tmp_path):
+    paths = [tmp_path / os.fsdecode(name) for name in (b"\xe8.onnx", b"\xe9.onnx")]
+    for seed, path in enumerate(paths):
+        save_model(loading.load_proto(two_layers(seed)), path, external_data=True)
+    assert [which_model(path.rename(tmp_path / "m.onnx")) for path in paths] == [0, 1]
 
 
 def test_a_place_that_cannot_take_the_output_is_refused(tmp_path):

@@ -86,7 +86,7 @@ def test_symbolic_sizes(tmp_path):
 
 def test_a_bad_output_is_refused_before_probing(tmp_path, compilations):
     model = save_model(tmp_path / "m.onnx")
-    assert "would overwrite" in fuse("probe", model, "-o", model, status=2)
+    assert "it is the model" in fuse("probe", model, "-o", model, status=2)
     assert "cannot write" in fuse("probe", model, "-o", tmp_path / "absent/table.json", status=2)
     assert not compilations()
 

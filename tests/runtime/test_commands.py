@@ -62,7 +62,6 @@ def test_run_takes_an_initializer_in_place_of_the_models():
         ("--input x=absent.npy", "cannot read absent.npy"),
         ("--input x=wide.npy", "must be float32"),
         ("--input x.npy -o out.npy", "2 outputs"),
-        ("--input x.npy -o model.onnx", "it is the model"),
         ("--input x.npy -o absent/out.npz", "no folder"),
         ("--input x.npy --device tpu", "unknown device 'tpu'; choose auto"),
     ],

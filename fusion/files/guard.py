@@ -1,0 +1,70 @@
+"""No output replaces a file that is read, or another output. Only a model may be rewritten in place."""
+
+import itertools
+import os
+from collections.abc import Hashable, Iterable
+from pathlib import Path
+
+import onnx_ir as ir
+
+from fusion.errors import UsageError
+from fusion.files.loading import files_of
+from fusion.files.output import check_writable
+
+
+class Guard:
+    """The files of one job. Its outputs are claimed before the work, which may take minutes."""
+
+    def __init__(self, *models: ir.Model, also_read: Iterable[Path | None] = ()) -> None:
+        origins = [files_of(model) for model in models]
+        self._models = [each.model_path for each in origins if each.model_path]
+        self._weights = {_identity(path) for each in origins for path in each.paths}
+        self._others = {_identity(path): f"as the input {path}" for path in also_read if path}
+
+    def claim(self, path: Path) -> None:
+        check_writable(path)
+        if _identity(path) in map(_identity, self._models):
+            raise UsageError(f"cannot write {path}: it is the model")
+        self._refuse_weights(path)
+        self._reserve(path)
+
+    def claim_for_model(self, path: Path, *, external_data: bool | None) -> Path:
+        """Claim `path`, which may be the input model, and its data file, which is returned."""
+        check_writable(path)
+        self._refuse_weights(path)
+        self._reserve(path)
+        data_path = self._data_path(path)
+        # Left to the default, any model may outgrow one file.
+        if external_data is not False:
+            self._reserve(data_path)
+            if external_data or self._weights:
+                check_writable(data_path)
+        return data_path
+
+    def _data_path(self, path: Path) -> Path:
+        """`<path>.data`, unless the input needs that file and is not itself being replaced."""
+        # A link to the input is replaced, not followed: the input stays, and needs its weights.
+        in_place = path.parent.resolve() / path.name in (each.resolve() for each in self._models)
+        needed = {*map(_identity, self._models), *(() if in_place else self._weights)}
+        # The name goes into the model, which takes only UTF-8.
+        stem = path.name.encode(errors="xmlcharrefreplace").decode()
+        names = (f"{stem}.{number}.data" if number else f"{stem}.data" for number in itertools.count())
+        return next(each for each in map(path.with_name, names) if _identity(each) not in needed)
+
+    def _refuse_weights(self, path: Path) -> None:
+        if _identity(path) in self._weights:
+            raise UsageError(f"cannot write {path}: it holds the weights of the input model")
+
+    def _reserve(self, path: Path) -> None:
+        if purpose := self._others.get(identity := _identity(path)):
+            raise UsageError(f"cannot write {path}: it serves another purpose, {purpose}")
+        self._others[identity] = f"as the output {path}"
+
+
+def _identity(path: Path) -> Hashable:
+    """The same for every spelling of a file, and for every link to it."""
+    try:
+        status = path.stat()
+    except OSError:
+        return os.path.realpath(path)
+    return status.st_dev, status.st_ino
