@@ -13,12 +13,14 @@ Z and the residual have exactly the output's shape; like any input, they may be 
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import Any, NamedTuple, Self
 
 import onnx_ir as ir
 
 from fusion.epilogue import ACTIVATIONS, Epilogue
 from fusion.errors import ModelError, UnsupportedError
+from fusion.passes.declarations import known_lengths
+from fusion.passes.sizes import Lengths
 from fusion.problem import ConvProblem, Window
 
 MICROSOFT_DOMAIN = "com.microsoft"
@@ -29,7 +31,6 @@ OWN_VERSION = 1
 FUSED_CONV_ACTIVATIONS = ("Relu", "Sigmoid", "Tanh", "LeakyRelu", "Clip", "HardSigmoid")
 """What every ONNX Runtime's FusedConv accepts. Recent ones add HardSwish, which we read but never write."""
 
-_Dims: TypeAlias = tuple[int | ir.SymbolicDim, ...]
 _NOTHING, _BIAS = Epilogue(), Epilogue(bias=True)
 
 
@@ -58,8 +59,8 @@ def read_conv(node: ir.Node) -> Convolution:
     epilogue, operands = read_epilogue(node)
     problem = _problem(
         weights.dtype or x.dtype,
-        None if x.shape is None else x.shape.dims,
-        None if weights.shape is None else weights.shape.dims,
+        known_lengths(x),
+        known_lengths(weights),
         node.attributes.get_int("group", 1),
         _WindowAttributes.of(node),
         epilogue,
@@ -92,8 +93,8 @@ class _WindowAttributes(NamedTuple):
 @functools.lru_cache(maxsize=1024)
 def _problem(
     dtype: ir.DataType | None,
-    x: _Dims | None,
-    weights: _Dims | None,
+    x: Lengths | None,
+    weights: Lengths | None,
     groups: int,
     attributes: _WindowAttributes,
     epilogue: Epilogue,
@@ -105,7 +106,7 @@ def _problem(
     filters, channels_per_group, *kernel = shape.numpy()
     if groups < 1 or filters % groups:
         raise ModelError(f"its {filters} filters do not split into {groups} groups")
-    dims = [None] * len(weights) if x is None else [_known(dim) for dim in x]
+    dims = (None,) * len(weights) if x is None else x
     channels = channels_per_group * groups
     if x is not None and (len(x) != len(weights) or dims[1] not in (None, channels)):
         raise ModelError(f"its input has shape {ir.Shape(x)}, which does not fit weights of {shape}")
@@ -168,7 +169,3 @@ def read_epilogue(node: ir.Node) -> tuple[Epilogue, dict[str, ir.Value]]:
     if own and not (names == tuple(operands) == epilogue.operands):
         raise ModelError(f"its operands {list(names)} do not fit its inputs and its activation")
     return epilogue, operands
-
-
-def _known(dim: int | ir.SymbolicDim) -> int | None:
-    return dim if isinstance(dim, int) and dim >= 0 else None

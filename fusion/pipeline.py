@@ -12,19 +12,19 @@ from fusion.capability import CapabilityTable
 from fusion.errors import FusionError, ModelError, UsageError
 from fusion.passes import fuse_convs, shapes
 from fusion.passes.dead_code import remove_dead_code
-from fusion.passes.duplicates import merge_duplicates
-from fusion.passes.editing import opset
+from fusion.passes.duplicates import duplicate_merger
+from fusion.passes.editing import NodeRewrite, graphs, opset
 from fusion.passes.extra import as_ir_pass, run_in_place
 from fusion.passes.fold_affine import fold_affine
-from fusion.passes.fold_branches import fold_branches
-from fusion.passes.fold_constants import fold_constants
+from fusion.passes.fold_branches import branch_folder
+from fusion.passes.fold_constants import constant_folder
 from fusion.passes.fold_pads import fold_pads
 from fusion.passes.fuse_convs import Decision as Decision
 from fusion.passes.half_precision import convert_to_half
 from fusion.passes.inline_functions import inline_layers
 from fusion.passes.inputs import fix_input_shapes, fix_output_shapes, separate_weights_from_inputs
 from fusion.passes.lift_constants import lift_constants
-from fusion.passes.no_ops import remove_no_ops
+from fusion.passes.no_ops import remove_no_op
 from fusion.passes.shadowing import rename_shadowing_values
 from fusion.passes.unfuse.acceptance import fused_problems
 from fusion.passes.unfuse.rewrite import unfuse_for
@@ -64,8 +64,16 @@ class Pass:
     summary: str
     run: Callable[[Job], object]
     """Returns something true if it changed the model."""
-    reveals_sizes: bool = True
-    """False if it leaves shapes up to date, and inference would learn nothing new after it."""
+
+
+@dataclass(frozen=True)
+class NodePass:
+    """Looks at one node at a time, so several share a walk with shape inference."""
+
+    name: str
+    summary: str
+    start: Callable[[ir.Model], NodeRewrite]
+    """Called for each walk."""
 
 
 def _on_model(rewrite: Callable[[ir.Model], bool]) -> Callable[[Job], bool]:
@@ -87,29 +95,22 @@ def _fuse(job: Job) -> None:
         job.decisions = fuse_convs.fuse_convs(job.model, job.table, z_needs_bias=job.runtime == "ort-rocm")
 
 
-_DEAD_CODE = Pass(
-    "remove-dead-code", "Remove what no output depends on.", _on_model(remove_dead_code), reveals_sizes=False
-)
-
 _PREPARATION = (
     Pass("inline-functions", "Inline convolutions and their activations.", _on_model(inline_layers)),
     Pass("lift-constants", "Turn Constant nodes into initializers.", _on_model(lift_constants)),
 )
-# Each of these makes work for the others, so they repeat until the model stays as it is. Dead readers
-# go before the folds that want a sole reader, and merging, which adds readers, comes after them.
-_SIMPLIFICATION = (
-    Pass("fold-constants", "Compute what depends only on constants and sizes.", _on_model(fold_constants)),
-    Pass("fold-branches", "Replace an If by the branch that it always takes.", _on_model(fold_branches)),
-    Pass("remove-no-ops", "Remove Identity, Dropout and their like.", _on_model(remove_no_ops)),
-    _DEAD_CODE,
-    Pass("fold-pads", "Fold a Pad into the Conv after it.", _on_model(fold_pads)),
-    Pass(
-        "fold-affine",
-        "Fold BatchNormalization and per-channel arithmetic.",
-        _on_model(fold_affine),
-        reveals_sizes=False,
-    ),
-    Pass("merge-duplicates", "Merge nodes that compute the same thing.", _on_model(merge_duplicates)),
+# Each of the next seven makes work for the others, so they repeat until the model stays as it is.
+_FOLDS = (
+    NodePass("fold-constants", "Compute what depends only on constants and sizes.", constant_folder),
+    NodePass("fold-branches", "Replace an If by the branch that it always takes.", branch_folder),
+    NodePass("remove-no-ops", "Remove Identity, Dropout and their like.", lambda _: remove_no_op),
+)
+# Dead readers go before the two folds that want a sole reader. Merging adds readers, and comes after them.
+_DEAD_CODE = Pass("remove-dead-code", "Remove what no output depends on.", _on_model(remove_dead_code))
+_PADS = Pass("fold-pads", "Fold a Pad into the Conv after it.", _on_model(fold_pads))
+_AFFINE = Pass("fold-affine", "Fold BatchNormalization and per-channel arithmetic.", _on_model(fold_affine))
+_MERGING = NodePass(
+    "merge-duplicates", "Merge nodes that compute the same thing.", lambda _: duplicate_merger()
 )
 # After simplifying, since it judges nodes by their shapes.
 _UNFUSION = Pass("unfuse", "Undo the fused nodes that the runtime would not run as one kernel.", _unfuse)
@@ -117,10 +118,8 @@ _UNFUSION = Pass("unfuse", "Undo the fused nodes that the runtime would not run 
 _HALF_PRECISION = Pass("convert-to-fp16", "Convert to float16, if that is asked for.", _halve)
 _FUSION = Pass("fuse-convs", "Fuse each Conv with its epilogue, where a kernel exists.", _fuse)
 
-PASSES = (*_PREPARATION, *_SIMPLIFICATION, _UNFUSION, _HALF_PRECISION, _FUSION)
+PASSES = (*_PREPARATION, *_FOLDS, _DEAD_CODE, _PADS, _AFFINE, _MERGING, _UNFUSION, _HALF_PRECISION, _FUSION)
 
-_MAX_ROUNDS = 12
-"""Of simplification. Real models need two to four."""
 _OLDEST_OPSET = 7
 """Before it, operators broadcast by other rules."""
 
@@ -177,19 +176,40 @@ def _check(job: Job) -> None:
 
 
 def _simplify(job: Job) -> None:
-    """Leaves the shapes up to date."""
-    _infer(job.model)
-    for _ in range(_MAX_ROUNDS):
-        effective = [each for each in _SIMPLIFICATION if _apply(job, each)]
-        if not effective:
-            return
-        if any(each.reveals_sizes for each in effective):
-            _infer(job.model)
+    """Leaves the shapes up to date. One walk takes a chain of folds to its end, so the rounds are few."""
+    is_stale, changed = _walk(job, *_FOLDS, infer=True), True
+    while changed:
+        is_stale |= _apply(job, _DEAD_CODE, _PADS)
+        changed = _apply(job, _AFFINE) or is_stale  # Alone, it gives inference nothing to learn.
+        is_stale = _walk(job, *_FOLDS, _MERGING, infer=is_stale)
+        changed |= is_stale
 
 
-def _infer(model: ir.Model) -> None:
+def _walk(job: Job, *passes: NodePass, infer: bool) -> bool:
+    """Offer each node to the passes, with shape inference or on the shapes as they are."""
+    rewrites = [(each.name, each.start(job.model)) for each in passes if each.name not in job.options.skip]
+    changed = False
+
+    def offer(node: ir.Node) -> bool:
+        nonlocal changed
+        for name, rewrite in rewrites:
+            try:
+                if rewrite(node):
+                    changed = True
+                    return True
+            except Exception:
+                with _blaming(f"the pass {name!r}"):
+                    raise
+        return False
+
     with _blaming("shape inference"):
-        shapes.infer_shapes(model)
+        if infer:
+            shapes.infer_shapes(job.model, offer)
+        else:
+            for graph in graphs(job.model.graph):
+                for node in graph:
+                    offer(node)
+    return changed
 
 
 def _apply(job: Job, *passes: Pass) -> bool:

@@ -9,7 +9,8 @@ from collections.abc import Hashable
 import onnx_ir as ir
 
 from fusion.passes.contents import SMALL, contents_of
-from fusion.passes.editing import bypass, constant_tensor, graphs, remove, subgraphs
+from fusion.passes.declarations import declares_more_than_is_proven
+from fusion.passes.editing import NodeRewrite, bypass, constant_tensor, remove, subgraphs
 from fusion.passes.wiring import redirect
 
 RANDOM_OPERATORS = (
@@ -26,15 +27,17 @@ _KEPT_APART = frozenset(
 )
 
 
-def merge_duplicates(model: ir.Model) -> bool:
-    changed = False
-    for graph in graphs(model.graph):
-        seen: dict[Hashable, ir.Node] = {}
-        for node in graph:
-            if node.op_type not in _KEPT_APART and node.domain == "" and not subgraphs(node):
-                first = seen.setdefault(_signature(node), node)
-                changed |= first is not node and _merge(node, first)
-    return changed
+def duplicate_merger() -> NodeRewrite:
+    """For one walk, in which each node comes after those before it in its graph."""
+    seen: dict[Hashable, ir.Node] = {}
+
+    def merge(node: ir.Node) -> bool:
+        if node.op_type in _KEPT_APART or node.domain != "" or subgraphs(node):
+            return False
+        first = seen.setdefault((node.graph, _signature(node)), node)
+        return first is not node and _merge(node, first)
+
+    return merge
 
 
 def _signature(node: ir.Node) -> Hashable:
@@ -62,6 +65,8 @@ def _tensor_key(tensor: ir.TensorProtocol) -> Hashable:
 
 
 def _merge(node: ir.Node, first: ir.Node) -> bool:
+    if any(map(declares_more_than_is_proven, first.outputs)):
+        return False
     if len(node.outputs) == 1:
         return bypass(node, first.outputs[0])
     if any(output.is_graph_output() for output in node.outputs):

@@ -1,7 +1,7 @@
 """Reading and editing a graph. The hazards that all passes share are guarded here, once."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from typing import Any, TypeAlias
 
@@ -10,8 +10,11 @@ import onnx_ir as ir
 
 from fusion.files.tensors import is_sparse
 from fusion.passes import wiring
+from fusion.passes.declarations import declares_more_than_is_proven
 
 Array: TypeAlias = npt.NDArray[Any]
+NodeRewrite: TypeAlias = Callable[[ir.Node], bool]
+"""Changes or removes a node, and says whether it did. New nodes go after it, where a walk comes to them."""
 
 _GRAPH_TYPES = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
 
@@ -44,6 +47,10 @@ def graphs(graph: ir.Graph) -> Iterator[ir.Graph]:
 
 def is_op(node: ir.Node | None, *op_types: str) -> bool:
     return node is not None and node.op_type in op_types and node.domain == ""
+
+
+def is_foreign(node: ir.Node | None) -> bool:
+    return node is not None and node.domain != ""
 
 
 def label(node: ir.Node) -> str:
@@ -107,12 +114,17 @@ def bypass(node: ir.Node, source: ir.Value) -> bool:
     output = node.outputs[0]
     if not output.is_graph_output():
         wiring.redirect(output, source)
-    elif source.producer() is None or source.is_graph_output() or source.graph is not node.graph:
-        return False
-    else:
+    elif _may_take_over(source, output, node):
         take_over(source, output)
+    else:
+        return False
     remove(node)
     return True
+
+
+def _may_take_over(source: ir.Value, output: ir.Value, node: ir.Node) -> bool:
+    is_inner = source.producer() is not None and not source.is_graph_output() and source.graph is node.graph
+    return is_inner and (sole_reader(source) is node or not declares_more_than_is_proven(output))
 
 
 class Names:

@@ -2,6 +2,7 @@
 
 import onnx_ir as ir
 
+from fusion.passes.declarations import known_lengths
 from fusion.passes.editing import input_at, is_op
 
 FLOAT_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
@@ -15,13 +16,13 @@ def why_left_alone(layer: ir.Node) -> str | None:
         return "it is malformed"
     if is_quantized(layer):
         return "it is quantized"
-    dtype = weights.dtype or x.dtype
-    if dtype is None or weights.shape is None or not weights.shape.is_static():
+    dtype, shape = weights.dtype or x.dtype, known_lengths(weights)
+    if dtype is None or shape is None or None in shape:
         return "the type or shape of its weights is unknown"
     if dtype not in FLOAT_TYPES:
         return f"it computes in {dtype.numpy().name}; only float32 and float16 are fused"
-    if weights.shape.rank() > 4:
-        return f"it is a {weights.shape.rank() - 2}-D convolution; only 1-D and 2-D are fused"
+    if len(shape) > 4:
+        return f"it is a {len(shape) - 2}-D convolution; only 1-D and 2-D are fused"
     return None
 
 

@@ -20,7 +20,7 @@ from fusion.passes.editing import (
     walk,
 )
 from fusion.passes.eligibility import FLOAT_TYPES, is_layer
-from fusion.passes.sizes import dims_of
+from fusion.passes.sizes import dims_of, static
 
 _LAYERS = ("Conv", "ConvTranspose", "Gemm")
 
@@ -90,8 +90,8 @@ def _absorb(layer: ir.Node, run: list[tuple[ir.Node, Affine]]) -> None:
 
 
 def _output_channels(layer: ir.Node, weights: ir.Value) -> Channels | None:
-    assert weights.shape is not None
-    shape = weights.shape.numpy()
+    shape = static(dims_of(weights))
+    assert shape is not None
     if layer.op_type == "Gemm":
         axis = 0 if layer.attributes.get_int("transB", 0) else 1
         return Channels(shape[axis], 2) if len(shape) == 2 else None

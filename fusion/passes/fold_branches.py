@@ -1,20 +1,31 @@
 """Replace an If whose condition is constant by the branch that it takes."""
 
+import functools
+
 import onnx_ir as ir
 
-from fusion.passes.editing import Names, input_at, is_op, remove, scalar, take_over, walk
+from fusion.passes.contents import numbers_of
+from fusion.passes.editing import Names, NodeRewrite, input_at, is_op, remove, take_over
 
 
-def fold_branches(model: ir.Model) -> bool:
-    names = Names(model)
-    changed = False
-    for node in walk(model.graph):
-        if is_op(node, "If") and (condition := scalar(input_at(node, 0))) is not None:
-            branch = node.attributes.get_graph("then_branch" if condition else "else_branch")
-            if branch is not None and not branch.inputs and len(branch.outputs) == len(node.outputs):
-                _splice(node, branch, names)
-                changed = True
-    return changed
+def branch_folder(model: ir.Model) -> NodeRewrite:
+    return functools.partial(_fold, Names(model))
+
+
+def taken_branch(node: ir.Node) -> ir.Graph | None:
+    """Of an If whose condition is known."""
+    condition = numbers_of(input_at(node, 0)) if is_op(node, "If") else None
+    if condition is None or condition.size != 1:
+        return None
+    return node.attributes.get_graph("then_branch" if condition.item() else "else_branch")
+
+
+def _fold(names: Names, node: ir.Node) -> bool:
+    branch = taken_branch(node)
+    if branch is None or branch.inputs or len(branch.outputs) != len(node.outputs):
+        return False
+    _splice(node, branch, names)
+    return True
 
 
 def _splice(node: ir.Node, branch: ir.Graph, names: Names) -> None:
@@ -34,5 +45,5 @@ def _splice(node: ir.Node, branch: ir.Graph, names: Names) -> None:
         node.graph.register_initializer(value)
     for each in nodes:
         each.name = names.fresh(each.name or each.op_type)
-    node.prepend(nodes)
+    node.append(nodes)
     remove(node)

@@ -1,5 +1,6 @@
 """Compute ahead of time what depends only on constants and on known sizes."""
 
+import functools
 import math
 
 import numpy as np
@@ -10,6 +11,7 @@ from fusion.passes.contents import contents_of, is_computable, numbers_of
 from fusion.passes.editing import (
     Array,
     Names,
+    NodeRewrite,
     add_initializer,
     constant,
     constant_tensor,
@@ -17,30 +19,28 @@ from fusion.passes.editing import (
     remove,
     sole_reader,
     take_over,
-    walk,
 )
 from fusion.passes.evaluation import NUMPY_TYPES, OPERATORS, evaluate
 from fusion.passes.sizes import Size, dims_of, static
 from fusion.passes.wiring import redirect
 
 
-def fold_constants(model: ir.Model) -> bool:
-    names, budget = Names(model), Budget(model)
-    changed = False
-    for node in walk(model.graph):
-        if not is_computable(node) or len(node.outputs) != 1 or _only_names_an_output(node):
-            continue
-        result = numbers_of(node.outputs[0])
-        if result is None:
-            result = _compute(node, budget)
-        if result is not None:
-            _replace(node, result, names, budget)
-            changed = True
-        elif node.op_type == "Reshape":
-            changed |= _fix_target(node, names)
-        elif node.op_type == "Range":
-            changed |= _make_bounds_scalar(node, names)
-    return changed
+def constant_folder(model: ir.Model) -> NodeRewrite:
+    return functools.partial(_fold, Names(model), Budget(model))
+
+
+def _fold(names: Names, budget: Budget, node: ir.Node) -> bool:
+    if not is_computable(node) or len(node.outputs) != 1 or _only_names_an_output(node):
+        return False
+    result = numbers_of(node.outputs[0])
+    if result is None:
+        result = _compute(node, budget)
+    if result is not None:
+        _replace(node, result, names, budget)
+        return True
+    if node.op_type == "Reshape":
+        return _fix_target(node, names)
+    return node.op_type == "Range" and _make_bounds_scalar(node, names)
 
 
 def _only_names_an_output(node: ir.Node) -> bool:
@@ -83,7 +83,7 @@ def _replace(node: ir.Node, result: Array, names: Names, budget: Budget) -> None
         identity = ir.Node("", "Identity", [names.add_constant(node, f"{output.name}_folded", result)])
         take_over(identity.outputs[0], output)
         identity.name = node.name
-        node.prepend(identity)
+        node.append(identity)
     elif output.name:
         redirect(output, add_initializer(node.graph, output.name, ir.Tensor(result)))
     spent = [value for value in node.inputs if value and constant_tensor(value) and budget.is_private(value)]

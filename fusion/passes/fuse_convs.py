@@ -8,12 +8,11 @@ import onnx_ir as ir
 
 from fusion.capability import CapabilityTable, Verdict
 from fusion.errors import ModelError, UnsupportedError
-from fusion.ops import OWN_DOMAIN, Convolution, is_fused_conv, read_conv
+from fusion.ops import OWN_DOMAIN, is_fused_conv, read_conv
 from fusion.passes.chains import Chain, follow, why_it_ends
 from fusion.passes.editing import Names, is_op, label, remove, walk
 from fusion.passes.eligibility import QUANTIZED_CONVS, why_left_alone
 from fusion.passes.fused_nodes import turn_into_fused
-from fusion.passes.sizes import dims_of
 from fusion.problem import ConvProblem
 
 
@@ -91,20 +90,11 @@ def _examine(node: ir.Node) -> Chain | Decision:
     if node.op_type in QUANTIZED_CONVS:
         return Decision(label(node), None, "it is quantized")
     try:
-        conv = _with_proven_sizes(read_conv(node))
+        conv = read_conv(node)
     except (ModelError, UnsupportedError) as error:
         return Decision(label(node), None, str(error), fused)
     reason = "it was fused already" if fused else why_left_alone(node)
     return Decision(label(node), conv.problem, reason, fused) if reason else follow(node, conv)
-
-
-def _with_proven_sizes(conv: Convolution) -> Convolution:
-    """An output of the graph keeps its declared shape, which may say less than inference has proven."""
-    dims = dims_of(conv.x) if conv.x.is_graph_output() else None
-    if dims is None or len(dims) != len(conv.problem.size) + 2:
-        return conv
-    batch, _, *size = (dim if isinstance(dim, int) else None for dim in dims)
-    return replace(conv, problem=replace(conv.problem, batch=batch, size=tuple(size)))
 
 
 def _problems(found: list[Chain | Decision]) -> list[ConvProblem]:

@@ -110,17 +110,25 @@ def _inline(call: ir.Node, model: ir.Model, names: Names) -> None:
     function = model.functions[call.op_identifier()]
     for domain, version in function.opset_imports.items():
         model.opset_imports.setdefault(domain, version)
+    nodes, results = copy_body(call, function, names)
+    for result, output in zip(results, call.outputs, strict=False):
+        if output.name:
+            # The result may be one of the inputs, or stand twice. The Identity goes with the other no-ops.
+            nodes.append(ir.Node("", "Identity", [result]))
+            take_over(nodes[-1].outputs[0], output)
+    call.append(nodes)
+    remove(call)
+
+
+def copy_body(
+    call: ir.Node, function: ir.Function, names: Names
+) -> tuple[list[ir.Node], list[ir.Value | None]]:
+    """The nodes that a call stands for, in no graph yet, and their results."""
     defaults = {name: each for name, each in function.attributes.items() if each.value is not None}
     copier = _Copier(call.name or function.name, {**defaults, **call.attributes}, names)
     copier.values.update(zip(function.inputs, call.inputs, strict=False))
     nodes = [copier.node(node) for node in function]
-    for result, output in zip(function.outputs, call.outputs, strict=False):
-        if output.name:
-            # The result may be one of the inputs, or stand twice. The Identity goes with the other no-ops.
-            nodes.append(ir.Node("", "Identity", [copier.values.get(result)]))
-            take_over(nodes[-1].outputs[0], output)
-    call.append(nodes)
-    remove(call)
+    return nodes, [copier.values.get(result) for result in function.outputs]
 
 
 class _Copier:

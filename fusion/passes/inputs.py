@@ -7,6 +7,8 @@ from numbers import Integral
 import onnx_ir as ir
 
 from fusion.errors import UsageError
+from fusion.passes.declarations import fits, length_of
+from fusion.passes.declarations import symbol_of as symbol_of
 from fusion.passes.editing import graphs
 from fusion.passes.sizes import dims_of
 
@@ -56,17 +58,11 @@ def fix_output_shapes(model: ir.Model) -> None:
         )
 
 
-def symbol_of(dim: int | ir.SymbolicDim) -> str | None:
-    """The name that a declared dimension shares with its equals. Exporters write `?` and such for none."""
-    name = None if isinstance(dim, int) else dim.value
-    return None if name in ("", "?", "-1", "*", "None") else name
-
-
 def _check_fit(value: ir.Value, sizes: Sequence[int]) -> None:
     if not all(isinstance(size, Integral) and 0 < int(size) < 2**63 for size in sizes):
         raise UsageError(f"the sizes of input {value.name!r} must be positive integers, not {list(sizes)}")
     if value.shape is None:
         return
-    fixed = [(dim, size) for dim, size in zip(value.shape, sizes, strict=False) if isinstance(dim, int)]
-    if len(value.shape) != len(sizes) or any(0 < dim != size for dim, size in fixed):
+    # Some exporters write 0 for any size, though no runtime reads it so.
+    if not fits(sizes, ir.Shape(length_of(dim) or None for dim in value.shape)):
         raise UsageError(f"input {value.name!r} has shape {value.shape}, which {list(sizes)} does not fit")

@@ -4,17 +4,14 @@ import onnx_ir as ir
 
 from fusion.passes.contents import numbers_of
 from fusion.passes.dead_code import is_read
-from fusion.passes.editing import bypass, input_at, scalar, walk
+from fusion.passes.editing import bypass, input_at, scalar
 from fusion.passes.shape_rules import read_pads
 from fusion.passes.sizes import dims_of, identical_shape
 
 
-def remove_no_ops(model: ir.Model) -> bool:
-    changed = False
-    for node in walk(model.graph):
-        if node.domain == "" and node.outputs and (source := _unchanged_input(node)) is not None:
-            changed |= bypass(node, source)
-    return changed
+def remove_no_op(node: ir.Node) -> bool:
+    source = _unchanged_input(node) if node.domain == "" and node.outputs else None
+    return source is not None and bypass(node, source)
 
 
 def _unchanged_input(node: ir.Node) -> ir.Value | None:

@@ -15,19 +15,15 @@ Inferred: TypeAlias = tuple[ir.TypeProtocol | None, Dims | None]
 _FAILURES = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, RuntimeError)
 
 
-def ask_onnx(node: ir.Node, model: ir.Model) -> Sequence[Inferred]:
-    """What ONNX can tell of each output. Empty if it knows nothing, or the node is invalid."""
+def ask_onnx(node: ir.Node, version: int) -> Sequence[Inferred]:
+    """What ONNX can tell of each output, at a version of its domain. Empty if it knows nothing."""
     if any(value is not None and value.type is None for value in node.inputs):
         return ()
     symbols: dict[Size, str] = {}
     types = [_type_proto(value, symbols) for value in node.inputs]
     attributes = [ir.serde.serialize_attribute(each) for each in node.attributes.values()]
     try:
-        if (function := model.functions.get(node.op_identifier())) is not None:
-            body = ir.serde.serialize_function(function)
-            found = onnx.shape_inference.infer_function_output_types(body, types, attributes)
-        else:
-            found = _ask_schema(node, types, attributes, model.opset_imports.get(node.domain, 0))
+        found = _ask_schema(node, types, attributes, version)
     except _FAILURES:
         return ()
     sizes = {name: size for size, name in symbols.items()}

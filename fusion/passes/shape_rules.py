@@ -16,9 +16,9 @@ import onnx_ir as ir
 from fusion.errors import ModelError
 from fusion.ops import MICROSOFT_DOMAIN, OWN_DOMAIN, is_fused_conv, is_plain_conv, read_window
 from fusion.passes.contents import contents_of, numbers_of
-from fusion.passes.editing import input_at
+from fusion.passes.editing import input_at, is_foreign
 from fusion.passes.evaluation import is_disputed, read_slices
-from fusion.passes.sizes import Dim, Dims, Size, dims_of, nominal, set_dims, static
+from fusion.passes.sizes import Dim, Dims, Size, dims_of, nominal, set_dims, slide, static
 from fusion.problem import Window
 
 _Rule: TypeAlias = Callable[[ir.Node], Dims | None]
@@ -96,16 +96,10 @@ def _range(node: ir.Node) -> Dims | None:
     return None
 
 
-def _slide(dim: Dim, offset: int, stride: int) -> Dim:
-    if isinstance(dim, Size):
-        return dim.slide(offset, stride)
-    return (dim + offset) // stride if dim + offset >= stride else Size()
-
-
 def _windowed(dims: Dims, window: Window) -> Iterable[Dim]:
     for axis, (dim, stride, extent) in enumerate(zip(dims, window.strides, window.extents, strict=True)):
         padding = window.pads[axis] + window.pads[axis + window.rank]
-        yield _slide(dim, stride - 1 if window.auto_pad != "NOTSET" else padding - extent + stride, stride)
+        yield slide(dim, stride - 1 if window.auto_pad != "NOTSET" else padding - extent + stride, stride)
 
 
 def _convolution(node: ir.Node) -> Dims | None:
@@ -119,7 +113,8 @@ def _convolution(node: ir.Node) -> Dims | None:
         # The weights tell the input's rank and channels, which a residual from it needs.
         if x.type is None and isinstance(kind := result_type(node), ir.TensorType):
             x.type = ir.TensorType(kind.dtype)  # A shape is saved only with a type.
-        set_dims(x, (dims[0], weights[1] * node.attributes.get_int("group", 1), *dims[2:]))
+        channels = weights[1] * node.attributes.get_int("group", 1)
+        set_dims(x, (dims[0], channels, *dims[2:]), keep_declared=is_foreign(x.producer()))
     return (dims[0], weights[0], *_windowed(dims[2:], read_window(node, weights[2:])))
 
 
@@ -153,7 +148,7 @@ def _rounded_up(dim: Dim, window: Window, axis: int) -> Dim:
     """Runtimes disagree on whether a last window that starts past the input counts."""
     before, after = window.pads[axis :: window.rank]
     stride, extent = window.strides[axis], window.extents[axis]
-    count = _slide(dim, before + after - extent + 2 * stride - 1, stride)
+    count = slide(dim, before + after - extent + 2 * stride - 1, stride)
     if isinstance(dim, int) and isinstance(count, int):
         return count if (count - 1) * stride < dim + before else Size()
     return count if after + stride <= extent else Size()
@@ -164,7 +159,7 @@ def _pad(node: ir.Node) -> Dims | None:
     pads = None if dims is None else read_pads(node, len(dims))
     if dims is None or pads is None:
         return None
-    return tuple(_slide(dim, sum(pads[axis :: len(dims)]), 1) for axis, dim in enumerate(dims))
+    return tuple(slide(dim, sum(pads[axis :: len(dims)]), 1) for axis, dim in enumerate(dims))
 
 
 def read_pads(pad: ir.Node, rank: int) -> list[int] | None:

@@ -1,125 +1,161 @@
 """Shape inference: one walk through the graph, in which each unknown length is a `Size`.
 
-The shapes that a file declares for its inner values go stale when someone edits its inputs, so they
-count only for operators that nothing here knows.
+It starts from the model's inputs alone, and corrects what the file declares of other values.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
 from fusion.errors import FusionError, ModelError
+from fusion.passes import loops
 from fusion.passes.contents import infer_contents
-from fusion.passes.editing import is_op, label, subgraphs
-from fusion.passes.inputs import symbol_of
+from fusion.passes.declarations import correct, length_of, restate, symbol_of
+from fusion.passes.editing import Names, NodeRewrite, is_foreign, is_op, label, subgraphs
+from fusion.passes.fold_branches import taken_branch
+from fusion.passes.inline_functions import copy_body
 from fusion.passes.onnx_inference import Inferred, ask_onnx
 from fusion.passes.shape_rules import apply_rule, result_type
-from fusion.passes.sizes import Dim, Dims, Size, dims_of, nominal, set_dims
+from fusion.passes.sizes import Dim, Dims, Size, common, dims_of, set_dims, with_unknowns
 from fusion.passes.unfuse.expansions import discard, expand, has_rule
 from fusion.passes.unfuse.nonstandard import is_standard
 
+_ANY_RANK = ("ConstantOfShape", "Expand", "If", "Loop", "Reshape", "Scan", "Squeeze")
+"""The ranks of their inputs do not settle those of their outputs."""
+_GUESSES = 4
+"""At what a loop keeps of its carried shapes. Each is a walk through its body."""
 
-def infer_shapes(model: ir.Model) -> None:
-    """Put a type and a shape on every value for which they can be known. Reads no large weights."""
-    _Inference(model).run()
+
+def infer_shapes(model: ir.Model, rewrite: NodeRewrite | None = None) -> None:
+    """Put a type and a shape on every value for which they can be known. Reads no large weights.
+
+    `rewrite` is offered each node on the way, so that the nodes after it are inferred from its result.
+    """
+    named: dict[str, Size] = {}
+
+    def given(dim: int | ir.SymbolicDim) -> Dim:
+        if name := symbol_of(dim):
+            return Size(name, named.setdefault(name, Size()))
+        return Size() if (length := length_of(dim)) is None else length
+
+    for value in model.graph.inputs:
+        declared = _declared(value)
+        set_dims(value, None if declared is None else tuple(map(given, declared)))
+    _Walk(model, Names(model), named, model.opset_imports, model.functions, rewrite).visit(model.graph)
 
 
-class _Inference:
-    def __init__(self, model: ir.Model) -> None:
-        self._model = model
-        self._named: dict[str, Size] = {}
+@dataclass(frozen=True)
+class _Walk:
+    model: ir.Model
+    names: Names
+    named: Mapping[str, Size]
+    """The nominal lengths of the model's inputs."""
+    opsets: Mapping[str, int]
+    functions: Mapping[ir.OperatorIdentifier, ir.Function]
+    """Those that it looks into."""
+    rewrite: NodeRewrite | None
+    is_guess: bool = False
+    """Whether it rests on shapes that may turn out false. Another walk then follows."""
 
-    def run(self) -> None:
-        for value in self._model.graph.inputs:
-            for symbol in filter(None, map(symbol_of, value.shape or ())):
-                self._named.setdefault(symbol, Size())
-            set_dims(value, self._declared(value))
-        self._visit_graph(self._model.graph)
-
-    def _declared(self, value: ir.Value) -> Dims | None:
-        if value.shape is None or not isinstance(value.type, ir.TensorType):
-            return None
-        return tuple(map(self._declared_dim, value.shape))
-
-    def _declared_dim(self, dim: int | ir.SymbolicDim) -> Dim:
-        if isinstance(dim, int) and dim >= 0:
-            return dim
-        name = symbol_of(dim)
-        return Size(name, self._named[name]) if name in self._named else Size()
-
-    def _visit_graph(self, graph: ir.Graph) -> None:
+    def visit(self, graph: ir.Graph) -> None:
         for value in graph.initializers.data.values():
             tensor = value.const_value
             if tensor is not None and not value.is_graph_input() and not value.is_graph_output():
                 _set_type(value, tensor.dtype)
                 if value.shape != tensor.shape:
                     value.shape = ir.Shape(tensor.shape.numpy())
-        self._visit_nodes(graph)
+        if not self.is_guess:
+            for value in graph.inputs:
+                correct(value)
+        for node in graph:
+            self._visit_node(node)
+        if not self.is_guess:
+            for value in graph.outputs:
+                correct(value)
 
-    def _visit_nodes(self, nodes: Iterable[ir.Node]) -> None:
-        for node in nodes:
-            try:
-                found = self._infer(node)
-                for index, output in enumerate(node.outputs):
-                    self._record(output, *(found[index] if index < len(found) else (None, None)), node=node)
-                infer_contents(node)
-            except (AttributeError, IndexError, TypeError, ValueError) as error:
-                # Nothing has held the node against its schema: that would cost more than inference.
-                raise ModelError(f"{node.op_type} {label(node)!r} is malformed: {error}") from error
+    def _visit_node(self, node: ir.Node) -> None:
+        # An If that is folded leaves its branch to be visited in its place, and the other not at all.
+        if self.rewrite and is_op(node, "If") and self.rewrite(node):
+            return
+        self._infer(node)
+        while self.rewrite and self.rewrite(node) and node.graph is not None:
+            self._infer(node)
 
-    def _infer(self, node: ir.Node) -> Sequence[Inferred]:
+    def _infer(self, node: ir.Node) -> None:
+        try:
+            found = self._results(node)
+            for index, output in enumerate(node.outputs):
+                self._record(output, *(found[index] if index < len(found) else (None, None)), node=node)
+            infer_contents(node)
+        except (AttributeError, IndexError, TypeError, ValueError) as error:
+            # Nothing has held the node against its schema: that would cost more than inference.
+            raise ModelError(f"{node.op_type} {label(node)!r} is malformed: {error}") from error
+
+    def _results(self, node: ir.Node) -> Sequence[Inferred]:
         if (dims := apply_rule(node)) is not None:
             indices = [(ir.TensorType(ir.DataType.INT64), dims)] if node.op_type == "MaxPool" else []
             return [(result_type(node), dims), *indices]
         if is_op(node, "Constant") and (tensor := ir.convenience.get_const_tensor(node.outputs[0])):
             return [(ir.TensorType(tensor.dtype), tuple(tensor.shape.numpy()))]
-        bodies = subgraphs(node)
-        if not bodies:
-            return ask_onnx(node, self._model) or self._as_unfused(node)
-        if is_op(node, "Loop"):
-            return self._loop(node, bodies[0])
-        for body in bodies:
-            for value in body.inputs:
-                set_dims(value, _rank_only(value))
-            self._visit_graph(body)
-        if is_op(node, "If") and len(bodies) == 2:
-            return list(map(_either, bodies[0].outputs, bodies[1].outputs))
-        return ()
+        if bodies := subgraphs(node):
+            return self._with_bodies(node, bodies)
+        if (function := self.functions.get(node.op_identifier())) is not None:
+            # Calls within calls stay unknown, since their number may double at each level.
+            inside = replace(self, opsets=function.opset_imports, functions={}, rewrite=None)
+            return inside._stand_ins(*copy_body(node, function, self.names))
+        return ask_onnx(node, self.opsets.get(node.domain, 0)) or self._as_unfused(node)
 
     def _as_unfused(self, node: ir.Node) -> Sequence[Inferred]:
         """A fused operator of ONNX Runtime gives what its standard form does."""
-        if not has_rule(node) or is_standard(node, self._model):
+        if not has_rule(node) or is_standard(node, self.model):
             return ()
         try:
-            expansion = expand(node, self._model)
+            expansion = expand(node, self.model)
         except FusionError:
             return ()
-        self._visit_nodes(expansion.nodes)
-        discard(expansion.nodes)
-        results = map(expansion.results.get, node.outputs)
+        return self._stand_ins(expansion.nodes, map(expansion.results.get, node.outputs))
+
+    def _stand_ins(self, nodes: Sequence[ir.Node], results: Iterable[ir.Value | None]) -> list[Inferred]:
+        """Of nodes that were made only to be asked."""
+        for node in nodes:
+            self._infer(node)
+        discard(nodes)
         return [(value.type if value else None, dims_of(value)) for value in results]
 
-    def _loop(self, node: ir.Node, body: ir.Graph) -> Sequence[Inferred]:
-        for value in body.inputs:
-            set_dims(value, _rank_only(value))
-        carried = list(zip(node.inputs[2:], body.inputs[2:], body.outputs[1:], strict=False))
-        for first, current, following in carried:
-            if first is not None:
-                current.type = current.type or first.type
-                set_dims(current, self._carried(first, current, following) or dims_of(current))
-        self._visit_graph(body)
-        finals = [_either(following, first) for first, _, following in carried]
-        return finals + [(value.type, None) for value in body.outputs[1 + len(carried) :]]
+    def _with_bodies(self, node: ir.Node, bodies: Sequence[ir.Graph]) -> Sequence[Inferred]:
+        for body in bodies:
+            for value in body.inputs:
+                set_dims(value, _rank_only(value))
+        if (loop := loops.read(node, bodies[0], self.opsets.get("", 0))) is not None:
+            return self._loop(loop)
+        for body in bodies:
+            self.visit(body)
+        if not is_op(node, "If") or len(bodies) != 2:
+            return ()
+        for value in (*bodies[0].outputs, *bodies[1].outputs):
+            restate(value)
+        taken = taken_branch(node)
+        return list(map(_either, (taken or bodies[0]).outputs, (taken or bodies[1]).outputs))
 
-    def _carried(self, first: ir.Value, current: ir.Value, following: ir.Value) -> Dims | None:
-        """A carried length may change at each turn, unless the body declares it at both ends."""
-        shapes = [dims_of(first), self._declared(current), self._declared(following)]
-        known = [dims for dims in shapes if dims is not None]
-        if len(known) < len(shapes) or len(set(map(len, known))) > 1:
-            return None
-        return tuple(
-            column[0] if len(set(nominal(column))) == 1 else Size() for column in zip(*known, strict=True)
-        )
+    def _loop(self, loop: loops.Loop) -> Sequence[Inferred]:
+        """By induction: a length is kept if the body, given that length, hands it on."""
+        guesser = replace(self, rewrite=None, is_guess=True)
+        kept = loop.first_shapes()
+        # One guess within a guess, or their number would multiply with each nested loop.
+        for _ in range(1 if self.is_guess else _GUESSES):
+            loop.enter(kept)
+            guesser.visit(loop.body)
+            guessed, kept = kept, loop.handed_on(kept)
+            if kept == guessed:
+                break
+        else:
+            kept = [None] * len(kept)
+        if not self.is_guess:
+            loop.enter(kept)
+            self.visit(loop.body)
+            loop.leave()
+        return loop.results(kept, body_is_proven=not self.is_guess)
 
     def _record(
         self, value: ir.Value, kind: ir.TypeProtocol | None, dims: Dims | None, node: ir.Node
@@ -130,10 +166,23 @@ class _Inference:
             else:
                 value.type = kind
         if value.type is not None and not isinstance(value.type, ir.TensorType):
-            return
-        if dims is None:
-            dims = _rank_only(value) if node.domain == "" else self._declared(value)
-        set_dims(value, dims)
+            set_dims(value, None)
+        elif dims is not None:
+            set_dims(value, dims)
+        elif is_foreign(node):
+            # The declaration stays, since no other tool could work it out either.
+            set_dims(value, self._hinted(value), keep_declared=True)
+            correct(value)
+        else:
+            set_dims(value, _rank_only(value) if _has_one_rank(node) else None)
+
+    def _hinted(self, value: ir.Value) -> Dims | None:
+        def hint(dim: int | ir.SymbolicDim) -> Size:
+            name = symbol_of(dim) or ""
+            return Size(name, self.named[name]) if name in self.named else Size(nominal=length_of(dim))
+
+        declared = _declared(value)
+        return None if declared is None else tuple(map(hint, declared))
 
 
 def _set_type(value: ir.Value, dtype: ir.DataType) -> None:
@@ -143,18 +192,21 @@ def _set_type(value: ir.Value, dtype: ir.DataType) -> None:
         value.type = ir.TensorType(dtype)
 
 
+def _declared(value: ir.Value) -> ir.Shape | None:
+    return value.shape if isinstance(value.type, ir.TensorType) else None
+
+
 def _rank_only(value: ir.Value) -> Dims | None:
-    is_known = value.shape is not None and isinstance(value.type, ir.TensorType)
-    return tuple(Size() for _ in value.shape or ()) if is_known else None
+    declared = _declared(value)
+    return None if declared is None else tuple(Size() for _ in declared)
 
 
-def _either(a: ir.Value, b: ir.Value | None) -> Inferred:
+def _has_one_rank(node: ir.Node) -> bool:
+    """Whether its results have the same rank in every run, so that a declared one cannot be stale."""
+    tensors = (value for value in node.inputs if value and isinstance(value.type, ir.TensorType | None))
+    return node.op_type not in _ANY_RANK and all(dims_of(value) is not None for value in tensors)
+
+
+def _either(a: ir.Value, b: ir.Value) -> Inferred:
     """What holds of a value that is one of two."""
-    return a.type, _common(dims_of(a), dims_of(b))
-
-
-def _common(a: Dims | None, b: Dims | None) -> Dims | None:
-    def pick(this: Dim, that: Dim) -> Dim:
-        return this if this == that else Size()
-
-    return None if a is None or b is None or len(a) != len(b) else tuple(map(pick, a, b))
+    return a.type, with_unknowns(common(dims_of(a), dims_of(b)))

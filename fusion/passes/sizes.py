@@ -19,13 +19,13 @@ _MAX_STRIDE = 1 << 32
 class Size:
     """A length known only at run time. Two lengths are provably equal if they are the same object."""
 
-    def __init__(self, name: str | None = None, nominal: Size | None = None) -> None:
+    def __init__(self, name: str | None = None, nominal: Dim | None = None) -> None:
         self.name = name
-        self.nominal = nominal or self
-        """One object for all the lengths that are equal if input dimensions of one name are.
+        self.nominal: Dim = self if nominal is None else nominal
+        """What it is if the file is right: in giving two lengths one name, or in what it says of a result.
 
-        ONNX says that they are, but runtimes do not check, and models do call both height and width
-        `dynamic`. So a name may admit an addend, whose size is checked at run time, and never a fold.
+        Runtimes check neither, and models do call both height and width `dynamic`. So this may admit an
+        addend, whose size is checked at run time, and never a fold.
         """
         self._origin, self._offset, self._stride = self, 0, 1
         self._derived: dict[Hashable, Size] = {(0, 1): self}
@@ -33,7 +33,10 @@ class Size:
     def derive(self, how: Hashable) -> Size:
         """The length that some fixed function, which `how` stands for, makes of this one."""
         if how not in self._derived:
-            self._derived[how] = Size(nominal=None if self.nominal is self else self.nominal.derive(how))
+            nominal = self.nominal
+            self._derived[how] = Size(
+                nominal=None if nominal is self or isinstance(nominal, int) else nominal.derive(how)
+            )
         return self._derived[how]
 
     def slide(self, offset: int, stride: int) -> Size:
@@ -44,7 +47,7 @@ class Size:
         whole = (self._offset + offset * self._stride, self._stride * stride)
         known = self._origin._derived
         if whole not in known:
-            result = Size(nominal=None if self.nominal is self else self.nominal.slide(offset, stride))
+            result = Size(nominal=None if self.nominal is self else slide(self.nominal, offset, stride))
             if whole[1] < _MAX_STRIDE:
                 result._origin, (result._offset, result._stride) = self._origin, whole
             known[whole] = result
@@ -53,6 +56,17 @@ class Size:
 
 Dim: TypeAlias = int | Size
 Dims: TypeAlias = tuple[Dim, ...]
+Lengths: TypeAlias = tuple[int | None, ...]
+"""None stands for a length that is known only at run time."""
+Pattern: TypeAlias = tuple[Dim | None, ...]
+"""What several shapes share, with None where they differ."""
+
+
+def slide(dim: Dim, offset: int, stride: int) -> Dim:
+    """(dim + offset) // stride. Runtimes disagree on a window that does not fit once."""
+    if isinstance(dim, Size):
+        return dim.slide(offset, stride)
+    return (dim + offset) // stride if dim + offset >= stride else Size()
 
 
 def tensor_dims(tensor: ir.TensorProtocol) -> tuple[int, ...]:
@@ -70,11 +84,19 @@ def dims_of(value: ir.Value | None) -> Dims | None:
     return dims
 
 
-def set_dims(value: ir.Value, dims: Dims | None) -> None:
+def is_inferred(value: ir.Value) -> bool:
+    return _DIMS in value.meta.data or dims_of(value) is not None
+
+
+def set_dims(value: ir.Value, dims: Dims | None, *, keep_declared: bool = False) -> None:
     """What a graph declares of its own inputs and outputs stays as it is."""
     value.meta.data[_DIMS] = dims
-    if not value.is_graph_input() and not value.is_graph_output():
-        value.shape = None if dims is None else _shape(static(dims) or tuple(map(_spelled, dims)))
+    if not (keep_declared or value.is_graph_input() or value.is_graph_output()):
+        value.shape = shape_of(dims)
+
+
+def shape_of(dims: Dims | None) -> ir.Shape | None:
+    return None if dims is None else _shape(static(dims) or tuple(map(_spelled, dims)))
 
 
 def _spelled(dim: Dim) -> int | str | None:
@@ -89,6 +111,22 @@ def _shape(dims: tuple[int | str | None, ...]) -> ir.Shape:
 def static(dims: Dims | None) -> tuple[int, ...] | None:
     """The same dimensions, if all are numbers."""
     return None if dims is None or Size in map(type, dims) else cast("tuple[int, ...]", dims)
+
+
+def lengths(dims: Dims | None) -> Lengths | None:
+    return (
+        None if dims is None else static(dims) or tuple(dim if isinstance(dim, int) else None for dim in dims)
+    )
+
+
+def common(a: Pattern | None, b: Pattern | None) -> Pattern | None:
+    if a is None or b is None or len(a) != len(b):
+        return None
+    return tuple(this if this == that else None for this, that in zip(a, b, strict=True))
+
+
+def with_unknowns(pattern: Pattern | None) -> Dims | None:
+    return None if pattern is None else tuple(Size() if dim is None else dim for dim in pattern)
 
 
 def identical_shape(a: ir.Value | None, b: ir.Value | None) -> bool:

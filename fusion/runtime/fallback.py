@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from fusion.errors import ModelError, UsageError
 from fusion.files import limits, skeleton
+from fusion.passes.declarations import known_lengths
 from fusion.passes.editing import label
 from fusion.runtime.partition import Piece
 from fusion.support import extras
@@ -37,7 +38,8 @@ class CpuProgram:
     def __init__(self, piece: Piece, model: ir.Model, cpu_pieces: int) -> None:
         onnxruntime = extras.require("onnxruntime", f"running {piece.nodes[0].op_type}, which has no kernel,")
         options = onnxruntime.SessionOptions()
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+        # Its folds would take ONNX's word for sizes on which its own kernels disagree.
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.log_severity_level = FATAL_ONLY
         # Both would keep memory for every size that has been seen.
         options.enable_cpu_mem_arena = options.enable_mem_pattern = False
@@ -81,11 +83,13 @@ def _serialize(piece: Piece, model: ir.Model) -> bytes:
     proto = skeleton.serialize(
         ir.Model(view, ir_version=model.ir_version, functions=[*model.functions.values()])
     )
-    # ONNX Runtime infers the lengths for itself, and need not agree with our names for them.
+    # ONNX Runtime infers the lengths for itself, from the proven numbers of the inputs.
     del proto.graph.value_info[:]
-    for value in proto.graph.input:
-        for dim in value.type.tensor_type.shape.dim:
-            dim.ClearField("dim_param")
+    for value, described in zip(piece.inputs, proto.graph.input, strict=True):
+        if isinstance(value.type, ir.TensorType):
+            described.type.CopyFrom(
+                onnx.helper.make_tensor_type_proto(value.type.dtype, known_lengths(value))
+            )
     for value in proto.graph.output:
         if value.type.HasField("tensor_type"):
             value.type.tensor_type.ClearField("shape")

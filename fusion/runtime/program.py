@@ -13,6 +13,7 @@ from fusion.kernels import copy
 from fusion.kernels.conv import Schedule
 from fusion.kernels.kernel import DEVICE_TYPES, Kernel
 from fusion.kernels.tensor import Tensor
+from fusion.passes.sizes import dims_of, static
 from fusion.problem import ConvProblem
 from fusion.runtime.devices.protocol import Memory
 from fusion.runtime.dlpack import Borrowed
@@ -98,9 +99,9 @@ class Program:
             return None
         inputs = []
         for value in self.lowering.inputs:
-            if value.dtype is None or value.shape is None or not value.shape.is_static():
+            if value.dtype is None or (shape := static(dims_of(value))) is None:
                 return None
-            inputs.append(Tensor.empty(value.shape.numpy(), value.dtype.numpy()))
+            inputs.append(Tensor.empty(shape, value.dtype.numpy()))
         return inputs
 
     def _plan(self, inputs: Sequence[Tensor], with_steps: bool = False) -> Plan:

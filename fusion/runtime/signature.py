@@ -1,6 +1,6 @@
 """A model's inputs and outputs as its file declares them, and the check of what a caller feeds."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from fusion.errors import UsageError
-from fusion.passes.inputs import symbol_of
+from fusion.passes.declarations import fits, length_of, symbol_of
 from fusion.runtime.dlpack import Borrowed
 
 
@@ -85,7 +85,7 @@ class Signature:
         array = given if isinstance(given, Borrowed) else _as_array(given, kind.dtype)
         if array.dtype != kind.dtype.numpy():
             raise UsageError(f"it must be {kind.dtype.numpy()}, not {array.dtype}")
-        if shape is not None and not _fits(array.shape, shape):
+        if shape is not None and not fits(array.shape, shape):
             wanted = ", ".join("?" if dim is None else str(dim) for dim in _dims(shape))
             raise UsageError(f"its shape must be [{wanted}], not {list(array.shape)}")
         return array
@@ -120,15 +120,8 @@ def _as_array(given: Any, dtype: ir.DataType) -> Any:
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
-def _fits(actual: Sequence[int], declared: ir.Shape) -> bool:
-    pairs = zip(_dims(declared), actual, strict=True)
-    return len(actual) == len(declared) and all(
-        dim == length for dim, length in pairs if isinstance(dim, int)
-    )
-
-
 def _dims(shape: ir.Shape) -> list[int | str | None]:
-    return [(dim if dim >= 0 else None) if isinstance(dim, int) else dim.value for dim in shape]
+    return [length_of(dim) if isinstance(dim, int) else dim.value for dim in shape]
 
 
 def _describe(value: ir.Value) -> NodeArg:

@@ -1,5 +1,6 @@
 """Small models, written a line a node, and what the pipeline makes of them."""
 
+import copy
 import itertools
 from dataclasses import dataclass
 
@@ -164,15 +165,23 @@ def optimize(model, table=None, **options):
     return Outcome(private, pipeline.run(private, table or our_kernels(), pipeline.Options(**options)))
 
 
+def without_negatives(described):
+    result = copy.deepcopy(described)
+    for dim in result.type.tensor_type.shape.dim:
+        if dim.dim_value < 0:
+            dim.ClearField("dim_value")
+    return result
+
+
 def assert_equivalent(before, feeds, table=None, tolerance=None, **options):
     """The result is valid, has the same interface and results, and is left as it is by a second run."""
     after = optimize(before, table, **options).proto
-    # ONNX's own inference takes a dimension of -1 for a number.
-    dims = [dim.dim_value for each in before.graph.input for dim in each.type.tensor_type.shape.dim]
-    onnx.checker.check_model(after, full_check=-1 not in dims)
+    onnx.checker.check_model(after, full_check=True)
     if not options.get("input_shapes"):
         assert after.graph.output == before.graph.output
-        assert [each for each in before.graph.input if each.name in feeds] == list(after.graph.input)
+        assert [without_negatives(each) for each in before.graph.input if each.name in feeds] == [
+            *after.graph.input
+        ]
     for actual, expected in zip(
         run_on_onnxruntime(after, feeds), run_on_onnxruntime(before, feeds), strict=True
     ):

@@ -12,7 +12,7 @@ from fusion.epilogue import ACTIVATIONS
 from fusion.errors import FusionError, ModelError, UnsupportedError
 from fusion.formula import Term, Variable, call
 from fusion.ops import MICROSOFT_DOMAIN, is_fused_conv
-from fusion.passes.editing import opset
+from fusion.passes.editing import opset, walk
 from fusion.passes.emitter import Emitter
 from fusion.passes.fused_nodes import CONV_ATTRIBUTES
 from fusion.passes.unfuse import normalization
@@ -173,7 +173,7 @@ def expand(node: ir.Node, model: ir.Model) -> Expansion:
 
 def discard(nodes: Sequence[ir.Node]) -> None:
     """Nodes that never enter a graph would still count as readers of their inputs."""
-    for node in nodes:
+    for node in walk(nodes):
         node.resize_inputs(0)
 
 

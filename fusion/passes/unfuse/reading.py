@@ -15,7 +15,7 @@ from fusion.errors import ModelError, UnsupportedError
 from fusion.ops import OWN_DOMAIN, OWN_VERSION, Convolution, read_conv
 from fusion.passes.editing import input_at
 from fusion.passes.fused_nodes import function_name
-from fusion.passes.sizes import dims_of
+from fusion.passes.sizes import dims_of, lengths
 
 
 @contextlib.contextmanager
@@ -96,8 +96,8 @@ def output_sizes(conv: Convolution) -> list[int | None]:
 
 
 def known_sizes(value: ir.Value) -> list[int | None] | None:
-    dims = dims_of(value)
-    return None if dims is None else [dim if isinstance(dim, int) else None for dim in dims]
+    sizes = lengths(dims_of(value))
+    return None if sizes is None else list(sizes)
 
 
 def describe_misfit(conv: Convolution, name: str) -> str:

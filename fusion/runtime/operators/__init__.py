@@ -10,6 +10,7 @@ from fusion.errors import ModelError, UnsupportedError
 from fusion.kernels.copy import MAX_RANK
 from fusion.kernels.kernel import DEVICE_TYPES
 from fusion.passes.editing import input_at
+from fusion.passes.sizes import dims_of
 from fusion.runtime.operators import expressions, movement, normalizations, views
 from fusion.runtime.operators.base import Operator
 from fusion.runtime.operators.conv_transpose import ConvTranspose
@@ -146,5 +147,5 @@ def _check(value: ir.Value, types: tuple[str, ...]) -> None:
     )
     if name not in types:
         raise UnsupportedError(f"it has no kernel for {name}")
-    if value.shape is not None and len(value.shape) > MAX_RANK:
+    if len(dims_of(value) or ()) > MAX_RANK:
         raise UnsupportedError(f"{value.name!r} has more than {MAX_RANK} axes")

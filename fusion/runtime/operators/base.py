@@ -11,7 +11,7 @@ from fusion.errors import UnsupportedError, UsageError
 from fusion.kernels.arguments import INDEX_LIMIT
 from fusion.kernels.kernel import Kernel
 from fusion.kernels.tensor import Tensor
-from fusion.passes.sizes import dims_of
+from fusion.passes.sizes import Lengths, dims_of, lengths
 from fusion.runtime.builder import Builder
 from fusion.targets import Target
 
@@ -60,12 +60,11 @@ def shared_dtype(node: ir.Node) -> np.dtype[Any]:
     return dtypes.pop()
 
 
-def dims_at_load(value: ir.Value | None) -> tuple[int | None, ...]:
-    """None stands for a length that is known only at run time."""
-    dims = dims_of(value)
+def dims_at_load(value: ir.Value | None) -> Lengths:
+    dims = lengths(dims_of(value))
     if dims is None:
         raise UnsupportedError("the rank of its input is unknown")
-    return tuple(dim if isinstance(dim, int) else None for dim in dims)
+    return dims
 
 
 def required(inputs: Sequence[Tensor | None], count: int) -> list[Tensor]:

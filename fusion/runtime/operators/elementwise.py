@@ -14,7 +14,7 @@ from fusion.kernels.kernel import Kernel
 from fusion.kernels.tensor import Tensor
 from fusion.passes.editing import scalar
 from fusion.runtime.builder import Builder, order_like
-from fusion.runtime.operators.base import Operator, broadcast_shape, dtype_of, required
+from fusion.runtime.operators.base import Operator, broadcast_shape, dims_at_load, dtype_of, required
 from fusion.runtime.operators.expressions import READERS, Expression, Operand
 from fusion.targets import Target
 
@@ -70,7 +70,7 @@ class Elementwise(Operator):
             tensor.view(tensor.shape + (1,) * each.trailing_axes) if each.trailing_axes else tensor
             for tensor, each in zip(required(inputs, len(inputs)), self._tensors, strict=True)
         ]
-        ones = [(1,) * len(each.value.shape or ()) for each in self._numbers]
+        ones = [(1,) * len(dims_at_load(each.value)) for each in self._numbers]
         shape = broadcast_shape(*dict.fromkeys([*(each.shape for each in operands), *ones]))
         y = builder.result(shape, self._chain.result, order_like(operands, len(shape)))
         builder.launch(self._chain.launch(operands, y, list(self._numbers.values())))
