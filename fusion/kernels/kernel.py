@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,10 +9,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from fusion.kernels import layout
+from fusion.kernels.sources import flattened
 from fusion.kernels.tensor import Tensor, ceil_div
 from fusion.targets import Family, Target
 
-SOURCE_FOLDER = Path(__file__).parent / "source"
 GENERATED = "generated.h"
 """A kernel file includes this name to get its variant's definitions."""
 THREADS = 256
@@ -34,8 +33,6 @@ DEVICE_TYPES = {
     "int64": "long long",
     "uint64": "unsigned long long",
 }
-
-_INCLUDE = re.compile(r'^#include "(.+)"\n', re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -63,7 +60,7 @@ class Kernel:
         }
         head = "".join(f"#define {name} {value}\n" for name, value in macros.items())
         body = flattened(self.name, target.is_amd, extra_headers)
-        return head + body.replace(f'#include "{GENERATED}"', self.definitions)
+        return head + body.replace(f'#include "{GENERATED}"', self.definitions) + layout.assertions(self.name)
 
     def __str__(self) -> str:
         return f"{self.name} {self.label}"
@@ -98,22 +95,3 @@ def define(**constants: bool | int | np.dtype[Any]) -> str:
         else f"constexpr {'bool' if isinstance(value, bool) else 'int'} {name} = {str(value).lower()};"
         for name, value in constants.items()
     )
-
-
-@functools.cache
-def flattened(name: str, is_amd: bool = True, extra_headers: Path | None = None) -> str:
-    """A kernel file with each header that it needs pasted in, once."""
-    seen = {"nvidia.h" if is_amd else "amd.h"}
-    folders = [SOURCE_FOLDER] if extra_headers is None else [SOURCE_FOLDER, extra_headers]
-
-    def paste(file: str) -> str:
-        if file in seen:
-            return ""
-        seen.add(file)
-        for folder in folders:
-            if (folder / file).exists():
-                text = (folder / file).read_text(encoding="utf-8").replace("#pragma once\n", "")
-                return _INCLUDE.sub(lambda include: paste(include[1]), text)
-        return f'#include "{file}"\n'
-
-    return paste(f"{name}.hip")

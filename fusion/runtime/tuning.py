@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from fusion.kernels import conv
 from fusion.kernels.conv import Schedule
-from fusion.kernels.kernel import SOURCE_FOLDER
+from fusion.kernels.sources import SOURCE_FOLDER
 from fusion.kernels.tensor import Tensor, channels_last
 from fusion.problem import ConvProblem
 from fusion.runtime.builder import Builder

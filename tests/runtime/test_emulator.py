@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from fusion.errors import DeviceError
-from fusion.kernels.kernel import Kernel, flattened
+from fusion.kernels.kernel import Kernel
+from fusion.kernels.sources import flattened
 from fusion.runtime.code_cache import build_all
 from fusion.runtime.devices import open_device
 from fusion.runtime.devices.protocol import Call
@@ -68,7 +69,8 @@ def run(tmp_path_factory):
 
     with contextlib.closing(open_device("emulator:gfx1102")) as device:
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("fusion.kernels.kernel.flattened", flattened_here)
+            for module in ("kernel", "layout"):
+                patch.setattr(f"fusion.kernels.{module}.flattened", flattened_here)
             [(_, code, _)] = build_all(device.compiler, [kernel])
         function = device.load(kernel, code)
 

@@ -13,6 +13,8 @@ DEVICE f16 narrow(float x) { return bit_cast<f16>(static_cast<_Float16>(x)); }
 DEVICE Pack<f16, 2> narrow(float x, float y) { return {{narrow(x), narrow(y)}}; }
 DEVICE float quick_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 DEVICE float quick_reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
+// Each wave waits for its own stores. On CDNA 2 and later a barrier does not, nor does another wave's atomic.
+DEVICE void publish_stores() { __builtin_amdgcn_fence(__ATOMIC_RELEASE, "agent"); }
 DEVICE int count_arrival(int* counter) {
     return __hip_atomic_fetch_add(counter, 1, __ATOMIC_ACQ_REL, __HIP_MEMORY_SCOPE_AGENT);
 }

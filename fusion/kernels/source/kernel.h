@@ -60,6 +60,7 @@ template <class T> struct Output {
 // True in the last of `blocks` blocks to get here, which then sees what the others stored before.
 // The counter starts at zero and is left so. `flag` is in LDS.
 DEVICE bool arrives_last(Output<int> counters, int index, int blocks, int& flag) {
+    publish_stores();
     barrier();
     if (thread_index() == 0) {
         int* counter = reinterpret_cast<int*>(&counters.words<1>(index));

@@ -35,6 +35,8 @@ DEVICE float at_most(float x, float high) {
     asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(high));
     return x;
 }
+// The barrier orders a block's stores before one thread's release, which then publishes them all.
+DEVICE void publish_stores() {}
 DEVICE int count_arrival(int* counter) {
     int earlier;
     asm volatile("atom.acq_rel.gpu.global.add.s32 %0, [%1], 1;" : "=r"(earlier) : "l"(counter) : "memory");

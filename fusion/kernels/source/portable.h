@@ -6,6 +6,13 @@
 #define UNROLL _Pragma("unroll")
 #define ROLLED _Pragma("unroll 1")
 
+// For the assertions that layout.py appends. NVRTC has no offsetof, and checks only their sizes.
+#if defined(__CUDACC_RTC__)
+#define LIES_AT(Struct, field, offset) true
+#else
+#define LIES_AT(Struct, field, offset) (__builtin_offsetof(Struct, field) == offset)
+#endif
+
 template <class To, class From> DEVICE To bit_cast(const From& from) { return __builtin_bit_cast(To, from); }
 template <class T> DEVICE constexpr T lesser(T a, T b) { return b < a ? b : a; }
 

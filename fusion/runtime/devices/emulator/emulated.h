@@ -17,6 +17,7 @@ float acosf(float), acoshf(float), asinf(float), asinhf(float), atanf(float), at
 }
 
 inline void __syncthreads() { fuse_barrier(); }
+inline void publish_stores() {}
 inline int count_arrival(int* counter) { return (*counter)++; }
 inline unsigned __umulhi(unsigned a, unsigned b) { return static_cast<unsigned long long>(a) * b >> 32; }
 
