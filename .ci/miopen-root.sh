@@ -1,15 +1,31 @@
 #!/usr/bin/env bash
-# Installs the real MIOpen and MIGraphX, from Debian unstable, into a root file system of their own.
+# Installs the real MIOpen and hipRTC, from Debian, into a root file system of their own.
 #
-#   .ci/miopen-root.sh DIR        as root; about 6 GB; does nothing if DIR is complete
-#   DIR/enter COMMAND...          runs a command inside
+#   .ci/miopen-root.sh DIR [6|7]    as root; does nothing if DIR is complete
+#   DIR/enter COMMAND...            runs a command inside
+#
+# 6, the default, is ROCm 6.4 with MIGraphX (6 GB). 7 is ROCm 7.2, from Debian experimental (2.5 GB).
 set -euo pipefail
 
-packages=(
-  libmiopen1 migraphx libhiprtc6 python3
-  libmiopen-dev libamdhip64-dev gcc libc6-dev                 # The tests check our constants against the headers.
-  clang-21 clang-tools-21 lld-21 llvm-21 rocm-device-libs-21  # MIOpen compiles its kernels with these.
-)
+usage="usage: miopen-root.sh DIR [6|7]"
+release=${2:-6}
+packages=(libmiopen-dev libamdhip64-dev gcc libc6-dev python3) # The tests check our constants against the headers.
+hooks=()
+case $release in
+6) # This MIOpen compiles its kernels with clang itself.
+  packages+=(migraphx libhiprtc6 clang-21 clang-tools-21 lld-21 llvm-21 rocm-device-libs-21)
+  ;;
+7)
+  packages+=(libhiprtc7)
+  from_experimental='*miopen* *hip* *comgr* *rocm* *hsa* *rocblas* *roctx* *rocprofiler*'
+  pin="Package: $from_experimental\nPin: release a=experimental\nPin-Priority: 600\n"
+  hooks=(
+    --setup-hook='sed -i "p; s/ sid / experimental /" "$1/etc/apt/sources.list"'
+    --setup-hook="printf '$pin' >\"\$1/etc/apt/preferences.d/rocm\""
+  )
+  ;;
+*) echo "$usage" >&2 && exit 2 ;;
+esac
 
 bootstrap() {
   if ! command -v mmdebstrap >/dev/null; then
@@ -19,11 +35,11 @@ bootstrap() {
   # A snapshot mirror needs this setting of the host's, which mmdebstrap would not read.
   local check_expiry=true
   eval "$(apt-config shell check_expiry Acquire::Check-Valid-Until)"
-  mmdebstrap --variant=apt --include="${packages[*]}" \
+  mmdebstrap --variant=apt --include="${packages[*]}" "${hooks[@]}" \
     --aptopt="Acquire::Check-Valid-Until \"$check_expiry\"" sid "$1"
 }
 
-# Debian's libMIOpen looks for clang where it lay on the machine that built the package.
+# Debian's MIOpen of ROCm 6 looks for clang where it lay on the machine that built the package.
 link_compiler() {
   local expected
   for expected in $(grep -aohE '/build/[[:alnum:]/.+_-]+/clang-21' "$1"/usr/lib/*/libMIOpen.so.1 | sort -u); do
@@ -36,7 +52,7 @@ write_enter() {
   cat >"$1/enter.draft" <<'SCRIPT'
 #!/usr/bin/env bash
 root=$(dirname "$(realpath "$0")")
-# MIOpen passes clang `-isystem /usr/include`, after which libstdc++ cannot find math.h. This edits it out.
+# ROCm 6's MIOpen passes clang `-isystem /usr/include`, after which libstdc++ cannot find math.h. This edits it out.
 export CCC_OVERRIDE_OPTIONS='# s/^.usr.include$/./'
 exec unshare --mount --mount-proc="$root/proc" chroot "$root" "$@"
 SCRIPT
@@ -44,7 +60,7 @@ SCRIPT
   mv "$1/enter.draft" "$1/enter"
 }
 
-root=$(realpath -m "${1:?usage: miopen-root.sh DIR}")
+root=$(realpath -m "${1:?$usage}")
 if [[ ! -x $root/enter ]]; then
   # Built beside DIR and renamed when whole, so that an interrupted run leaves nothing in the next one's way.
   mkdir -p "$(dirname "$root")"

@@ -6,6 +6,7 @@ loads neither onnx nor numpy.
 
 import importlib
 import logging
+import os
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -50,6 +51,12 @@ __version__ = "0.1.0"
 # above all that the CPU runs part of a model, reach standard error unless logging is configured.
 for _part in ("api", "capability", "files", "miopen", "passes", "pipeline", "verify"):
     logging.getLogger(f"{__name__}.{_part}").addHandler(logging.NullHandler())
+
+# Here, since NumPy and onnx are about to load the system's.
+if os.environ.get("ROCM_PATH"):
+    from fusion.miopen.portable.finder import load_own_cpp_runtime
+
+    load_own_cpp_runtime()
 
 
 def __getattr__(name: str) -> Any:

@@ -37,6 +37,16 @@ class Target:
         return self.name.startswith("gfx")
 
     @property
+    def is_generic(self) -> bool:
+        """Whether it stands for a whole generation, as `gfx11-generic` does."""
+        return self.name.endswith("-generic")
+
+    @property
+    def is_integrated(self) -> bool:
+        """Whether the chip comes only inside a processor."""
+        return bool(re.fullmatch(r"gfx(90[29c]|103[356]|1103|11[57][0-9])", self.name))
+
+    @property
     def nominal(self) -> "Target":
         """The chip, whichever of its products this is.
 
@@ -96,6 +106,12 @@ _RELATIVES = {
     r"gfx94[01]": "gfx942",
     r"gfx(1013|117[0-9]|125[0-9]|13[0-9]{2})": "gfx1010",
     r"gfx115[3-9]": "gfx1152",
+    r"gfx9-generic": "gfx900",
+    r"gfx9-4-generic": "gfx942",
+    r"gfx10-1-generic": "gfx1010",
+    r"gfx10-3-generic": "gfx1030",
+    r"gfx11-generic": "gfx1102",
+    r"gfx12-generic": "gfx1200",
     r"sm_(8[78]|1[0-2][0-3])": "sm_86",
 }
 _BRANDS = re.compile(r"\b(amd|radeon|instinct|pro|ai|nvidia|graphics)\b|[\s_-]")

@@ -9,6 +9,7 @@ import pytest
 REPOSITORY = Path(__file__).parent.parent
 KERNEL_TOLERANCE = {"float32": 1e-5, "float16": 2e-3}
 MODEL_TOLERANCE = {"float32": 1e-4, "float16": 2e-2}
+ROOTS = {"ROCm 6.4": "FUSE_TEST_MIOPEN_ROOT", "ROCm 7.2": "FUSE_TEST_MIOPEN_7_ROOT"}
 
 
 def relative_error(actual, expected):
@@ -23,6 +24,11 @@ def installed(variable, what):
     if not os.environ.get(variable):
         pytest.skip(f"needs {what}: set {variable}")
     return Path(os.environ[variable])
+
+
+def prefix_of(release):
+    """The command that runs another beside one of `ROOTS`."""
+    return str(installed(ROOTS[release], f"the root with {release} that .ci/miopen-root.sh builds") / "enter")
 
 
 def run_on_onnxruntime(model, inputs):

@@ -21,6 +21,22 @@ def test_a_target_is_found_as_people_spell_it(text, name):
     assert find_target(text).name == name
 
 
+@pytest.mark.parametrize(
+    ("name", "family", "wave_size"),
+    [
+        ("gfx9-generic", Family.FMA, 64),
+        ("gfx9-4-generic", Family.MFMA, 64),
+        ("gfx10-1-generic", Family.FMA, 32),
+        ("gfx10-3-generic", Family.DOT2, 32),
+        ("gfx11-generic", Family.WMMA_GFX11, 32),
+        ("gfx12-generic", Family.WMMA_GFX12, 32),
+    ],
+)
+def test_a_generic_target_takes_the_instructions_that_all_its_chips_have(name, family, wave_size):
+    target = find_target(name)
+    assert (target.name, target.family, target.wave_size) == (name, family, wave_size)
+
+
 def test_a_chip_without_a_row_keeps_its_name_and_takes_its_relatives_instructions():
     target = find_target("gfx941")
     assert (target.name, target.family, target.wave_size) == ("gfx941", Family.MFMA, 64)

@@ -7,10 +7,12 @@ import os
 from collections.abc import Iterator
 
 from fusion.errors import UsageError
-from fusion.miopen.portable.question import Outcome
-from fusion.miopen.table_file import VERSION, TableFile, load_table
+from fusion.miopen.table_file import TableFile, load_table
 from fusion.support.storage import cache_folder
 from fusion.targets import Target, target_id
+
+FOLDER = "miopen-2"
+"""Its number rises whenever the probe would answer a question differently."""
 
 _logger = logging.getLogger(__name__)
 
@@ -18,7 +20,7 @@ _logger = logging.getLogger(__name__)
 class RowCache:
     def __init__(self, identity: str, target: Target, device: str) -> None:
         self._target = target
-        self.path = cache_folder() / f"miopen-{VERSION}" / f"{identity}-{target_id(target)}-{device}.json"
+        self.path = cache_folder() / FOLDER / f"{identity}-{target_id(target)}-{device}.json"
 
     def load(self) -> TableFile | None:
         """None if nothing is cached. A damaged file is reported, and goes with the next `add`."""
@@ -30,7 +32,7 @@ class RowCache:
 
     def add(self, table: TableFile) -> None:
         """Merges with what other runs have added meanwhile. A cache that cannot be written is skipped."""
-        rows = {key: row for key, row in table.rows.items() if row.outcome is not Outcome.INTERRUPTED}
+        rows = {key: row for key, row in table.rows.items() if row.is_lasting}
         try:
             with self._locked():
                 with contextlib.suppress(UsageError):  # There is none yet, or `load` has reported it.

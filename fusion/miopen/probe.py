@@ -3,12 +3,11 @@
 import dataclasses
 import logging
 from collections.abc import Collection, Iterable
-from pathlib import Path
 from typing import Any
 
 from fusion.errors import DeviceError, UsageError
 from fusion.miopen.cache import RowCache
-from fusion.miopen.portable.finder import find_library
+from fusion.miopen.portable.finder import Rocm, find_rocm
 from fusion.miopen.portable.question import Outcome, Question, Row
 from fusion.miopen.remote import call_worker
 from fusion.miopen.standin import build_stand_in, describe_chip
@@ -19,13 +18,12 @@ from fusion.targets import Target, target_id
 
 TIME_LIMIT = 120.0
 """Seconds for one row."""
-PLACES = "ROCM_PATH, /opt/rocm, the system's library path, AMD's Python wheels or PyTorch"
 
 _logger = logging.getLogger(__name__)
 
 
 class Probe:
-    """Raises `DeviceError` if there is no MIOpen, and from `learn` if it cannot be started."""
+    """Raises `DeviceError` if there is no MIOpen, and from `learn` if it cannot start or compile."""
 
     def __init__(
         self,
@@ -38,11 +36,16 @@ class Probe:
     ) -> None:
         if not target.is_amd:
             raise UsageError(f"MIOpen runs on AMD GPUs only, and the target is {target.name}")
+        if target.is_generic:
+            raise DeviceError(f"MIOpen answers for one chip, and {target.name} stands for several")
         self._target, self._via, self._progress, self._time_limit = target, via, progress, time_limit
         found = self._identify()
-        self.library: str = found["library"]
-        self._gpu = next((i for i, gpu in enumerate(found["gpus"]) if _is_target(gpu["arch"], target)), None)
-        device = "stand-in" if self._gpu is None else f"gpu{found['gpus'][self._gpu]['units']}"
+        self._rocm = found["rocm"]
+        self.library: str = self._rocm["miopen"]
+        gpus = found["gpus"]
+        fitting = [index for index, gpu in enumerate(gpus) if _is_target(gpu["arch"], target)]
+        self._gpu = min(fitting, key=lambda index: gpus[index]["integrated"], default=None)
+        device = "stand-in" if self._gpu is None else f"gpu{gpus[self._gpu]['units']}"
         self._cache = RowCache(found["identity"], target, device)
         cached = None if refresh else self._cache.load()
         self._known = cached or TableFile(target_id(target), {"identity": found["identity"]})
@@ -70,6 +73,9 @@ class Probe:
         self._progress(task, 0, len(missing))
         try:
             for message in self._call("ask", **self._request(missing.values())):
+                if "compiler" in message:
+                    self._forget(missing)
+                    raise DeviceError(f"MIOpen at {self.library} compiles nothing: {message['compiler']}")
                 self._take(message)
                 self._progress(task, self.probed - before, len(missing))
         finally:
@@ -85,20 +91,27 @@ class Probe:
         return call_worker({"task": task, "seconds": self._time_limit, **request}, self._via)
 
     def _identify(self) -> dict[str, Any]:
-        here = find_library("libMIOpen") if self._via is None else None
-        if here or self._via is not None:
-            for found in list(self._call("identify", library=here and str(here))):
+        # Only this process knows which ROCm it has loaded.
+        rocm = find_rocm() if self._via is None else None
+        if rocm is None or rocm.miopen:
+            (found,) = self._call("identify", rocm=rocm and dataclasses.asdict(rocm))
+            if (rocm := Rocm(**found["rocm"])).miopen:
                 return found
-        where = "" if self._via is None else f" under `{self._via}`"
+        where = "" if self._via is None else f", under `{self._via}`"
         raise DeviceError(
-            f"no MIOpen was found{where} in {PLACES}; install ROCm's miopen-hip package, "
+            f"{rocm.lacks('MIOpen')}{where}; install ROCm's miopen-hip package, "
             "probe an image that has it with --via, or give a --table"
         )
+
+    def _forget(self, keys: Iterable[str]) -> None:
+        """With a broken compiler even a refusal is in doubt: solvers step back if they find no assembler."""
+        for key in keys:
+            self.probed -= self.rows.pop(key, None) is not None
 
     def _request(self, questions: Iterable[Question]) -> dict[str, Any]:
         stand_in = None if self.has_gpu else {"binary": build_stand_in(), "chip": describe_chip(self._target)}
         return {
-            "library": self.library,
+            "rocm": self._rocm,
             "gpu": self._gpu or 0,
             "stand_in": stand_in,
             "questions": [dataclasses.asdict(question) for question in questions],
@@ -120,9 +133,9 @@ class Probe:
                 _logger.warning("%s (on %s%s)", explain(self.rows[hit[0]]), hit[0], others)
 
 
-def library_version(path: Path) -> str:
+def library_version(rocm: Rocm) -> str:
     """Raises `DeviceError` with the cause if the library does not load."""
-    (message,) = call_worker({"task": "load", "seconds": TIME_LIMIT, "library": str(path)}, None)
+    (message,) = call_worker({"task": "load", "seconds": TIME_LIMIT, "rocm": dataclasses.asdict(rocm)}, None)
     if "error" in message:
         raise DeviceError(message["error"])
     return str(message["version"])

@@ -29,12 +29,15 @@ enum {
 enum { LDS_BYTES = 64 * 1024, MOST_THREADS = 1024, ALIGNMENT = 4096 };
 static const size_t MEMORY_BYTES = (size_t)16 << 30;
 
-static char arch[64];
+static char arch_option[80] = "--offload-arch=";
+static char *const arch = arch_option + 15;
+enum { ARCH_BYTES = 64 };
 static int wave_size, units;
 static size_t next_address = (size_t)1 << 46;
 
 int standin_launches;
 char standin_arguments[512]; /* Of the last launch from a module. */
+int (*standin_real_compile)(void *program, int count, const char **options);
 
 static void copy(char *to, const char *from, size_t count, size_t room) {
     for (size_t i = 0; i < room; i++) to[i] = i < count ? from[i] : 0;
@@ -42,15 +45,15 @@ static void copy(char *to, const char *from, size_t count, size_t room) {
 
 void standin_describe(const char *name, int its_wave_size, int its_units) {
     size_t length = 0;
-    while (name[length] && length < sizeof arch - 1) length++;
-    copy(arch, name, length, sizeof arch);
+    while (name[length] && length < ARCH_BYTES - 1) length++;
+    copy(arch, name, length, ARCH_BYTES);
     wave_size = its_wave_size;
     units = its_units;
 }
 
 int hipGetDevicePropertiesR0600(char *properties, int device) {
     copy(properties, "", 0, PROPERTIES_SIZE);
-    copy(properties + OFFSET_gcnArchName, arch, sizeof arch, sizeof arch);
+    copy(properties + OFFSET_gcnArchName, arch, ARCH_BYTES, ARCH_BYTES);
     *(size_t *)(properties + OFFSET_totalGlobalMem) = MEMORY_BYTES;
     *(size_t *)(properties + OFFSET_sharedMemPerBlock) = LDS_BYTES;
     *(int *)(properties + OFFSET_warpSize) = wave_size;
@@ -70,6 +73,14 @@ int hipDeviceGetAttribute(int *value, int attribute, int device) {
     default: *value = 0;
     }
     return 0;
+}
+
+/* MIOpen names no chip to hipRTC, which would then ask the real HIP runtime for the GPU present. */
+int hiprtcCompileProgram(void *program, int count, const char **options) {
+    const char *all[count + 1];
+    all[0] = arch_option;
+    for (int i = 0; i < count; i++) all[i + 1] = options[i];
+    return standin_real_compile(program, count + 1, all);
 }
 
 int hipMemGetInfo(size_t *available, size_t *total) {

@@ -12,12 +12,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fusion.errors import DeviceError, MissingDependencyError
-from fusion.miopen.portable.finder import find_library
+from fusion.miopen.portable.finder import Rocm, find_rocm
 from fusion.miopen.probe import library_version
-from fusion.runtime.compilers.hiprtc import HipCompiler
+from fusion.runtime.compilers.hiprtc import OLDEST_CHIP, HipCompiler
 from fusion.runtime.devices import open_device
+from fusion.runtime.devices.hip import load_hip
 from fusion.support.storage import cache_folder
-from fusion.targets import TARGETS
 
 KFD_DEVICE = Path("/dev/kfd")
 KFD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
@@ -35,13 +35,14 @@ class Finding:
 def diagnose() -> Iterator[Finding]:
     system = f"Python {platform.python_version()}, {platform.platform()}"
     yield Finding("fuse", f"{_version('fuse') or 'from a checkout'}, {system}")
+    rocm = find_rocm()  # Before a device loads it.
     yield from _driver()
     yield from _override()
     yield from _devices()
-    yield _package("hip-python", "pip install hip-python, to run on an AMD GPU")
-    yield _hip()
-    yield _hiprtc()
-    yield _miopen()
+    yield _package("hip-python", "pip install 'hip-python>=10', to run on an AMD GPU")
+    yield _hip(rocm)
+    yield _hiprtc(rocm)
+    yield _miopen(rocm)
     compiler = shutil.which("c++")
     advice = "install g++ or clang, for the emulator and to probe MIOpen without a GPU"
     yield Finding("C++ compiler", compiler or "not found", None if compiler else advice)
@@ -106,31 +107,32 @@ def _package(distribution: str, advice: str) -> Finding:
     return Finding(distribution, version or "not installed", None if version else advice)
 
 
-def _hip() -> Finding:
-    if path := find_library("libamdhip64"):
-        return Finding("HIP", str(path.resolve()))
-    return Finding(
-        "HIP", "not found", "install ROCm's hip-runtime-amd, or set ROCM_PATH, to run on an AMD GPU"
-    )
-
-
-def _hiprtc() -> Finding:
-    path = find_library("libhiprtc")
-    if path is None:
-        return Finding("hipRTC", "not found", "install ROCm's hip-runtime-amd, or set ROCM_PATH, to compile")
+def _hip(rocm: Rocm) -> Finding:
+    if rocm.hip is None:
+        advice = "install ROCm's hip-runtime-amd, or set ROCM_PATH, to run on an AMD GPU"
+        return Finding("HIP", "not found", advice)
+    found = f"{os.path.realpath(rocm.hip)} ({rocm.origin})"
     try:
-        HipCompiler(TARGETS["gfx1030"]).identity  # noqa: B018  # Loads it as a session would.
-    except DeviceError as error:
-        return Finding("hipRTC", f"{path.resolve()}, which the runtime cannot load", str(error))
-    return Finding("hipRTC", str(path.resolve()))
+        load_hip()
+    except (DeviceError, MissingDependencyError) as error:
+        return Finding("HIP", f"{found}, which cannot be used", str(error))
+    return Finding("HIP", found)
 
 
-def _miopen() -> Finding:
-    path = find_library("libMIOpen")
-    if path is None:
+def _hiprtc(rocm: Rocm) -> Finding:
+    if rocm.hiprtc is None:
+        return Finding("hipRTC", "not found", "install ROCm's hip-runtime-amd, or set ROCM_PATH, to compile")
+    found = os.path.realpath(rocm.hiprtc)
+    if fault := HipCompiler(OLDEST_CHIP).fault():
+        return Finding("hipRTC", f"{found}, which compiles nothing", fault)
+    return Finding("hipRTC", found)
+
+
+def _miopen(rocm: Rocm) -> Finding:
+    if rocm.miopen is None:
         advice = "optional: install ROCm's miopen-hip for --kernels miopen, or use --via or --table"
         return Finding("MIOpen", "not found", advice)
     try:
-        return Finding("MIOpen", f"{library_version(path)} at {path.resolve()}")
+        return Finding("MIOpen", f"{library_version(rocm)} at {os.path.realpath(rocm.miopen)}")
     except DeviceError as error:
-        return Finding("MIOpen", f"{path} does not load: {error}", "reinstall ROCm's miopen-hip")
+        return Finding("MIOpen", f"{rocm.miopen} does not load: {error}", "reinstall ROCm's miopen-hip")

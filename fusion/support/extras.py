@@ -9,7 +9,7 @@ _DISTRIBUTIONS = {
     "cuda": "cuda-bindings nvidia-cuda-nvrtc",
     "onnx_graphsurgeon": "onnx-graphsurgeon",
     "onnxruntime": "onnxruntime",
-    "rocm": "hip-python",
+    "rocm": "'hip-python>=10'",
 }
 
 

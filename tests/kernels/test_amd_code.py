@@ -15,9 +15,9 @@ from fusion.kernels.pool import Pool
 from fusion.kernels.reduce import Reduce
 from fusion.problem import ConvProblem, Window
 from fusion.runtime.code_cache import build_all
-from fusion.runtime.compilers import compiler_for
+from fusion.runtime.compilers import hiprtc
 from fusion.targets import find_target
-from tests.support import installed
+from tests.support import installed, prefix_of
 
 pytestmark = pytest.mark.ci
 
@@ -126,23 +126,74 @@ def faults(kernel, is_aligned, notes, listing, target):
             yield f"no {chip.fp16_instruction} in the main loop"
 
 
-@pytest.mark.parametrize("name", CHIPS)
-def test_every_variant_is_fit_for_the_chip(name, monkeypatch, tmp_path):
-    rocm = installed("FUSE_TEST_ROCM", "hipRTC and LLVM's tools")
+@pytest.fixture(params=["ROCm 6.3", "ROCm 7.2"])
+def build(request, monkeypatch, tmp_path):
+    """A function that yields each kernel with its code object's notes and disassembly."""
+    rocm, path = installed("FUSE_TEST_ROCM", "hipRTC and LLVM's tools"), tmp_path / "kernel.hsaco"
     monkeypatch.setenv("ROCM_PATH", str(rocm))
-    target, path = find_target(name), tmp_path / "kernel.hsaco"
-    aligned, found = dict(variants(target)) | dict.fromkeys(companions(target), False), {}
+    if request.param == "ROCm 7.2":
+        worker = [prefix_of(request.param), "python3", "-c", hiprtc.WORKER.read_text(), "libhiprtc.so.7"]
+        monkeypatch.setattr(hiprtc.HipCompiler, "_command", worker)
 
     def inspect(tool, option):
         return subprocess.run(
             [rocm / "bin" / tool, option, path], capture_output=True, text=True, check=True
         ).stdout
 
-    for kernel, code, _ in build_all(compiler_for(target), aligned):
-        path.write_bytes(code)
-        notes, listing = inspect("llvm-readelf", "--notes"), inspect("llvm-objdump", "--disassemble")
-        assert f"amdgcn-amd-amdhsa--{name}" in notes
+    def build(kernels, target):
+        for kernel, code, _ in build_all(hiprtc.HipCompiler(target), kernels):
+            path.write_bytes(code)
+            notes = inspect("llvm-readelf", "--notes")
+            assert f"amdgcn-amd-amdhsa--{target.name}" in notes
+            yield kernel, notes, inspect("llvm-objdump", "--disassemble")
+
+    return build
+
+
+@pytest.mark.parametrize("name", CHIPS)
+def test_every_variant_is_fit_for_the_chip(name, build):
+    target = find_target(name)
+    aligned, found = dict(variants(target)) | dict.fromkeys(companions(target), False), {}
+    for kernel, notes, listing in build(aligned, target):
         found[str(kernel)] = list(faults(kernel, aligned[kernel], notes, listing, target))
     assert len(found) > 40
     report = "\n".join(f"{kernel}: {'; '.join(each)}" for kernel, each in found.items() if each)
     assert not report, report
+
+
+def splitting_kernels(target):
+    """Those whose blocks hand partial results to the last of them."""
+    for dtype in conv.DTYPES:
+        problem = ConvProblem(dtype, 1, 512, (9, 9), 512, window((3, 3)), epilogue=RELU)
+        yield from (each.kernel(problem, target) for each in gemm.variants(problem, target))
+        yield Reduce(reductions.MEAN, np.dtype(dtype), np.dtype(dtype)).kernel
+
+
+def unawaited_stores(listing):
+    """For each arrival that is counted, the store that a wave may have under way at the barrier before it."""
+    store = at_barrier = None
+    for text in re.findall(r"\t(.*?)\s*//", listing):
+        if text.startswith("global_store"):
+            store = text
+        elif re.match(r"s_waitcnt .*vmcnt\(0\)", text):
+            store = None
+        elif text.startswith("s_barrier"):
+            at_barrier = store
+        elif text.startswith("global_atomic_add"):
+            yield at_barrier
+
+
+@pytest.mark.parametrize("name", ["gfx90a", "gfx942"])
+def test_each_wave_waits_for_its_partial_sums_before_the_block_arrives(name, build):
+    """On these chips a barrier waits for no store, and the wave that counts waits only for its own."""
+    target = find_target(name)
+    for kernel, _, listing in build(splitting_kernels(target), target):
+        assert set(unawaited_stores(listing)) == {None}, kernel
+
+
+@pytest.mark.parametrize("build", ["ROCm 7.2"], indirect=True)
+@pytest.mark.parametrize("generation", ["9", "9-4", "10-1", "10-3", "11", "12"])
+def test_a_generic_target_has_the_instructions_that_we_use(generation, build):
+    target = find_target(f"gfx{generation}-generic")
+    kernel = peak.launch("float16", target, 1, 1).kernel
+    assert len(list(build([kernel], target))) == 1

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.miopen.support import build_rocm
-from tests.support import installed
+from tests.support import ROOTS, prefix_of
 
 
 @pytest.fixture(scope="session")
@@ -28,10 +28,10 @@ def compilations(rocm_6, tmp_path, monkeypatch):
 @pytest.fixture
 def no_miopen(monkeypatch):
     """Even on a machine that has one."""
-    monkeypatch.setattr("fusion.miopen.portable.finder._candidates", lambda *_: [])
+    monkeypatch.setattr("fusion.miopen.portable.finder._places", list)
 
 
-@pytest.fixture(scope="session")
-def enter():
-    """The command prefix under which the real MIOpen is found."""
-    return str(installed("FUSE_TEST_MIOPEN_ROOT", "the root that .ci/miopen-root.sh builds") / "enter")
+@pytest.fixture(scope="session", params=ROOTS)
+def enter(request):
+    """The command prefix under which each real MIOpen is found."""
+    return prefix_of(request.param)

@@ -41,6 +41,7 @@ def observe(stand_in, library):
     nodes = [first.bind(FUSED, buffers(0)), first.bind(FUSED, buffers(1)), second.bind(FUSED, buffers(2))]
     seen = {"nodes": [launch(nodes[index]) for index in (0, 1, 0, 2)]}
     seen["plain"] = launch(first.bind(PLAIN, buffers(3)))["launches"]
+    first.check_compiler()  # The probe's control experiment raises nothing in a sound installation.
     before = stand_in.launches
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(work, range(8)))
@@ -53,4 +54,6 @@ def main(binary, chip):
         del os.environ["MIOPEN_LOG_LEVEL"]
         Path(folder, "standin.so").write_bytes(binary)
         stand_in = StandIn(f"{folder}/standin.so", *chip)
-        print(json.dumps(observe(stand_in, Library("libMIOpen.so.1", stand_in.library))))
+        library = Library("libMIOpen.so.1", stand_in.library)
+        stand_in.take_over_compiling(library)
+        print(json.dumps(observe(stand_in, library)))

@@ -24,6 +24,7 @@ class Filters(enum.IntEnum):
     TWO_LAUNCHES = 31
     SKIPS_ONE = 37
     LEAKY_ONLY = 41
+    MISCOMPILED = 43
     DIRECT = 44
 
 
@@ -40,13 +41,14 @@ class EmulatedGpu(Emulator):
 
 
 def build_rocm(root, *flags, hip=None):
-    """A ROCm installation of doubles. Its HIP, unless given, has a soname that displaces no other."""
+    """A ROCm installation of doubles. Its HIP, unless given, is not taken for the one of this process."""
     lib = root / "lib"
     lib.mkdir(exist_ok=True)
     shared = ["c++", "-std=c++17", "-shared", "-fPIC"]
     if hip is None:
-        hip = lib / "libamdhip64.so.double"
+        hip = lib / "libdouble.so"
         subprocess.run([*shared, DOUBLES / "hip.cpp", f"-Wl,-soname,{hip.name}", "-o", hip], check=True)
+        (lib / "libamdhip64.so.0").symlink_to(hip)
     linking = ["-Wl,--no-as-needed,-rpath,$ORIGIN", hip, "-ldl", "-o", lib / "libMIOpen.so.1"]
     subprocess.run([*shared, *flags, DOUBLES / "miopen.cpp", *linking], check=True)
     return root

@@ -21,6 +21,7 @@ def no_gpu(monkeypatch):
         raise diagnosis.DeviceError("hip: there is no GPU")
 
     monkeypatch.setattr("fusion.runtime.devices._open_gpu", refuse)
+    monkeypatch.setattr(diagnosis, "load_hip", lambda: None)
 
 
 @pytest.fixture
@@ -38,7 +39,7 @@ def test_it_says_what_to_install(no_miopen):
 def test_it_says_what_was_found_and_where(compilations, rocm_6):
     output = doctor()
     assert f"MIOpen 3.4.0 at {rocm_6}/lib/libMIOpen.so.1" in output
-    assert f"HIP {rocm_6}/lib/libamdhip64" in output
+    assert f"HIP {rocm_6}/lib/libdouble.so (ROCM_PATH)" in output
 
 
 def test_a_library_that_does_not_load(tmp_path, monkeypatch):

@@ -71,6 +71,34 @@ def test_a_library_that_cannot_start_is_an_error_only_if_it_was_asked_for(monkey
     assert caplog.text.count("going on without MIOpen") == 1
 
 
+@pytest.mark.parametrize("gpu", ["gfx1030", "gfx1100"], ids=["on the GPU", "on the stand-in"])
+@pytest.mark.parametrize(
+    ("fault", "cause"), [("fails", "cannot find ROCm device library"), ("crashes", "it died of Abort")]
+)
+def test_a_broken_compiler_is_an_error_and_leaves_nothing_in_the_cache(monkeypatch, gpu, fault, cause):
+    monkeypatch.setenv("DOUBLE_GPU", gpu)
+    monkeypatch.setenv("DOUBLE_COMPILER", fault)
+    with pytest.raises(DeviceError, match=f"compiles nothing: {cause}"):
+        probe_rows(problem(Filters.NO_SOLVER), problem())
+    assert not Probe(GFX1030).rows
+    monkeypatch.delenv("DOUBLE_COMPILER")
+    assert probe_rows(problem())[0].supported
+
+
+def test_a_kernel_that_is_absent_is_cached_and_one_that_fails_to_compile_is_not():
+    rows = probe_rows(problem(Filters.NOT_BUILT), problem(Filters.MISCOMPILED))
+    assert [row.outcome for row in rows] == [Outcome.NOT_BUILT] * 2
+    assert "Code object build failed" in rows[1].message
+    assert list(Probe(GFX1030).rows.values()) == rows[:1]
+
+
+def test_a_generation_of_chips_is_not_probed(caplog):
+    generic = find_target("gfx11-generic")
+    with pytest.raises(DeviceError, match="MIOpen answers for one chip"):
+        CapabilityTable(generic, kernels="miopen").ask(problem())
+    assert CapabilityTable(generic).ask(problem()).provider == "hip"
+
+
 def test_a_file_that_is_no_library(tmp_path, monkeypatch):
     (tmp_path / "lib").mkdir()
     (tmp_path / "lib/libMIOpen.so").write_text("not a library")
@@ -125,9 +153,15 @@ def test_a_solver_that_builds_any_activation_proves_nothing_about_a_new_one(monk
     (row,) = probe_rows(problem(8, CLAMP))
     assert not row.supported and "any activation code" in row.message
     monkeypatch.setenv("ROCM_PATH", str(rocm_7))
-    clamp, transposing = probe_rows(problem(8, CLAMP), problem(Filters.TWO_LAUNCHES))
-    assert clamp.supported
-    assert transposing.outcome is Outcome.SEVERAL_KERNELS
+    assert probe_rows(problem(8, CLAMP))[0].supported
+
+
+@pytest.mark.parametrize("gpu", ["gfx1030", "gfx1100"], ids=["on the GPU", "on the stand-in"])
+def test_only_a_plan_that_cannot_do_without_its_workspace_is_several_kernels(monkeypatch, rocm_7, gpu):
+    monkeypatch.setenv("DOUBLE_GPU", gpu)
+    monkeypatch.setenv("ROCM_PATH", str(rocm_7))
+    rows = probe_rows(problem(), problem(Filters.TWO_LAUNCHES))
+    assert [row.outcome for row in rows] == [Outcome.SUPPORTED, Outcome.SEVERAL_KERNELS]
 
 
 def test_a_second_probe_compiles_nothing(compilations):

@@ -1,4 +1,4 @@
-"""Against Debian's libMIOpen on the stand-in device: kernels are compiled, and none is executed."""
+"""Against Debian's two libMIOpen on the stand-in device: kernels are compiled, and none is executed."""
 
 import ctypes
 import json
@@ -14,6 +14,7 @@ from click.testing import CliRunner
 from fusion.capability import CapabilityTable
 from fusion.commands import main
 from fusion.epilogue import Epilogue
+from fusion.errors import DeviceError
 from fusion.miopen import standin
 from fusion.miopen.grid import EPILOGUES, grid_row
 from fusion.miopen.phrasing import phrase
@@ -22,7 +23,7 @@ from fusion.miopen.probe import Probe
 from fusion.miopen.remote import bundle
 from fusion.targets import find_target
 from tests.miopen.support import problem
-from tests.support import installed
+from tests.support import installed, prefix_of
 
 pytestmark = pytest.mark.ci
 
@@ -85,6 +86,15 @@ def test_plain_convolutions_build_in_immediate_mode(enter):
     assert verdict.supported and re.match("Conv|Gemm", verdict.kernel)
 
 
+def test_a_broken_compiler_is_an_error_until_it_is_mended():
+    enter, question = prefix_of("ROCm 6.4"), phrase(layer("float32", "3x3", "Relu"), "NCHW")
+    with pytest.raises(DeviceError, match="compiles nothing: cannot find ROCm device library"):
+        Probe(find_target("gfx1030"), via=f"{enter} env ROCM_PATH=/tmp").learn([question])
+    probe = Probe(find_target("gfx1030"), via=enter)
+    probe.learn([question])
+    assert probe.rows[question.key].supported
+
+
 def test_resnet50_fuses_in_part_and_its_table_decides_alike(enter, tmp_path):
     def fuse(*arguments):
         result = CliRunner().invoke(main, [*map(str, arguments), "--target", "gfx1030"])
@@ -134,11 +144,13 @@ def test_constants_agree_with_the_headers(enter):
         "sizeof(hipDeviceProp_t)": binding.PROPERTIES_SIZE,
         "offsetof(hipDeviceProp_tR0600, gcnArchName)": binding.ARCH_OFFSET,
         "offsetof(hipDeviceProp_tR0600, multiProcessorCount)": binding.UNITS_OFFSET,
+        "offsetof(hipDeviceProp_tR0600, integrated)": binding.INTEGRATED_OFFSET,
         "sizeof(miopenConvSolution_t)": ctypes.sizeof(binding.Solution),
         "offsetof(miopenConvSolution_t, solution_id)": binding.Solution.id.offset,
         "offsetof(miopenConvSolution_t, workspace_size)": binding.Solution.workspace.offset,
         "miopenHalf": binding.DATA_TYPES["float16"],
         "miopenFloat": binding.DATA_TYPES["float32"],
+        "miopenStatusBadParm": binding.BAD_PARAMETER,
         "miopenStatusNotImplemented": binding.NOT_IMPLEMENTED,
         "miopenStatusUnsupportedOp": binding.UNSUPPORTED_OP,
     }

@@ -161,7 +161,7 @@ def test_what_kernels_miopen_needs(no_miopen):
 @pytest.mark.parametrize("shares_our_hip", [True, False])
 def test_fuse_run_on_the_hip_device(tmp_path, compilations, shares_our_hip):
     rocm = hip_double.build_rocm(tmp_path / "rocm")
-    build_rocm(rocm, hip=rocm / "lib/libamdhip64.so" if shares_our_hip else None)
+    build_rocm(rocm, hip=rocm / "lib" / hip_double.LIBRARY if shares_our_hip else None)
     model, x = conv_relu(), np.random.default_rng(0).standard_normal((1, 8, 6, 7), np.float32)
     onnx.save(model, tmp_path / "model.onnx")
     np.save(tmp_path / "x.npy", x)

@@ -55,12 +55,30 @@ def test_the_chip_and_its_size_come_from_the_device(reported, multiprocessors, u
 def test_an_absent_gpu_is_named(gpu):
     with pytest.raises(DeviceError, match=r"no GPU 3 \(1 found\)"):
         open_device("hip:3")
-    gpu.chip = b"gfx7777"
+    gpu.plug_in("gfx7777")
     with pytest.raises(DeviceError, match="gfx7777"):
         open_device("hip")
-    gpu.chip = b""
+    gpu.plug_in()
     with pytest.raises(DeviceError, match="hipErrorNoDevice"):
         open_device("hip")
+
+
+@pytest.mark.parametrize(
+    ("chips", "integrated", "index"),
+    [
+        (["gfx1036", "gfx1102"], 0b00, 1),
+        (["gfx1100", "gfx1100"], 0b01, 1),  # Under HSA_OVERRIDE_GFX_VERSION only the flag tells.
+        (["gfx1102", "gfx1100", "gfx1103"], 0b100, 0),
+        (["gfx7777", "gfx1103"], 0b10, 1),
+        (["gfx1151"], 0b1, 0),
+    ],
+)
+def test_a_card_is_taken_before_the_processors_own_gpu(gpu, chips, integrated, index):
+    gpu.plug_in(*chips)
+    gpu.integrated = integrated
+    for spec, expected in (("auto", index), ("hip", index), (f"hip:{len(chips) - 1}", len(chips) - 1)):
+        with contextlib.closing(open_device(spec)) as device:
+            assert (device.location[1], device.target.name) == (expected, chips[expected])
 
 
 def test_a_run_is_one_graph_and_weights_are_uploaded_once(gpu, session):
@@ -122,12 +140,12 @@ def test_a_launch_that_is_refused_ends_its_recording(gpu):
         check(session)
 
 
-def test_a_recording_that_another_thread_spoils_costs_only_time(gpu, session, monkeypatch):
+def test_waiting_for_the_whole_gpu_spoils_no_recording(gpu, session, monkeypatch):
     device, hip = session._engine.device, pytest.importorskip("rocm.bindings.hip")
-    launch = device.launch
-    monkeypatch.setattr(device, "launch", lambda call: (hip.hipDeviceSynchronize(), launch(call)))
+    call, before = device.call, gpu.graph_launches
+    monkeypatch.setattr(device, "call", lambda *given: (hip.hipDeviceSynchronize(), call(*given))[1])
     check(session)
-    check(session, -X)
+    assert gpu.graph_launches == before + 1
 
 
 def test_a_faulted_gpu_is_reported_and_the_session_still_closes():

@@ -2,12 +2,14 @@
 
 import importlib.util
 import re
+import shutil
 
 import numpy as np
 import onnx
 import pytest
 
 from fusion.errors import DeviceError
+from fusion.miopen.portable.finder import Rocm
 from fusion.runtime.compilers import hiprtc
 from fusion.targets import find_target
 from tests.runtime.hip_double import build_rocm, run_python
@@ -88,7 +90,7 @@ def test_after_fuse_compile_no_product_of_the_chip_compiles(rocm, model, tmp_pat
 def test_a_chip_that_hiprtc_does_not_know_is_one_line(rocm, model):
     built = run_python(rocm, "cli.py", "compile", model, "--target", "gfx950")
     assert built.returncode == 2
-    assert re.fullmatch(r"fuse: error: .*gfx950.*newer ROCm", built.stderr.splitlines()[-1])
+    assert re.fullmatch(r"fuse: error: .*does not know gfx950.*newer ROCm.*", built.stderr.splitlines()[-1])
     assert "Traceback" not in built.stderr
 
 
@@ -105,13 +107,37 @@ def test_a_missing_rocm_is_one_line(model, tmp_path, arguments, cause):
     assert re.fullmatch(rf"fuse: error: .*{cause}.*", run.stderr.splitlines()[-1])
 
 
-@pytest.mark.parametrize(("signal", "cause"), [("SIGKILL", "out of memory"), ("SIGSEGV", "newer ROCm")])
-def test_a_compiler_that_was_killed_is_told_from_one_that_crashed(tmp_path, monkeypatch, signal, cause):
+@pytest.mark.parametrize(
+    ("fails_if", "ending", "message"),
+    [
+        ("True", "signal.raise_signal(signal.SIGKILL)", "out of memory"),
+        ("True", "os.abort()", r"compiles nothing: last words \(Aborted\)"),
+        ("True", "sys.exit(1)", "compiles nothing: last words$"),
+        ("'gfx1102' in sys.argv[2]", "os.abort()", "does not know gfx1102.*newer ROCm"),
+        ("'gfx1102' in sys.argv[2]", "sys.exit(1)", "does not know gfx1102.*newer ROCm"),
+        ("'ours' in sys.stdin.read()", "os.abort()", "fails on one of our kernels for gfx1102: last words"),
+    ],
+)
+def test_a_compilers_failure_is_blamed_on_its_cause(tmp_path, monkeypatch, fails_if, ending, message):
     worker = tmp_path / "worker.py"
     worker.write_text(
-        f"import resource, signal; resource.setrlimit(resource.RLIMIT_CORE, (0, 0))\n"
-        f"signal.raise_signal(signal.{signal})"
+        "import os, resource, signal, sys; resource.setrlimit(resource.RLIMIT_CORE, (0, 0))\n"
+        f"if {fails_if}: print('last words', file=sys.stderr); {ending}"
     )
-    monkeypatch.setattr(hiprtc, "_WORKER", worker)
-    with pytest.raises(DeviceError, match=cause):
-        hiprtc.HipCompiler(find_target("gfx1102")).compile("")
+    monkeypatch.setattr(hiprtc, "WORKER", worker)
+    monkeypatch.setattr(hiprtc, "find_rocm", lambda: Rocm(hiprtc="libhiprtc.so.7"))
+    with pytest.raises(DeviceError, match=message):
+        hiprtc.HipCompiler(find_target("gfx1102")).compile("ours")
+
+
+@pytest.mark.ci
+def test_the_code_caches_key_follows_the_code_generator(rocm, tmp_path, monkeypatch):
+    monkeypatch.setenv("ROCM_PATH", str(shutil.copytree(rocm, tmp_path / "rocm", symlinks=True)))
+    comgr = next((tmp_path / "rocm/lib").glob("libamd_comgr.so.?"))
+    content = comgr.read_bytes()
+    comgr.unlink()
+    identities = []
+    for build in (content, content + b"\0", content):
+        comgr.write_bytes(build)
+        identities.append(hiprtc.HipCompiler(find_target("gfx1102")).identity)
+    assert identities[0] == identities[2] != identities[1]

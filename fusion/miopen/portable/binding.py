@@ -22,10 +22,10 @@ ACTIVATION_MODES = {
     "CLAMP": 10,  # From ROCm 7 on.
     "NONSENSE": 99,  # In no version: the probe's control experiment.
 }
-NOT_IMPLEMENTED, UNSUPPORTED_OP = 6, 8
+BAD_PARAMETER, NOT_IMPLEMENTED, UNSUPPORTED_OP = 3, 6, 8
 
 # Of hipDeviceProp_tR0600, whose layout is frozen from ROCm 6 on.
-PROPERTIES_SIZE, UNITS_OFFSET, ARCH_OFFSET = 1472, 388, 1160
+PROPERTIES_SIZE, UNITS_OFFSET, INTEGRATED_OFFSET, ARCH_OFFSET = 1472, 388, 396, 1160
 
 _ARGUMENT_TYPES = {"p": c_void_p, "i": c_int, "z": c_size_t, "u": c_uint64, "d": c_double}
 SIGNATURES = {
@@ -95,7 +95,7 @@ class Hip:
         return ours.value == theirs.value
 
     def gpus(self) -> list[dict[str, Any]]:
-        """The `name`, `arch` and compute `units` of each. `arch` obeys HSA_OVERRIDE_GFX_VERSION."""
+        """Each one's `arch`, which obeys HSA_OVERRIDE_GFX_VERSION, its `units`, and whether `integrated`."""
         count = c_int()
         if self._library.hipGetDeviceCount(byref(count)):
             return []
@@ -105,9 +105,9 @@ class Hip:
         properties = ctypes.create_string_buffer(PROPERTIES_SIZE)
         self.call("hipGetDevicePropertiesR0600", properties, index)
         return {
-            "name": properties.value.decode(errors="replace"),
             "arch": properties.raw[ARCH_OFFSET:].partition(b"\0")[0].decode(errors="replace"),
             "units": c_int.from_buffer(properties, UNITS_OFFSET).value,
+            "integrated": bool(c_int.from_buffer(properties, INTEGRATED_OFFSET).value),
         }
 
     @contextlib.contextmanager
@@ -134,7 +134,7 @@ class Library:
     """A loaded libMIOpen. Raises `OSError` if it does not load."""
 
     def __init__(self, path: str, hip: ctypes.CDLL | None = None) -> None:
-        library = ctypes.CDLL(path)
+        self._library = library = ctypes.CDLL(path)
         self.hip = Hip(hip or library)
         self._functions = {}
         for name, letters in SIGNATURES.items():
@@ -146,6 +146,10 @@ class Library:
 
     def has(self, name: str) -> bool:
         return name in self._functions
+
+    def address_of(self, symbol: str) -> int | None:
+        """In the libraries that it links, even if another hides the symbol from it."""
+        return ctypes.cast(getattr(self._library, symbol, 0), c_void_p).value
 
     def call(self, name: str, *arguments: Any) -> None:
         if status := self._functions[name](*arguments):

@@ -13,8 +13,8 @@ from fusion.miopen.portable import binding
 from fusion.miopen.portable.binding import CallError, Library
 from fusion.miopen.portable.comparison import Comparison
 from fusion.miopen.portable.executor import Handle
-from fusion.miopen.portable.plans import Buffers, byte_sizes
-from fusion.miopen.portable.question import Outcome, Question, Row
+from fusion.miopen.portable.plans import Buffers, FusionPlan, byte_sizes
+from fusion.miopen.portable.question import MISSING_SOURCE, Outcome, Question, Row
 
 # The API names neither the solver nor the cause of a failure. The log does.
 _SOLVER_PATTERNS = (
@@ -22,7 +22,12 @@ _SOLVER_PATTERNS = (
     r"Invoker registered for .* and solver (\S+)",
     r"(?m)\[FindSolutionImpl\] (\S+)(?: \(.*\))?$",
 )
-_COMPLAINT_PATTERNS = (r"\berror: (.*)", r"MIOpen Error: (?:\S*:\d+: )?(.*)")
+# The compiler's own words come first. A missing source comes last, so that it hides no other failure.
+_COMPLAINT_PATTERNS = (
+    r"\berror: (.*)",
+    rf"MIOpen Error: (?!.*{MISSING_SOURCE})(?:\S*:\d+: )?(.*)",
+    rf"({MISSING_SOURCE}.*)",
+)
 
 
 class Log:
@@ -56,6 +61,10 @@ class StandIn:
         self.library = ctypes.CDLL(path, mode=ctypes.RTLD_GLOBAL)
         self.library.standin_describe(arch.encode(), wave_size, units)
 
+    def take_over_compiling(self, library: Library) -> None:
+        if real := library.address_of("hiprtcCompileProgram"):
+            ctypes.c_void_p.in_dll(self.library, "standin_real_compile").value = real
+
     @property
     def launches(self) -> int:
         return ctypes.c_int.in_dll(self.library, "standin_launches").value
@@ -80,19 +89,23 @@ class Examiner:
         self._log.capture()
         handle = Handle(self._library)  # A used one would answer from memory, and name no solver.
         try:
-            workspace_bytes = handle.prepare(question).workspace_bytes
+            plan = handle.prepare(question)
         except CallError as error:
             if error.status in (binding.NOT_IMPLEMENTED, binding.UNSUPPORTED_OP):
                 return Row(Outcome.NO_SOLVER, message=self._log.complaint())
             return self._failure(Outcome.NOT_BUILT, error)
         row = Row(Outcome.SUPPORTED, solver=self._log.solver())
-        if question.is_fused and workspace_bytes:
-            return replace(row, outcome=Outcome.SEVERAL_KERNELS, message="it passes through a workspace")
         try:
             if self._stand_in is None:
-                return self._run(handle, question, workspace_bytes, row)
+                return self._run(handle, question, plan.workspace_bytes, row)
             return self._rehearse(handle, question, self._stand_in, row) if question.is_fused else row
         except CallError as error:
+            if (
+                error.status == binding.BAD_PARAMETER
+                and isinstance(plan, FusionPlan)
+                and plan.claims_workspace()
+            ):
+                return replace(row, outcome=Outcome.SEVERAL_KERNELS, message="it passes through a workspace")
             return self._failure(Outcome.FAILED, error)
 
     def _failure(self, outcome: Outcome, error: CallError) -> Row:

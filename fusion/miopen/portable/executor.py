@@ -9,7 +9,14 @@ from collections.abc import Callable
 from ctypes import byref, c_void_p
 
 from fusion.miopen.portable.binding import CallError, Library
-from fusion.miopen.portable.plans import Buffers, FusionPlan, ImmediatePlan, Plan, ResidualPlan
+from fusion.miopen.portable.plans import (
+    Buffers,
+    FusionPlan,
+    ImmediatePlan,
+    Plan,
+    ResidualPlan,
+    add_two_numbers,
+)
 from fusion.miopen.portable.question import Question
 
 
@@ -27,6 +34,11 @@ class Handle:
         self._lock = threading.Lock()  # A handle is not safe for threads.
         # At exit the HIP runtime may already be gone.
         weakref.finalize(self, self._owned.close).atexit = False
+
+    def check_compiler(self) -> None:
+        """Raises `CallError` if MIOpen builds nothing here."""
+        with self._lock:
+            add_two_numbers(self._library, self._handle)
 
     def prepare(self, question: Question) -> Plan:
         """Searches and compiles once per question. Raises `CallError`, then and later, if that failed."""

@@ -41,6 +41,25 @@ def byte_sizes(question: Question) -> dict[str, int]:
     return {name: math.prod(shape) * binding.ITEM_SIZES[question.dtype] for name, shape in shapes.items()}
 
 
+def add_two_numbers(library: Library, handle: c_void_p) -> None:
+    """Every build has a kernel for this, so it raises `CallError` only if the compiler is broken."""
+    with contextlib.ExitStack() as owner:
+        number = _describe(library, owner, "float32", "NCHW", (1, 1, 1, 1))
+        operand = (_ONE, number, owner.enter_context(library.hip.scratch(4)))
+        library.call("OpTensor", handle, _ADD, *operand * 3)
+        library.hip.call("hipDeviceSynchronize")
+
+
+def _describe(
+    library: Library, owner: contextlib.ExitStack, dtype: str, layout: str, shape: tuple[int, ...]
+) -> c_void_p:
+    # The layout goes by name, since strides do not tell the two apart when C = 1 or H = W = 1.
+    codes = binding.DATA_TYPES[dtype], binding.TENSOR_LAYOUTS[layout]
+    tensor = library.create("TensorDescriptor", owner)
+    library.call("SetNdTensorDescriptorWithLayout", tensor, *codes, (c_int * 4)(*shape), 4)
+    return tensor
+
+
 class Plan(abc.ABC):
     """A question whose kernel is built, on one handle. What it creates lives until `owner` closes."""
 
@@ -70,17 +89,12 @@ class Plan(abc.ABC):
         """A function that enqueues the work on these buffers. It is valid until `node` closes."""
 
     def _tensor(self, shape: tuple[int, ...], layout: str | None = None) -> c_void_p:
-        # By name, since strides do not tell the layouts apart when C = 1 or H = W = 1.
-        layout_code = binding.TENSOR_LAYOUTS[layout or self.question.layout]
-        data_type = binding.DATA_TYPES[self.question.dtype]
-        tensor = self._library.create("TensorDescriptor", self._owner)
-        lengths = (c_int * 4)(*shape)
-        self._library.call("SetNdTensorDescriptorWithLayout", tensor, data_type, layout_code, lengths, 4)
-        return tensor
+        question = self.question
+        return _describe(self._library, self._owner, question.dtype, layout or question.layout, shape)
 
 
 class FusionPlan(Plan):
-    """Convolution, bias and activation through the fusion API."""
+    """Through the fusion API. It gets no workspace: one kernel needs none."""
 
     def _build(self) -> None:
         library, question = self._library, self.question
@@ -93,10 +107,16 @@ class FusionPlan(Plan):
             mode = binding.ACTIVATION_MODES[question.activation]
             library.call("CreateOpActivationForward", plan, byref(self._activation_op), mode)
         library.call("CompileFusionPlan", self._handle, plan)
-        if library.has("ExecuteFusionPlan_v2"):
-            size = c_size_t()
-            library.call("FusionPlanGetWorkSpaceSize", self._handle, plan, byref(size), _IMPLICIT_GEMM)
-            self.workspace_bytes = size.value
+
+    def claims_workspace(self) -> bool:
+        """No proof that it needs one: ROCm 7.2 answers for the convolution without its fusion."""
+        if not self._library.has("ExecuteFusionPlan_v2"):
+            return False
+        size = c_size_t()
+        self._library.call(
+            "FusionPlanGetWorkSpaceSize", self._handle, self._plan, byref(size), _IMPLICIT_GEMM
+        )
+        return size.value > 0
 
     def bind(self, buffers: Buffers, node: contextlib.ExitStack) -> Callable[[], None]:
         library, question = self._library, self.question
@@ -110,9 +130,7 @@ class FusionPlan(Plan):
             library.call("SetOpArgsActivForward", arguments, self._activation_op, _ONE, _ZERO, *parameters)
         common = (self._handle, self._plan, self._x, buffers.x, self._y, buffers.y, arguments)
         if library.has("ExecuteFusionPlan_v2"):
-            return lambda: library.call(
-                "ExecuteFusionPlan_v2", *common, buffers.workspace, self.workspace_bytes
-            )
+            return lambda: library.call("ExecuteFusionPlan_v2", *common, None, 0)
         return lambda: library.call("ExecuteFusionPlan", *common)
 
 

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 MARK = "fuse-probe:"
 """Begins each line that the worker writes."""
+MISSING_SOURCE = "Failed to load kernel source"
+"""How MIOpen says that its build leaves a kernel out."""
 
 
 @dataclass(frozen=True)
@@ -95,6 +97,18 @@ class Row:
     @property
     def supported(self) -> bool:
         return self.outcome is Outcome.SUPPORTED
+
+    @property
+    def may_be_the_compilers_fault(self) -> bool:
+        is_failure = self.outcome in (Outcome.NOT_BUILT, Outcome.FAILED, Outcome.CRASHED)
+        return is_failure and not self.message.startswith(MISSING_SOURCE)
+
+    @property
+    def is_lasting(self) -> bool:
+        """Whether it holds for as long as the library does. A compiler may be mended before then."""
+        if self.outcome is Outcome.NOT_BUILT:
+            return not self.may_be_the_compilers_fault
+        return self.outcome is not Outcome.INTERRUPTED
 
     def to_json(self) -> dict[str, str]:
         fields = {**vars(self), "outcome": self.outcome.value}

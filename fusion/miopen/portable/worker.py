@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import dataclasses
 import functools
 import json
 import multiprocessing
@@ -21,10 +22,10 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
-from fusion.miopen.portable import finder
 from fusion.miopen.portable.binding import CallError, Hip, Library
 from fusion.miopen.portable.examiner import Examiner, Log, StandIn, isolate
 from fusion.miopen.portable.executor import Handle
+from fusion.miopen.portable.finder import Rocm, find_rocm, identity
 from fusion.miopen.portable.question import MARK, Outcome, Question, Row
 
 _MOST_CHILDREN = 8
@@ -110,29 +111,43 @@ def _in_a_child(work: Callable[[], dict[str, Any]], folder: Path, seconds: float
         return child.receive()
 
 
+def _open(request: dict[str, Any], hip: ctypes.CDLL | None = None) -> Library:
+    """After the HIP and hipRTC of its own installation, which the loader then takes for those it links."""
+    rocm = Rocm(**request["rocm"])
+    assert rocm.miopen is not None
+    for path in filter(None, (rocm.hip, rocm.hiprtc)):
+        ctypes.CDLL(path)
+    return Library(rocm.miopen, hip)
+
+
 def _load(request: dict[str, Any], folder: Path) -> None:
     """The library's `version`, or the `error` of loading it."""
-    reply(**_in_a_child(lambda: {"version": Library(request["library"]).version}, folder, request["seconds"]))
+    reply(**_in_a_child(lambda: {"version": _open(request).version}, folder, request["seconds"]))
 
 
 def _identify(request: dict[str, Any], folder: Path) -> None:
-    """Which MIOpen there is, and which GPUs. Quick, since MIOpen is not loaded."""
-    library = Path(request["library"]) if request["library"] else finder.find_library("libMIOpen")
-    if library is None:
-        return
-    gpus = []
-    if hip := finder.find_library("libamdhip64", library.resolve().parent):
-        seen = _in_a_child(lambda: {"gpus": Hip(ctypes.CDLL(str(hip))).gpus()}, folder, request["seconds"])
-        gpus = seen.get("gpus", [])
-    reply(library=str(library), identity=finder.identity(library), gpus=gpus)
+    """Which ROCm there is, and with a MIOpen, which GPUs. Quick, since MIOpen is not loaded."""
+    rocm = Rocm(**request["rocm"]) if request["rocm"] else find_rocm()
+    seen = {}
+    if rocm.hip and rocm.miopen:
+        seen = _in_a_child(lambda: {"gpus": Hip(ctypes.CDLL(rocm.hip)).gpus()}, folder, request["seconds"])
+    reply(rocm=dataclasses.asdict(rocm), identity=rocm.miopen and identity(rocm), gpus=seen.get("gpus", []))
+
+
+def _start(request: dict[str, Any], folder: Path) -> tuple[Library, StandIn | None]:
+    """In a child, whose folder is `folder`."""
+    described = request["stand_in"]
+    stand_in = StandIn(str(folder.parent / "standin.so"), *described["chip"]) if described else None
+    library = _open(request, stand_in.library if stand_in else None)
+    if stand_in:
+        stand_in.take_over_compiling(library)
+    library.hip.call("hipSetDevice", request["gpu"])
+    return library, stand_in
 
 
 def _examine(request: dict[str, Any], folder: Path, connection: Connection) -> None:
     """In a child: say that the library works, then answer questions until it is ended."""
-    described = request["stand_in"]
-    stand_in = StandIn(str(folder.parent / "standin.so"), *described["chip"]) if described else None
-    library = Library(request["library"], stand_in.library if stand_in else None)
-    library.hip.call("hipSetDevice", request["gpu"])
+    library, stand_in = _start(request, folder)
     Handle(library)
     examiner = Examiner(library, stand_in, Log(folder / "log"))
     connection.send({"version": library.version})
@@ -142,9 +157,21 @@ def _examine(request: dict[str, Any], folder: Path, connection: Connection) -> N
         connection.send({"row": examiner.answer(question)})
 
 
+def _compilers_fault(request: dict[str, Any], folder: Path) -> str | None:
+    """The control experiment: why not even the simplest kernel builds, if it does not."""
+
+    def build() -> dict[str, Any]:
+        Handle(_start(request, own)[0]).check_compiler()
+        return {}
+
+    own = Path(tempfile.mkdtemp(dir=folder))
+    return _in_a_child(build, own, request["seconds"]).get("error")
+
+
 def _ask(request: dict[str, Any], folder: Path) -> None:
     waiting = [Question(**fields) for fields in reversed(request["questions"])]
     working: dict[Any, Child] = {}
+    compilers_fault = functools.lru_cache(lambda: _compilers_fault(request, folder))
     width = 1  # A GPU takes one question at a time.
     if request["stand_in"]:
         (folder / "standin.so").write_bytes(request["stand_in"]["binary"])
@@ -160,6 +187,9 @@ def _ask(request: dict[str, Any], folder: Path) -> None:
             is_sound = "error" not in message
             if child.question is not None:
                 row = _row(message, child)
+                if row.may_be_the_compilers_fault and compilers_fault():
+                    reply(compiler=compilers_fault())
+                    return
                 reply(key=child.question.key, row=row.to_json())
                 is_sound &= row.outcome not in _TAINTING
             else:

@@ -1,4 +1,4 @@
-"""hipRTC, in child processes: it crashes on a chip that it does not know, and is not parallel."""
+"""hipRTC, in child processes: it may crash on a chip that it does not know, and is not parallel."""
 
 import functools
 import signal
@@ -8,11 +8,20 @@ from pathlib import Path
 
 from fusion.errors import DeviceError
 from fusion.kernels.kernel import Kernel
+from fusion.miopen.portable.finder import find_rocm
 from fusion.runtime.compilers import first_error
-from fusion.targets import Target
+from fusion.targets import TARGETS, Target
 
-_WORKER = Path(__file__).with_name("hiprtc_worker.py")
+OLDEST_CHIP = TARGETS["gfx900"]
+"""Every hipRTC knows it."""
+WORKER = Path(__file__).with_name("hiprtc_worker.py")
+
 _OPTIONS = ("-O3", "-std=c++20")
+_EMPTY_KERNEL = 'extern "C" __global__ void empty() {}'
+
+
+class _WorkerError(DeviceError):
+    pass
 
 
 class HipCompiler:
@@ -22,25 +31,50 @@ class HipCompiler:
 
     @functools.cached_property
     def identity(self) -> str:
-        return " ".join((self._ask_worker((), "").decode(), *self._options))
+        try:
+            return " ".join((self._ask_worker((), "").decode(), *self._options))
+        except _WorkerError as error:
+            raise DeviceError(f"hipRTC does not start: {error}") from error
 
     def source(self, kernel: Kernel) -> str:
         return kernel.source(self.target)
 
     def compile(self, source: str) -> bytes:
-        return self._ask_worker(self._options, source)
+        try:
+            return self._ask_worker(self._options, source)
+        except _WorkerError as error:
+            raise DeviceError(f"{self._blame()}: {error}") from error
+
+    def fault(self) -> str | None:
+        """Why not even an empty kernel compiles, if it does not."""
+        try:
+            self._ask_worker(self._options, _EMPTY_KERNEL)
+        except _WorkerError as error:
+            return str(error)
+        return None
+
+    def _blame(self) -> str:
+        """By experiment, since hipRTC crashes alike, or keeps silent, whatever the cause."""
+        chip = self.target.name
+        if self.fault() is None:
+            return f"hipRTC fails on one of our kernels for {chip}"
+        if HipCompiler(OLDEST_CHIP).fault() is None:
+            return f"the installed hipRTC does not know {chip}, which needs a newer ROCm"
+        return "the installed hipRTC compiles nothing"
+
+    @functools.cached_property
+    def _command(self) -> list[str]:
+        rocm = find_rocm()
+        if rocm.hiprtc is None:
+            raise DeviceError(f"{rocm.lacks('libhiprtc')}; install ROCm's HIP runtime, or set ROCM_PATH")
+        return [sys.executable, "-P", "-S", str(WORKER), rocm.hiprtc]
 
     def _ask_worker(self, options: tuple[str, ...], source: str) -> bytes:
-        command = [sys.executable, "-P", str(_WORKER), *options]
+        command = [*self._command, *options]
         worker = subprocess.run(command, input=source.encode(), capture_output=True, check=False)
         if worker.returncode == 0:
             return worker.stdout
         if -worker.returncode in (signal.SIGKILL, signal.SIGTERM):
             raise DeviceError("hipRTC was killed from outside, as it is when the host runs out of memory")
-        if worker.returncode < 0:
-            raise DeviceError(
-                f"the installed hipRTC crashed, as it does on a chip that it does not know; "
-                f"{self.target.name} may need a newer ROCm"
-            )
-        cause = first_error(worker.stderr.decode(errors="replace"))
-        raise DeviceError(f"hipRTC cannot compile for {self.target.name}: {cause}")
+        crash = f" ({signal.strsignal(-worker.returncode)})" if worker.returncode < 0 else ""
+        raise _WorkerError(first_error(worker.stderr.decode(errors="replace")) + crash)

@@ -1,51 +1,65 @@
-"""Compiles standard input to standard output, with hipRTC's options as its arguments.
+"""Compiles standard input to standard output. Its arguments are the path of hipRTC, then the options.
 
-With no arguments it prints which hipRTC and code generator are installed.
+With no options it prints which compiler that is. It needs only the standard library, and so starts quickly.
 """
 
+import ctypes
 import re
 import resource
 import sys
+import zlib
 from pathlib import Path
-from typing import Any
+
+_COMPILER_PARTS = re.compile(r"(?m)/.*/lib(?:hiprtc|amd_comgr|LLVM|clang)[^/\n]*$")
 
 
-def installed_libraries() -> str:
-    """hiprtcVersion() is the same for years of releases; the names and sizes of the files are not."""
-    mapped = re.findall(
-        r"/.*lib(?:hiprtc|amd_comgr)[^/\n]*$", Path("/proc/self/maps").read_text(), re.MULTILINE
-    )
-    return " ".join(f"{Path(path).name}:{Path(path).stat().st_size}" for path in sorted(set(mapped)))
+def describe_compiler() -> str:
+    """hiprtcVersion() is the same for years of releases; the files that make up the compiler are not."""
+    parts = []
+    for path in map(Path, set(_COMPILER_PARTS.findall(Path("/proc/self/maps").read_text()))):
+        with path.open("rb") as file:  # Its head has the sections' sizes, and any build ID.
+            parts.append(f"{path.name}:{path.stat().st_size}:{zlib.crc32(file.read(2**16)):08x}")
+    return " ".join(sorted(parts))
 
 
-def compile_source(hiprtc: Any, source: bytes, options: list[bytes]) -> bytearray:
-    status, program = hiprtc.hiprtcCreateProgram(source, b"kernel.hip", 0, [], [])
-    if status:
-        sys.exit(status.name)
-    (status,) = hiprtc.hiprtcCompileProgram(program, len(options), options)
-    if status:
-        log = bytearray(hiprtc.hiprtcGetProgramLogSize(program)[1] + 1)
-        hiprtc.hiprtcGetProgramLog(program, log)
-        sys.exit(f"{log.decode(errors='replace').strip(chr(0))}\n{status.name}")
-    code = bytearray(hiprtc.hiprtcGetCodeSize(program)[1])
-    hiprtc.hiprtcGetCode(program, code)
-    return code
+class Program:
+    """Making one loads comgr, the code generator, which hipRTC does not link."""
+
+    def __init__(self, hiprtc: ctypes.CDLL, source: bytes) -> None:
+        self._hiprtc, self._handle = hiprtc, ctypes.c_void_p()
+        hiprtc.hiprtcGetErrorString.restype = ctypes.c_char_p
+        if status := hiprtc.hiprtcCreateProgram(
+            ctypes.byref(self._handle), source, b"kernel.hip", 0, None, None
+        ):
+            sys.exit(self._name(status))
+
+    def compile(self, options: list[str]) -> bytes:
+        array = (ctypes.c_char_p * len(options))(*(option.encode() for option in options))
+        if status := self._hiprtc.hiprtcCompileProgram(self._handle, len(options), array):
+            log = self._fetch("ProgramLog").decode(errors="replace").strip("\0")
+            sys.exit(f"{log}\n{self._name(status)}")
+        return self._fetch("Code")
+
+    def _fetch(self, what: str) -> bytes:
+        size = ctypes.c_size_t()
+        self._hiprtc[f"hiprtcGet{what}Size"](self._handle, ctypes.byref(size))
+        content = ctypes.create_string_buffer(size.value + 1)
+        self._hiprtc[f"hiprtcGet{what}"](self._handle, content)
+        return content.raw[: size.value]
+
+    def _name(self, status: int) -> str:
+        return str(self._hiprtc.hiprtcGetErrorString(status).decode())
 
 
 def main() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    _, path, *options = sys.argv
     try:
-        from rocm.bindings import hiprtc
-
-        hiprtc.hiprtcVersion()
-    except ImportError:
-        sys.exit("hip-python is not installed: pip install hip-python")
-    except RuntimeError:
-        sys.exit("libhiprtc.so was not found; install ROCm's HIP runtime, or set ROCM_PATH to its folder")
-    if options := [option.encode() for option in sys.argv[1:]]:
-        sys.stdout.buffer.write(compile_source(hiprtc, sys.stdin.buffer.read(), options))
-    else:
-        sys.stdout.write(installed_libraries())
+        hiprtc = ctypes.CDLL(path)
+    except OSError as error:
+        sys.exit(str(error))
+    program = Program(hiprtc, sys.stdin.buffer.read() or b"\n")
+    sys.stdout.buffer.write(program.compile(options) if options else describe_compiler().encode())
 
 
 if __name__ == "__main__":

@@ -19,14 +19,14 @@ def open_device(spec: str) -> Device:
 
         return Emulator(find_target(detail or EMULATED_BY_DEFAULT))
     if kind in ("hip", "cuda") and re.fullmatch(r"[0-9]{0,4}", detail):
-        return _open_gpu(kind, int(detail or 0))
+        return _open_gpu(kind, int(detail) if detail else None)
     if (kind, detail) != ("auto", ""):
         raise UsageError(f"unknown device {spec!r}; choose {CHOICES}")
     return _first_gpu("choose a device: hip[:N], cuda[:N], or emulator[:TARGET], which needs no GPU")
 
 
 def present_target() -> Target:
-    """The chip of the first GPU."""
+    """The chip of the GPU that `auto` takes."""
     with contextlib.closing(_first_gpu("name a target, such as --target gfx1102")) as device:
         return device.target
 
@@ -35,17 +35,17 @@ def _first_gpu(advice: str) -> Device:
     causes = []
     for kind in ("hip", "cuda"):
         try:
-            return _open_gpu(kind, 0)
+            return _open_gpu(kind, None)
         except (DeviceError, MissingDependencyError) as error:
             causes.append(str(error))
     raise DeviceError(f"no GPU found; {advice} ({'; '.join(causes)})")
 
 
-def _open_gpu(kind: str, index: int) -> Device:
+def _open_gpu(kind: str, index: int | None) -> Device:
     if kind == "hip":
         from fusion.runtime.devices.hip import HipDevice
 
         return HipDevice(index)
     from fusion.runtime.devices.cuda import CudaDevice
 
-    return CudaDevice(index)
+    return CudaDevice(index or 0)

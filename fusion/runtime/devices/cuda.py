@@ -1,13 +1,13 @@
 """An NVIDIA GPU, through cuda-bindings: where the same kernels can be run and timed without an AMD GPU."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from fusion.errors import DeviceError, UsageError
 from fusion.kernels.kernel import Kernel
 from fusion.runtime.devices.gpu import Gpu, checked
-from fusion.runtime.devices.protocol import Memory
+from fusion.runtime.devices.protocol import Call, Memory
 from fusion.support.extras import require
 from fusion.targets import find_target
 
@@ -51,12 +51,18 @@ class CudaDevice(Gpu):
         # Shared with every other library in the process, and kept for its lifetime as theirs is.
         self._context = checked(driver.cuDevicePrimaryCtxRetain, device)
         name = checked(driver.cuDeviceGetName, 256, device).partition(b"\0")[0].decode()
-        capture_mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        super().__init__(name, replace(target, compute_units=units), capture_mode)
+        super().__init__(name, replace(target, compute_units=units))
 
     def _function(self, name: str) -> Callable[..., tuple[Any, ...]]:
         function: Callable[..., tuple[Any, ...]] = getattr(self._driver, f"cu{_RENAMED.get(name, name)}")
         return function
+
+    def _add_node(self, graph: Any, after: Sequence[Any], call: Call, extra: int) -> Any:
+        node = self._driver.CUDA_KERNEL_NODE_PARAMS()
+        node.func, node.extra, node.sharedMemBytes = call.function, extra, self.dynamic_lds(call.kernel)
+        node.gridDimX, node.gridDimY, node.gridDimZ = *call.grid, 1
+        node.blockDimX, node.blockDimY, node.blockDimZ = call.kernel.threads, 1, 1
+        return self.call("GraphAddKernelNode", graph, after, len(after), node)
 
     def select(self) -> None:
         checked(self._driver.cuCtxSetCurrent, self._context)

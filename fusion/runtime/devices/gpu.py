@@ -11,15 +11,21 @@ import numpy.typing as npt
 from fusion.errors import DeviceError
 from fusion.kernels.kernel import Kernel
 from fusion.runtime.compilers import compiler_for
-from fusion.runtime.devices.protocol import Call, Launches, Memory, Recording
+from fusion.runtime.devices.protocol import Call, Memory, Recording
 from fusion.targets import Target
 
 _NON_BLOCKING_STREAM = 1
 _BUFFER_POINTER, _BUFFER_SIZE = 1, 2
 
 
-class _CaptureError(DeviceError):
-    pass
+class _Arguments:
+    """A launch's `extra`, at `address`: a tagged list that points at the packed arguments and their size."""
+
+    def __init__(self, packed: bytes, end: int) -> None:
+        self._parts = ctypes.create_string_buffer(packed, len(packed)), ctypes.c_size_t(len(packed))
+        buffer, size = map(ctypes.addressof, self._parts)
+        self._list = (ctypes.c_void_p * 5)(_BUFFER_POINTER, buffer, _BUFFER_SIZE, size, end)
+        self.address = ctypes.addressof(self._list)
 
 
 class Gpu(abc.ABC):
@@ -28,10 +34,9 @@ class Gpu(abc.ABC):
     end_of_launch_options: int
     location: tuple[Memory, int]
 
-    def __init__(self, name: str, target: Target, capture_mode: Any) -> None:
+    def __init__(self, name: str, target: Target) -> None:
         self.name, self.target = name, target
         self.compiler = compiler_for(target)
-        self._capture_mode = capture_mode
         self._functions: dict[bytes, Any] = {}
         self._is_closed = False
         with contextlib.ExitStack() as self._cleanup:
@@ -46,6 +51,10 @@ class Gpu(abc.ABC):
     @abc.abstractmethod
     def select(self) -> None:
         """Make this the calling thread's current GPU."""
+
+    @abc.abstractmethod
+    def _add_node(self, graph: Any, after: Sequence[Any], call: Call, extra: int) -> Any:
+        """Adds a kernel node, which copies its arguments. The vendors' structs for this differ."""
 
     def call(self, name: str, *arguments: Any) -> Any:
         if self._is_closed:
@@ -97,34 +106,19 @@ class Gpu(abc.ABC):
         return 0
 
     def launch(self, call: Call) -> None:
-        arguments = ctypes.create_string_buffer(call.arguments, len(call.arguments))
-        size = ctypes.c_size_t(len(call.arguments))
-        options = (ctypes.c_void_p * 5)(
-            _BUFFER_POINTER,
-            ctypes.addressof(arguments),
-            _BUFFER_SIZE,
-            ctypes.addressof(size),
-            self.end_of_launch_options,
-        )
+        arguments = _Arguments(call.arguments, self.end_of_launch_options)
         shape = (*call.grid, 1, call.kernel.threads, 1, 1, self.dynamic_lds(call.kernel))
-        self.call("ModuleLaunchKernel", call.function, *shape, self.stream, None, ctypes.addressof(options))
+        self.call("ModuleLaunchKernel", call.function, *shape, self.stream, None, arguments.address)
 
     def record(self, calls: Sequence[Call]) -> Recording:
-        try:
-            return self._capture(calls)
-        except _CaptureError:
-            # Another thread synchronized the whole GPU meanwhile, which no capture survives.
-            return Launches(self.launch, calls)
-
-    def _capture(self, calls: Sequence[Call]) -> "Graph":
+        """Node by node. Any thread's synchronous call would spoil a capture, and on ROCm its stream too."""
         with contextlib.ExitStack() as cleanup:
-            self.call("StreamBeginCapture", self.stream, self._capture_mode)
-            try:
-                for call in calls:
-                    self.launch(call)
-            finally:
-                graph = self.call("StreamEndCapture", self.stream)
-                cleanup.callback(self.call, "GraphDestroy", graph)
+            graph = self.call("GraphCreate", 0)
+            cleanup.callback(self.call, "GraphDestroy", graph)
+            previous: list[Any] = []
+            for call in calls:
+                arguments = _Arguments(call.arguments, self.end_of_launch_options)
+                previous = [self._add_node(graph, previous, call, arguments.address)]
             executable = self.call("GraphInstantiateWithFlags", graph, 0)
             cleanup.callback(self.call, "GraphExecDestroy", executable)
             return Graph(self, executable, cleanup.pop_all())
@@ -160,8 +154,7 @@ def checked(function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
     """The first result of a driver call that succeeded."""
     status, *results = function(*arguments)
     if status:
-        name = status.name.upper().replace("_", "")
-        cause = "the GPU is out of memory" if "OUTOFMEMORY" in name else "it failed"
-        kind = _CaptureError if "CAPTUREINVALIDATED" in name else DeviceError
-        raise kind(f"{function.__name__}: {cause} ({status.name})")
+        is_full = "OUTOFMEMORY" in status.name.upper().replace("_", "")
+        cause = "the GPU is out of memory" if is_full else "it failed"
+        raise DeviceError(f"{function.__name__}: {cause} ({status.name})")
     return results[0] if results else None

@@ -1,31 +1,39 @@
 """An AMD GPU, through hip-python."""
 
-from collections.abc import Callable
+import ctypes
+import functools
+import os
+import threading
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from fusion.errors import DeviceError, UsageError
+from fusion.miopen.portable.finder import HIP, find_rocm, loaded_copies, own_cpp_runtime
 from fusion.runtime.devices.gpu import Gpu, checked
-from fusion.runtime.devices.protocol import Memory
+from fusion.runtime.devices.protocol import Call, Memory
 from fusion.support.extras import require
 from fusion.targets import find_target
 
+_loading = threading.Lock()
+
 
 class HipDevice(Gpu):
+    """With no `index`, the first GPU that we have kernels for, and rather a card than the processor's own."""
+
     end_of_launch_options = 3
 
-    def __init__(self, index: int) -> None:
-        self._hip = hip = require("rocm.bindings.hip", "the hip device")
-        self.index, self.location = index, (Memory.ROCM, index)
-        try:
-            status, count = hip.hipGetDeviceCount()
-        except RuntimeError as error:
-            if "libamdhip64.so: cannot open" not in str(error):
-                raise DeviceError(f"hip: {error}") from error
-            raise DeviceError("hip: libamdhip64.so was not found; install ROCm or set ROCM_PATH") from error
-        if status or index >= count:
-            raise DeviceError(f"hip: there is no GPU {index} ({status.name if status else f'{count} found'})")
-        properties = checked(hip.hipGetDeviceProperties, index)
+    def __init__(self, index: int | None) -> None:
+        self._hip, self.library = load_hip()
+        status, count = self._hip.hipGetDeviceCount()
+        if status or (index or 0) >= count:
+            cause = status.name if status else f"{count} found"
+            raise DeviceError(f"hip: there is no GPU {index or 0} ({cause})")
+        self.index = min(range(count), key=self._drawbacks) if index is None else index
+        self.location = (Memory.ROCM, self.index)
+        properties = checked(self._hip.hipGetDeviceProperties, self.index)
         # Under HSA_OVERRIDE_GFX_VERSION this is the overridden chip, which is the one to compile for.
         try:
             target = find_target(_text(properties.gcnArchName))
@@ -33,12 +41,30 @@ class HipDevice(Gpu):
             raise DeviceError(f"hip: {error}") from error
         # On RDNA, HIP counts workgroup processors, which have two compute units each.
         units = properties.multiProcessorCount * (2 if target.wave_size == 32 else 1)
-        capture_mode = hip.hipStreamCaptureMode.hipStreamCaptureModeRelaxed
-        super().__init__(_text(properties.name), replace(target, compute_units=units), capture_mode)
+        self._has_shared_its_stream = False
+        super().__init__(_text(properties.name), replace(target, compute_units=units))
+
+    def _drawbacks(self, index: int) -> tuple[bool, bool]:
+        """Whether its chip is unknown, and whether it is integrated, which not every ROCm reports."""
+        properties = checked(self._hip.hipGetDeviceProperties, index)
+        try:
+            return False, bool(properties.integrated) or find_target(
+                _text(properties.gcnArchName)
+            ).is_integrated
+        except UsageError:
+            return True, False
 
     def _function(self, name: str) -> Callable[..., tuple[Any, ...]]:
         function: Callable[..., tuple[Any, ...]] = getattr(self._hip, f"hip{name}")
         return function
+
+    def _add_node(self, graph: Any, after: Sequence[Any], call: Call, extra: int) -> Any:
+        node = self._hip.hipKernelNodeParams(func=call.function, extra=extra)
+        grid, block = node.gridDim, node.blockDim
+        grid.x, grid.y, grid.z = *call.grid, 1
+        block.x, block.y, block.z = call.kernel.threads, 1, 1
+        handles = (ctypes.c_void_p * len(after))(*map(int, after))
+        return self.call("GraphAddKernelNode", graph, ctypes.addressof(handles), len(after), node)
 
     def call(self, name: str, *arguments: Any) -> Any:
         try:
@@ -49,6 +75,47 @@ class HipDevice(Gpu):
 
     def select(self) -> None:
         checked(self._hip.hipSetDevice, self.index)
+
+    def stream_handle(self) -> int:
+        if not self._has_shared_its_stream and len(copies := loaded_copies(HIP)) > 1:
+            raise UsageError(
+                f"this process has loaded {' and '.join(copies)}, which cannot share GPU tensors; "
+                "import the tensor's library before the first session"
+            )
+        self._has_shared_its_stream = True
+        return super().stream_handle()
+
+
+@functools.cache
+def load_hip() -> tuple[ModuleType, str]:
+    """hip-python, bound to the HIP runtime that `find_rocm` chooses, and that library's path."""
+    rocm = find_rocm()
+    if rocm.hip is None:
+        raise DeviceError(f"hip: {rocm.lacks(HIP)}; install ROCm's HIP runtime, or set ROCM_PATH")
+    hip, paths = (require(f"rocm.bindings.{name}", "the hip device") for name in ("hip", "util.paths"))
+    _open(rocm.hip)
+    # hip-python opens its library at the first call, by a search of its own that cannot be told a file.
+    with _loading:
+        search, path = paths.get_library_path, os.fsencode(rocm.hip)
+        vars(paths)["get_library_path"] = lambda name: path if name == "amdhip64" else search(name)
+        try:
+            hip.hipGetDeviceCount()
+        finally:
+            vars(paths)["get_library_path"] = search
+    return hip, rocm.hip
+
+
+def _open(path: str) -> None:
+    try:
+        library = ctypes.CDLL(path)
+    except OSError as error:
+        if "libstdc++" in str(error) and (newer := own_cpp_runtime(Path(path).parent)):
+            raise DeviceError(
+                f"hip: {path} needs a newer libstdc++ than this process has loaded; set LD_PRELOAD={newer}"
+            ) from error
+        raise DeviceError(f"hip: {path} does not load: {error}") from error
+    if not hasattr(library, "hipGetDevicePropertiesR0600"):
+        raise DeviceError(f"hip: {path} is too old; ROCm 6 or later is needed")
 
 
 def _text(field: bytes | str) -> str:

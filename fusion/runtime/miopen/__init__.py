@@ -9,7 +9,7 @@ import onnx_ir as ir
 from fusion import pipeline
 from fusion.capability import CapabilityTable, check_kernels
 from fusion.errors import UsageError
-from fusion.miopen.portable.finder import find_library
+from fusion.miopen.portable.finder import find_rocm
 from fusion.runtime.engine import Engine
 from fusion.runtime.tuning import Tuner
 from fusion.support.progress import Progress
@@ -36,7 +36,7 @@ def open_miopen(engine: Engine, tuner: Tuner, kernels: str, *, tune: bool) -> Mi
         if kernels == "miopen":
             raise UsageError(f"MIOpen's kernels need an AMD GPU, and the device is {device.name}")
         return None
-    if kernels == "hip" or (kernels == "all" and not find_library("libMIOpen")):
+    if kernels == "hip" or (kernels == "all" and not find_rocm().miopen):
         return None
     from fusion.runtime.miopen.choice import MiopenConvolutions
 

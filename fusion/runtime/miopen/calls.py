@@ -1,7 +1,6 @@
 """Convolutions as steps that call MIOpen on the device's stream."""
 
 import functools
-import os
 from collections.abc import Callable, Mapping
 
 import numpy as np
@@ -17,7 +16,6 @@ from fusion.runtime.builder import Builder
 from fusion.runtime.devices.hip import HipDevice
 from fusion.runtime.miopen import HasStream
 from fusion.runtime.steps import AddressOf, LibraryCall, Step
-from fusion.support.extras import require
 
 
 class MiopenCalls:
@@ -28,9 +26,9 @@ class MiopenCalls:
         try:
             library = Library(path)
             # Another copy would know neither our stream nor our memory.
-            if isinstance(device, HipDevice) and not library.hip.is_from(_our_hip()):
+            if isinstance(device, HipDevice) and not library.hip.is_from(device.library):
                 raise DeviceError(
-                    f"MIOpen at {path} uses another libamdhip64 than {_our_hip()}; "
+                    f"MIOpen at {path} uses another libamdhip64 than {device.library}; "
                     "set ROCM_PATH to an installation that has both"
                 )
             device.select()
@@ -73,8 +71,3 @@ class MiopenCalls:
                 raise DeviceError(f"MIOpen failed on {question.key}: {error}") from error
 
         return enqueue
-
-
-def _our_hip() -> str:
-    paths = require("rocm.bindings.util.paths", "the hip device")
-    return os.fsdecode(paths.get_library_path("amdhip64"))

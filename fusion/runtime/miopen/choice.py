@@ -9,7 +9,7 @@ import numpy as np
 from fusion.errors import DeviceError
 from fusion.kernels.tensor import Tensor, channels_last
 from fusion.miopen.portable.binding import CallError
-from fusion.miopen.portable.finder import find_library, identity
+from fusion.miopen.portable.finder import find_rocm, identity
 from fusion.miopen.portable.question import Question
 from fusion.miopen.probe import Probe
 from fusion.miopen.verdicts import MiopenVerdicts
@@ -123,8 +123,8 @@ class MiopenConvolutions:
 
     @functools.cached_property
     def _identity(self) -> str:
-        library = find_library("libMIOpen")
-        return identity(library) if library else ""
+        rocm = find_rocm()
+        return identity(rocm) if rocm.miopen else ""
 
     @functools.cached_property
     def _probe(self) -> Probe:

@@ -2,7 +2,8 @@
 // a handle is not safe for threads, and OpTensor broadcasts as if everything were NCHW.
 //
 // The number of filters chooses how a fusion goes wrong. Each compilation is a line in $DOUBLE_JOURNAL.
-// $DOUBLE_LAYOUT limits it to one layout. With -DROCM_7 it has CLAMP and ExecuteFusionPlan_v2.
+// $DOUBLE_LAYOUT limits it to one layout, and $DOUBLE_COMPILER (fails, crashes) spoils every compilation.
+// With -DROCM_7 it has CLAMP and ExecuteFusionPlan_v2, and claims a workspace for every plan as 7.2 does.
 
 #include <dlfcn.h>
 #include <unistd.h>
@@ -19,7 +20,7 @@
 
 namespace {
 
-enum Filters { CRASHES = 13, HANGS = 17, WRONG = 19, NOT_BUILT = 23, NO_SOLVER = 29, TWO_LAUNCHES = 31, SKIPS_ONE = 37, LEAKY_ONLY = 41, DIRECT = 44 };
+enum Filters { CRASHES = 13, HANGS = 17, WRONG = 19, NOT_BUILT = 23, NO_SOLVER = 29, TWO_LAUNCHES = 31, SKIPS_ONE = 37, LEAKY_ONLY = 41, MISCOMPILED = 43, DIRECT = 44 };
 enum Status { OK = 0, BAD_PARAMETER = 3, NOT_IMPLEMENTED = 6, UNKNOWN_ERROR = 7, UNSUPPORTED = 8 };
 enum Mode { NONE = 0, LOGISTIC = 1, TANH = 2, RELU = 3, CLIPPED = 7, LEAKY = 8, ELU = 9, CLAMP = 10 };
 constexpr uint64_t STRIPPED_SOLUTION = 5, WORKING_SOLUTION = 6;
@@ -65,8 +66,17 @@ std::string key(const Plan &p) {
     return text;
 }
 
+int compile() {
+    const char *fault = getenv("DOUBLE_COMPILER");
+    if (!fault) return OK;
+    if (std::string(fault) == "crashes") abort();
+    fprintf(stderr, "clang: error: cannot find ROCm device library\n");
+    return complain(UNKNOWN_ERROR, "Cant find file: kernel.cl.o");
+}
+
 int build(Handle *handle, const Plan &plan, const char *solver) {
     Using guard(handle);
+    if (int status = compile()) return status;
     if (!handle->built.insert(key(plan)).second) return OK;
     if (getenv("MIOPEN_LOG_LEVEL")) fprintf(stderr, "MIOpen(HIP): Info [FindSolutionImpl] %s\n", solver);
     if (const char *path = getenv("DOUBLE_JOURNAL")) {
@@ -89,6 +99,7 @@ int build_fused(Handle *handle, const Plan &plan) {
     if (filters == CRASHES) raise(SIGSEGV);
     while (filters == HANGS) pause();
     if (filters == NOT_BUILT) return complain(UNKNOWN_ERROR, "Failed to load kernel source: Winograd.s");
+    if (filters == MISCOMPILED) return complain(UNKNOWN_ERROR, "Code object build failed. Source: fused.cl");
 #ifdef ROCM_7
     if (plan.mode > CLAMP) return UNSUPPORTED;
 #endif
@@ -187,9 +198,7 @@ API miopenCompileFusionPlan(void *handle, void *plan) {
     if (getenv("DOUBLE_FAILS_OUTSIDE_THE_PROBE") && !getenv("MIOPEN_LOG_LEVEL")) return UNKNOWN_ERROR;
     return build_fused((Handle *)handle, *(Plan *)plan);
 }
-API miopenFusionPlanGetWorkSpaceSize(void *, void *plan, size_t *bytes, int) {
-    return *bytes = ((Plan *)plan)->w.n == TWO_LAUNCHES ? WORKSPACE_BYTES : 0, OK;
-}
+API miopenFusionPlanGetWorkSpaceSize(void *, void *, size_t *bytes, int) { return *bytes = WORKSPACE_BYTES, OK; }
 
 API miopenSetOpArgsConvForward(void *arguments, void *, void *, void *, void *w) { return ((Arguments *)arguments)->w = w, OK; }
 API miopenSetOpArgsBiasForward(void *arguments, void *, void *, void *, void *bias) {
@@ -201,7 +210,9 @@ API miopenSetOpArgsActivForward(void *arguments, void *, void *, void *, double 
 
 #ifdef ROCM_7
 API miopenExecuteFusionPlan() { return NOT_IMPLEMENTED; }
-API miopenExecuteFusionPlan_v2(void *handle, void *plan, void *, void *x, void *out, void *y, void *arguments, void *, size_t) {
+API miopenExecuteFusionPlan_v2(void *handle, void *plan, void *, void *x, void *out, void *y, void *arguments,
+                               void *workspace, size_t bytes) {
+    if (!workspace && (bytes || ((Plan *)plan)->w.n == TWO_LAUNCHES)) return BAD_PARAMETER;
 #else
 API miopenExecuteFusionPlan(void *handle, void *plan, void *, void *x, void *out, void *y, void *arguments) {
 #endif
@@ -235,6 +246,7 @@ API miopenConvolutionForwardImmediate(void *handle, void *filter, void *w, void 
 
 API miopenOpTensor(void *, int, float *, void *, void *a, float *, void *, void *b, float *, void *sum, void *c) {
     const Tensor &t = *(Tensor *)sum;
+    if (int status = compile()) return status;
     if (only_counted(1)) return OK;
     for (size_t i = 0; i < t.count(); i++) t.set(c, i, t.get(a, i) + t.get(b, i / (t.h * t.w) % t.c));
     return OK;

@@ -1,6 +1,6 @@
 """A Radeon for the real hip-python: a double of libamdhip64 that hands its launches to the emulator.
 
-hip-python loads its library once, so the double needs a process of its own, whose `ROCM_PATH` is the
+A process has one HIP runtime, so the double needs a process of its own, whose `ROCM_PATH` is the
 folder that `build_rocm` filled. There, `plugged_in` provides the GPU, and
 `python -m tests.runtime.hip_double CHIP ARGUMENTS...` is `fuse ARGUMENTS...` on it.
 """
@@ -8,6 +8,7 @@ folder that `build_rocm` filled. There, `plugged_in` provides the GPU, and
 import contextlib
 import ctypes
 import gc
+import itertools
 import os
 import subprocess
 import sys
@@ -16,11 +17,14 @@ from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_size_t, c_uint, c_void
 from pathlib import Path
 from unittest import mock
 
+from fusion.miopen.portable.finder import find_rocm
 from fusion.runtime import code_cache
 from fusion.runtime.compilers.host import HostCompiler
 from fusion.runtime.devices import gpu, open_device
 from fusion.runtime.devices.protocol import Call
 from tests.support import REPOSITORY
+
+LIBRARY = "libamdhip64.so.6"
 
 _NO_BINARY_FOR_GPU = 209
 _Load = CFUNCTYPE(c_int, c_void_p, POINTER(c_int))
@@ -32,7 +36,8 @@ class Bench(ctypes.Structure):
     """The double's settings and counts; see libamdhip64.cpp."""
 
     _fields_ = (
-        ("chip", ctypes.c_char * 64),
+        ("chips", ctypes.c_char * 64 * 4),
+        ("integrated", c_int),
         ("multiprocessors", c_int),
         ("lazy", c_int),
         ("memory_bytes", c_size_t),
@@ -47,17 +52,24 @@ class Bench(ctypes.Structure):
         ("fault", c_int),
     )
 
+    def plug_in(self, *chips):
+        for slot, chip in itertools.zip_longest(self.chips, chips, fillvalue=""):
+            slot.value = chip.encode()
+
 
 def build_rocm(root, real_rocm=None):
-    """Fills `root`/lib. Without the hipRTC of `real_rocm`, the host's compiler makes the code objects."""
+    """Fills `root`/lib. Without the hipRTC of `real_rocm`, the host's compiler makes the code objects.
+
+    As on a machine with no development packages, no library has a name without a version.
+    """
     lib = root / "lib"
     lib.mkdir(parents=True, exist_ok=True)
     for library in (real_rocm / "lib").iterdir() if real_rocm else ():
-        if not library.name.startswith("libamdhip64"):
+        if not library.name.startswith("libamdhip64") and library.suffix != ".so":
             (lib / library.name).symlink_to(library)
     source = Path(__file__).with_name("libamdhip64.cpp").read_text()
     code, _ = code_cache.build(HostCompiler(None, "-O0"), source)
-    (lib / "libamdhip64.so").write_bytes(code)
+    (lib / LIBRARY).write_bytes(code)
     return root
 
 
@@ -67,11 +79,12 @@ def plugged_in(chip="gfx1102", *, multiprocessors=16, memory_bytes=2**32, lazy=F
 
     Under `lazy`, whatever else reads the GPU's memory must call hipStreamSynchronize first.
     """
-    lib = Path(os.environ["ROCM_PATH"], "lib")
-    bench = Bench.in_dll(ctypes.CDLL(str(lib / "libamdhip64.so")), "double_bench")
-    bench.chip, bench.multiprocessors, bench.memory_bytes = chip.encode(), multiprocessors, memory_bytes
-    bench.lazy, bench.fault = lazy, 0
-    programs = _Programs(chip, is_hiprtc=(lib / "libhiprtc.so").exists())
+    rocm = find_rocm()
+    bench = Bench.in_dll(ctypes.CDLL(rocm.hip), "double_bench")
+    bench.plug_in(chip)
+    bench.multiprocessors, bench.memory_bytes = multiprocessors, memory_bytes
+    bench.lazy, bench.fault, bench.integrated = lazy, 0, 0
+    programs = _Programs(chip, is_hiprtc=rocm.hiprtc is not None)
     bench.load, bench.find, bench.run = _Load(programs.load), _Find(programs.find), _Run(programs.run)
     real_load, before = gpu.Gpu.load, bench.live_objects
 
@@ -88,7 +101,7 @@ def plugged_in(chip="gfx1102", *, multiprocessors=16, memory_bytes=2**32, lazy=F
             gc.collect()
             assert bench.live_objects <= before, f"{bench.live_objects - before} HIP objects leaked"
         finally:
-            bench.chip = b""
+            bench.plug_in()
 
 
 class _Programs:

@@ -2,6 +2,8 @@
 // function that the tests install. Every handle, pointer and range is checked.
 //
 // With `lazy` set, a stream does its work only when something waits for it, which is as late as a GPU may.
+// It has no stream capture, which any thread can spoil, and which on ROCm leaves the stream dead.
+#include <algorithm>
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
@@ -15,13 +17,13 @@
 
 enum Status {
     SUCCESS = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, INVALID_CONFIGURATION = 9, NO_DEVICE = 100,
-    INVALID_DEVICE = 101, INVALID_HANDLE = 400, ILLEGAL_STATE = 401, NOT_FOUND = 500, ILLEGAL_ADDRESS = 700,
-    CAPTURE_UNSUPPORTED = 900, CAPTURE_INVALIDATED = 901,
+    INVALID_DEVICE = 101, INVALID_HANDLE = 400, NOT_FOUND = 500, ILLEGAL_ADDRESS = 700,
 };
 
 // The tests write the first part, and read the counts.
 struct Bench {
-    char chip[64];  // empty: there is no GPU
+    char chips[4][64];  // a GPU for each, up to the first that is empty
+    int integrated;     // a bit for each GPU
     int multiprocessors, lazy;
     size_t memory_bytes;
     int (*load)(const void* image, int* program);
@@ -37,19 +39,17 @@ namespace {
 using Work = std::function<void()>;
 
 struct Object { virtual ~Object() = default; };
-struct Graph : Object { std::vector<Work> nodes; };
-struct Executable : Object { std::vector<Work> nodes; };
+struct Node { Work work; size_t depth; };
+struct Graph : Object { std::deque<Node> nodes; };
+struct Executable : Object { std::vector<Node> nodes; };
 struct Module : Object { int program; };
 struct Stream : Object {
     std::deque<Work> queue;
     size_t done = 0;
-    std::shared_ptr<Graph> capture;  // shared with the streams that joined it
-    bool spoilt = false;
 };
 struct Event : Object {
     std::shared_ptr<Stream> stream;
     size_t position = 0;
-    std::shared_ptr<Graph> capture;
 };
 
 Bench& bench = double_bench;
@@ -90,10 +90,7 @@ void run_until(Stream& stream, size_t position) {
     }
 }
 
-int finish(Stream& stream) {
-    if (stream.capture) return stream.spoilt = true, CAPTURE_UNSUPPORTED;
-    return run_until(stream, SIZE_MAX), bench.fault;
-}
+int finish(Stream& stream) { return run_until(stream, SIZE_MAX), bench.fault; }
 
 template <class Visit> void for_each_stream(Visit visit) {
     visit(*null_stream);
@@ -102,8 +99,6 @@ template <class Visit> void for_each_stream(Visit visit) {
 }
 
 int enqueue(Stream& stream, Work work) {
-    if (stream.spoilt) return CAPTURE_INVALIDATED;
-    if (stream.capture) return stream.capture->nodes.push_back(work), SUCCESS;
     stream.queue.push_back(work);
     if (!bench.lazy) run_until(stream, SIZE_MAX);
     return SUCCESS;
@@ -134,21 +129,40 @@ void run_kernel(void* function, std::vector<unsigned> shape, std::string argumen
         bench.fault = ILLEGAL_ADDRESS;
 }
 
+struct Dim3 { unsigned x, y, z; };
+struct KernelParameters { Dim3 block; void** extra; void* function; Dim3 grid; void** parameters; unsigned dynamic_lds; };
+
+int prepare_launch(const KernelParameters& p, Work& work) {
+    if (!find<Module>(p.function)) return INVALID_HANDLE;
+    const auto is = [&](int index, uintptr_t marker) { return reinterpret_cast<uintptr_t>(p.extra[index]) == marker; };
+    if (p.parameters || !p.extra || !is(0, 1) || !is(2, 2) || !is(4, 3) || p.dynamic_lds > 65536) return INVALID_VALUE;
+    const auto [x, y, z] = p.grid;
+    const uint64_t threads = p.block.x * p.block.y * p.block.z;
+    if (!x || !y || !z || !threads || threads > 1024 || uint64_t{x} * p.block.x > UINT32_MAX) return INVALID_CONFIGURATION;
+    const std::string arguments(static_cast<char*>(p.extra[1]), *static_cast<size_t*>(p.extra[3]));
+    work = [=] { run_kernel(p.function, {p.grid.x, p.grid.y, p.grid.z, p.block.x, p.block.y, p.block.z}, arguments); };
+    return SUCCESS;
+}
+
+int gpu_count() { return std::find_if(bench.chips, bench.chips + 4, [](char* chip) { return !*chip; }) - bench.chips; }
+
 }  // namespace
 
 extern "C" {
 
-int hipGetDeviceCount(int* count) { return (*count = *bench.chip != 0) ? SUCCESS : NO_DEVICE; }
-int hipSetDevice(int index) { return *bench.chip && index == 0 ? SUCCESS : INVALID_DEVICE; }
+int hipGetDeviceCount(int* count) { return (*count = gpu_count()) ? SUCCESS : NO_DEVICE; }
+int hipSetDevice(int index) { return index >= 0 && index < gpu_count() ? SUCCESS : INVALID_DEVICE; }
 int hipGetLastError() { return SUCCESS; }
 
 int hipGetDevicePropertiesR0600(char* properties, int index) {
-    constexpr int BYTES = 1472, MULTIPROCESSOR_COUNT = 388, GCN_ARCH_NAME = 1160;
+    constexpr int BYTES = 1472, MULTIPROCESSOR_COUNT = 388, INTEGRATED = 396, GCN_ARCH_NAME = 1160;
+    if (const int status = hipSetDevice(index)) return status;
     std::memset(properties, 0, BYTES);
     std::strcpy(properties, "A double of a Radeon");
-    std::strcpy(properties + GCN_ARCH_NAME, bench.chip);
+    std::strcpy(properties + GCN_ARCH_NAME, bench.chips[index]);
     std::memcpy(properties + MULTIPROCESSOR_COUNT, &bench.multiprocessors, sizeof(int));
-    return hipSetDevice(index);
+    properties[INTEGRATED] = bench.integrated >> index & 1;
+    return SUCCESS;
 }
 
 int hipMemGetInfo(size_t* free, size_t* total) { return *free = (*total = bench.memory_bytes) - bench.used_bytes, SUCCESS; }
@@ -200,7 +214,6 @@ int hipEventRecord(void* event_handle, void* stream_handle) {
     if (!stream) return INVALID_HANDLE;
     event->stream = stream;
     event->position = stream->done + stream->queue.size();
-    event->capture = stream->capture;
     return SUCCESS;
 }
 
@@ -222,7 +235,6 @@ int hipStreamWaitEvent(void* stream_handle, void* event_handle, unsigned) {
     FIND(Stream, stream, stream_handle);
     const auto event = find<Event>(event_handle);
     if (!event) return INVALID_HANDLE;
-    if (event->capture) return stream->capture = event->capture, SUCCESS;
     return enqueue(*stream, [at = *event] { if (at.stream) run_until(*at.stream, at.position); });
 }
 
@@ -243,40 +255,31 @@ int hipModuleGetFunction(void** function, void* handle, const char* name) {
 int hipModuleLaunchKernel(void* function, unsigned x, unsigned y, unsigned z, unsigned threads_x, unsigned threads_y,
                           unsigned threads_z, unsigned dynamic_lds, void* handle, void** parameters, void** extra) {
     FIND(Stream, stream, handle);
-    if (!find<Module>(function)) return INVALID_HANDLE;
-    const auto is = [&](int index, uintptr_t marker) { return reinterpret_cast<uintptr_t>(extra[index]) == marker; };
-    if (parameters || !extra || !is(0, 1) || !is(2, 2) || !is(4, 3) || dynamic_lds > 65536) return INVALID_VALUE;
-    const uint64_t threads = threads_x * threads_y * threads_z;
-    if (!x || !y || !z || !threads || threads > 1024 || uint64_t{x} * threads_x > UINT32_MAX) return INVALID_CONFIGURATION;
-    const std::string arguments(static_cast<char*>(extra[1]), *static_cast<size_t*>(extra[3]));
-    return enqueue(*stream, [=] { run_kernel(function, {x, y, z, threads_x, threads_y, threads_z}, arguments); });
+    Work work;
+    const int status = prepare_launch({{threads_x, threads_y, threads_z}, extra, function, {x, y, z}, parameters, dynamic_lds}, work);
+    return status ? status : enqueue(*stream, work);
 }
 
-int hipStreamBeginCapture(void* handle, int) {
-    FIND(Stream, stream, handle);
-    if (!handle) return CAPTURE_UNSUPPORTED;
-    return stream->capture ? ILLEGAL_STATE : (stream->capture = std::make_shared<Graph>(), SUCCESS);
+int hipGraphCreate(void** graph, unsigned flags) { return flags ? INVALID_VALUE : create(graph, std::make_shared<Graph>()); }
+
+int hipGraphAddKernelNode(Node** added, void* handle, Node* const* after, size_t count, const KernelParameters* parameters) {
+    FIND(Graph, graph, handle);
+    Node node{};
+    for (size_t i = 0; i < count; ++i) {
+        if (std::ranges::none_of(graph->nodes, [&](Node& each) { return &each == after[i]; })) return INVALID_VALUE;
+        node.depth = std::max(node.depth, after[i]->depth + 1);
+    }
+    if (const int status = prepare_launch(*parameters, node.work)) return status;
+    return *added = &graph->nodes.emplace_back(node), SUCCESS;
 }
 
-int hipStreamEndCapture(void* handle, void** graph) {
-    FIND(Stream, stream, handle);
-    const auto captured = stream->capture;
-    if (!captured) return ILLEGAL_STATE;
-    bool spoilt = false;
-    for_each_stream([&](Stream& each) {
-        if (each.capture != captured) return;
-        spoilt |= each.spoilt;
-        each.capture = nullptr;
-        each.spoilt = false;
-    });
-    return spoilt ? CAPTURE_INVALIDATED : create(graph, captured);
-}
-
+// Only their dependencies order the nodes: those of one depth run last first.
 int hipGraphInstantiateWithFlags(void** handle, void* graph_handle, unsigned long long) {
     FIND(Graph, graph, graph_handle);
     if (bench.used_bytes >= bench.memory_bytes) return OUT_OF_MEMORY;
     const auto executable = std::make_shared<Executable>();
-    executable->nodes = graph->nodes;
+    executable->nodes.assign(graph->nodes.rbegin(), graph->nodes.rend());
+    std::ranges::stable_sort(executable->nodes, {}, &Node::depth);
     return create(handle, executable);
 }
 
@@ -287,7 +290,7 @@ int hipGraphLaunch(void* handle, void* stream_handle) {
     ++bench.graph_launches;
     return enqueue(*stream, [=] {
         if (!find<Executable>(handle)) bench.fault = ILLEGAL_ADDRESS;
-        else for (const Work& node : executable->nodes) node();
+        else for (const Node& node : executable->nodes) node.work();
     });
 }
 
