@@ -1,10 +1,10 @@
-"""Rescue a model that ONNX Runtime's optimizer saved, so that MIGraphX can load it.
+"""Rescue a model that ONNX Runtime's optimizer saved, so that MIGraphX runs all of it.
 
     python examples/rescue_for_migraphx.py FOLDER
 
 On the command line, the rescue is:
 
-    fuse check saved.onnx --target gfx1102 --runtime migraphx
+    fuse check saved.onnx --runtime migraphx
     fuse saved.onnx -o rescued.onnx --target gfx1102 --runtime migraphx --verify
 """
 
@@ -54,7 +54,7 @@ def save_with_onnxruntime(path):
 
 
 def show_check(path):
-    result = fusion.check(path, target="gfx1102", runtime="migraphx")
+    result = fusion.check(path, runtime="migraphx")
     print(f"{path.name}: {'fine' if result.ok else 'rejected'}")
     for finding in result.findings:
         print(f"  {len(finding.nodes)} x {finding.operator}: {finding.cause}")

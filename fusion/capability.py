@@ -6,11 +6,12 @@ import contextlib
 import functools
 import logging
 import os
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from fusion.default_target import choose_target
 from fusion.errors import DeviceError, UnsupportedError, UsageError
 from fusion.kernels import conv
 from fusion.miopen.portable.finder import find_library
@@ -20,7 +21,8 @@ from fusion.support.progress import Progress, silent
 from fusion.targets import Target
 
 if TYPE_CHECKING:
-    from fusion.miopen.verdicts import MiopenVerdict, MiopenVerdicts
+    from fusion.miopen.portable.question import Question, Row
+    from fusion.miopen.verdicts import MiopenVerdict, MiopenVerdicts, RowSource
 
 KERNELS = ("all", "miopen", "hip")
 
@@ -34,7 +36,7 @@ class Verdict:
     provider: str | None = None
     """Whose kernel will run: `hip` or `miopen`."""
     kernel: str | None = None
-    """The name of our kernel, or of MIOpen's solver."""
+    """The name of MIOpen's solver, or of our kernel if the target is known."""
     reason: str | None = None
     certain: bool = True
     """False if the table cannot tell. What is unknown is never fused."""
@@ -51,30 +53,47 @@ class CapabilityTable:
 
     MIOpen's rows come from the file `table`, or else from probing the library: under the command
     prefix `via`, or on this machine. `kernels="all"` does without them if MIOpen is not installed.
+
+    With `on_demand`, MIOpen is opened by the first problem whose verdict depends on it, and is not asked
+    about the others. Only such a problem needs a target.
     """
 
     def __init__(
         self,
-        target: Target,
+        target: Target | None,
         *,
         runtime: str = "fusion",
         kernels: str = "all",
         table: str | os.PathLike[str] | None = None,
         via: str | None = None,
         progress: Progress = silent,
+        on_demand: bool = False,
     ) -> None:
-        self.target = target
+        self.known_target = target
         self.runtime = find_runtime(runtime)
         self.providers = _providers(self.runtime, kernels)
         """Whose kernels count."""
         if table is not None and via is not None:
             raise UsageError("--table and --via are two sources for MIOpen's answers; give one")
-        self._miopen_is_optional = "hip" in self.providers and table is None and via is None
+        self._on_demand = on_demand
+        self._miopen_is_given = table is not None or via is not None
+        self._miopen_is_optional = "hip" in self.providers and not self._miopen_is_given
         self._miopen: MiopenVerdicts | None = None
-        if "miopen" in self.providers:
+        if "miopen" in self.providers and (not self._miopen_is_optional or self._miopen_is_installed()):
             with self._consulting_miopen():
                 self._miopen = self._open_miopen(table, via, progress)
         self._verdict = functools.cache(self._decide)
+
+    @property
+    def target(self) -> Target:
+        """Raises `DeviceError` if none was given and no GPU is present."""
+        return self.known_target or choose_target(None)
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether it has all that it needs for any question, as `fuse` requires."""
+        needs_miopen = self.providers == ("miopen",) and not self._miopen_is_given
+        return self.known_target is not None and (not needs_miopen or self._miopen_is_installed())
 
     @property
     def miopen_source(self) -> str | None:
@@ -85,7 +104,7 @@ class CapabilityTable:
         """Announce the problems that will be asked, so that they are probed in one batch."""
         if self._miopen:
             with self._consulting_miopen():
-                self._miopen.prepare(each for each in problems if self.runtime.refusal(each) is None)
+                self._miopen.prepare(each for each in problems if self._concerns_miopen(each))
 
     def ask(self, problem: ConvProblem) -> Verdict:
         """Where both have a kernel, ours is the one that runs."""
@@ -95,30 +114,46 @@ class CapabilityTable:
         if refusal := self.runtime.refusal(problem):
             return Verdict(reason=refusal)
         self.prepare([problem])
-        miopen = self._miopen.ask(problem) if self._miopen else None
+        miopen = self._miopen.ask(problem) if self._miopen and self._concerns_miopen(problem) else None
         if "hip" in self.providers:
-            try:
-                return Verdict("hip", conv.kernel_name(problem, self.target), miopen=miopen)
-            except UnsupportedError as ours:
-                if miopen is None or not miopen.supported:
-                    return Verdict(reason=str(ours), miopen=miopen)
+            ours = self._ours(problem)
+            if ours.supported or miopen is None or not miopen.supported:
+                return replace(ours, miopen=miopen)
         assert miopen is not None
         if miopen.supported:
             return Verdict("miopen", miopen.solver, miopen=miopen)
         return Verdict(reason=miopen.reason, certain=miopen.certain, miopen=miopen)
 
+    def _ours(self, problem: ConvProblem) -> Verdict:
+        """Every target has our kernels; only their names differ."""
+        try:
+            conv.check(problem)
+        except UnsupportedError as reason:
+            return Verdict(reason=str(reason))
+        return Verdict("hip", conv.kernel_name(problem, self.known_target) if self.known_target else None)
+
+    def _concerns_miopen(self, problem: ConvProblem) -> bool:
+        is_settled = self._on_demand and "hip" in self.providers and self._ours(problem).supported
+        return not is_settled and self.runtime.refusal(problem) is None
+
+    def _miopen_is_installed(self) -> bool:
+        return (self.known_target is None or self.known_target.is_amd) and bool(find_library("libMIOpen"))
+
     def _open_miopen(
         self, table: str | os.PathLike[str] | None, via: str | None, progress: Progress
-    ) -> MiopenVerdicts | None:
-        if self._miopen_is_optional and not (self.target.is_amd and find_library("libMIOpen")):
-            return None
+    ) -> MiopenVerdicts:
         from fusion.miopen.probe import Probe
         from fusion.miopen.table_file import load_table
         from fusion.miopen.verdicts import MiopenVerdicts
 
-        if table is not None:
-            return MiopenVerdicts(load_table(Path(table), self.target), self.runtime)
-        return MiopenVerdicts(Probe(self.target, via=via, progress=progress), self.runtime)
+        def open_source() -> RowSource:
+            if table is not None:
+                return load_table(Path(table), self.target)
+            return Probe(self.target, via=via, progress=progress)
+
+        # A wrong table is a wrong option, and is quickly found.
+        can_wait = self._on_demand and (table is None or self.known_target is None)
+        return MiopenVerdicts(_OnDemand(open_source) if can_wait else open_source(), self.runtime)
 
     @contextlib.contextmanager
     def _consulting_miopen(self) -> Iterator[None]:
@@ -130,6 +165,22 @@ class CapabilityTable:
                 raise
             _logger.warning("going on without MIOpen: %s", error)
             self._miopen = None
+
+
+class _OnDemand:
+    """A source of rows that is opened by the first question."""
+
+    def __init__(self, open_source: Callable[[], RowSource]) -> None:
+        self._source = functools.cache(open_source)
+        self.rows: dict[str, Row] = {}
+
+    def learn(self, questions: Iterable[Question]) -> None:
+        if asked := list(questions):
+            self._source().learn(asked)
+            self.rows = self._source().rows
+
+    def describe(self) -> str:
+        return self._source().describe()
 
 
 def check_kernels(kernels: str) -> None:

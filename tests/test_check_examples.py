@@ -1,12 +1,17 @@
 import json
+import os
+import re
 import runpy
 import shlex
 import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import onnx
 import pytest
 
-from tests.fused_models import EXAMPLE_REPOSITORY, assert_standard, fuse, operators
+from tests.fused_models import EXAMPLE_REPOSITORY, assert_standard, fuse, fused_conv, operators
 from tests.support import REPOSITORY, installed
 
 
@@ -16,6 +21,30 @@ def test_the_rescue_for_migraphx(tmp_path, capsys):
     assert (first, last) == ("saved.onnx: rejected", "rescued.onnx: fine")
     assert {"FusedConv", "QuickGelu", "FusedGemm"} <= set(operators(onnx.load(tmp_path / "saved.onnx")))
     assert_standard(onnx.load(tmp_path / "rescued.onnx"))
+
+
+def test_the_hook_in_the_docs_blocks_a_model_until_its_remedy_has_run(tmp_path):
+    def shell(line, status=0):
+        done = subprocess.run(line, shell=True, cwd=tmp_path, env=variables, capture_output=True, text=True)
+        assert done.returncode == status, done.stdout + done.stderr
+        return done.stdout
+
+    variables = {
+        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+        "PYTHONPATH": str(REPOSITORY),
+        "PRE_COMMIT_HOME": str(tmp_path / "cache"),
+    }
+    # One repository is both the hook's and the user's, and this fuse stands in for the one that it installs.
+    shutil.copy(REPOSITORY / ".pre-commit-hooks.yaml", tmp_path)
+    shell(
+        "git init -b main && git add . && git -c user.name=t -c user.email=t@example.invalid commit -m Hook"
+    )
+    [example] = re.findall(r"```yaml\n(.*?)```", (REPOSITORY / "docs/check.md").read_text(), re.DOTALL)
+    config = example.replace("/path/to/fuse", str(tmp_path)) + "        language: system\n"
+    (tmp_path / ".pre-commit-config.yaml").write_text(config)
+    onnx.save(fused_conv(), tmp_path / "m.onnx")
+    [remedy] = re.findall(r"remedy: (.*)", shell("pre-commit run --files m.onnx", status=1))
+    assert "Passed" in shell(f"{remedy} && pre-commit run --files m.onnx")
 
 
 @pytest.fixture

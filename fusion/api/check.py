@@ -1,15 +1,16 @@
 """`fusion.check`: will each fused or non-standard node load, and run as one kernel?"""
 
+import functools
 import os
 import shlex
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import onnx_ir as ir
 
 from fusion.capability import CapabilityTable
-from fusion.default_target import choose_target
+from fusion.default_target import target_if_any
 from fusion.errors import ModelError, UnsupportedError, UsageError
 from fusion.files import interop
 from fusion.ops import OWN_DOMAIN
@@ -18,6 +19,7 @@ from fusion.passes.inputs import fix_input_shapes
 from fusion.passes.shapes import infer_shapes
 from fusion.passes.unfuse.acceptance import Judgement, Status, judge
 from fusion.passes.unfuse.expansions import discard, expand
+from fusion.passes.unfuse.migraphx_provider import MigraphxProvider
 from fusion.passes.unfuse.nonstandard import (
     OTHER_OPSET,
     expose,
@@ -34,12 +36,13 @@ from fusion.targets import target_id
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Shapes: TypeAlias = Mapping[str, Sequence[int]]
-_Groups: TypeAlias = dict[Finding, dict[str, set[int]]]
+_Groups: TypeAlias = dict[Finding, dict[str | None, set[int]]]
 """For each kind of finding and each target, the indices of its sites."""
 
 _NO_PATH = "MODEL"
 _SITE = "fusion.site"
 """A key of `metadata_props`, which a node keeps when its function is inlined."""
+_MALFORMED_REMEDY = "what was meant cannot be known; export the model again"
 _GRAVEST_FIRST = (Status.WILL_NOT_LOAD, Status.NOT_ONE_KERNEL, Status.CANNOT_TELL, Status.FINE)
 
 
@@ -57,7 +60,7 @@ def check(
     """Find the fused and non-standard nodes of a model, and judge each. No weights are read.
 
     The arguments are those of `optimize`, but `target` may be a list. `table` is then one too, in the
-    same order.
+    same order. A target and MIOpen are needed only if a verdict depends on them.
     """
     checker = Checker(
         [target] if isinstance(target, str) else target or [],
@@ -80,6 +83,14 @@ class _Site:
     is_call: bool
 
 
+@dataclass(frozen=True)
+class _Outcome:
+    site: int
+    judgement: Judgement
+    obstacle: str | None = None
+    """What the user must do, if no command of ours mends the node."""
+
+
 class Checker:
     """Checks any number of models against one set of capability tables."""
 
@@ -99,14 +110,24 @@ class Checker:
         files: Sequence[PathLike | None] = tables or [None] * len(names)
         opened = [
             CapabilityTable(
-                choose_target(name), runtime=runtime, kernels=kernels, table=file, via=via, progress=progress
+                target_if_any(name),
+                runtime=runtime,
+                kernels=kernels,
+                table=file,
+                via=via,
+                progress=progress,
+                on_demand=True,
             )
             for name, file in zip(names, files, strict=True)
         ]
-        self._tables = {target_id(table.target): table for table in opened}
-        self.targets = tuple(self._tables)
+        self._tables = {target_id(each.target) if each.known_target else None: each for each in opened}
+        self.targets = tuple(filter(None, self._tables))
         self.runtime = opened[0].runtime
-        self._flags = ["--target", self.targets[0], "--runtime", runtime]
+        # What is fused anew for one target may have no kernel on the next.
+        suits_all = len(self.targets) == 1 or not self.runtime.providers
+        self._can_fuse = suits_all and opened[0].is_complete
+        self._flags = ["--target", self.targets[0]] if self.targets else []
+        self._flags += ["--runtime", runtime]
         if self.runtime.providers:
             # Even a default is spelled out, since [tool.fuse] may say otherwise.
             self._flags += ["--kernels", kernels]
@@ -121,39 +142,50 @@ class Checker:
         nodes = nonstandard_nodes(model.graph, model)
         if nodes:
             infer_shapes(model)
-        obstacles = [_obstacle(node, model) for node in nodes]
-        others = list(self._judge_the_rest(model, sites, seen=set(map(_site_of, nodes))))
         command = self._mending_command(path, input_shapes)
+        obstacle_of = functools.cache(lambda node: _obstacle(node, model))
         groups: _Groups = {}
         for target, table in self._tables.items():
-            judged = zip(map(_site_of, nodes), judge(nodes, model, table), obstacles, strict=True)
-            for index, judgement, obstacle in (*judged, *others):
-                kind = _kind_of_finding(sites[index].node, judgement, command, obstacle)
-                groups.setdefault(kind, {}).setdefault(target, set()).add(index)
+            outcomes = list(self._judge(nodes, sites, model, table, obstacle_of))
+            veto = _veto(outcomes, sites)
+            for each in outcomes:
+                kind = _kind_of_finding(sites[each.site].node, each.judgement, command, each.obstacle or veto)
+                groups.setdefault(kind, {}).setdefault(target, set()).add(each.site)
         return _gather(groups, sites)
 
-    def _judge_the_rest(
-        self, model: ir.Model, sites: list[_Site], seen: set[int]
-    ) -> Iterator[tuple[int, Judgement, str | None]]:
-        """The calls, and the nodes that inlining did not bring out of their functions."""
-        hidden = set(map(_site_of, still_hidden(model)))
+    def _judge(
+        self,
+        nodes: list[ir.Node],
+        sites: list[_Site],
+        model: ir.Model,
+        table: CapabilityTable,
+        obstacle_of: Callable[[ir.Node], str | None],
+    ) -> Iterator[_Outcome]:
+        """`nodes`, then the calls, and the nodes that inlining did not bring out of their functions."""
+        judgements = dict(zip(nodes, judge(nodes, model, table), strict=True))
+        provider = MigraphxProvider(judgements, model) if self.runtime.name == "migraphx" else None
+        for node, judgement in judgements.items():
+            obstacle = None if judgement.status is Status.FINE else obstacle_of(node)
+            explained = provider.explain(node, judgement) if provider else judgement
+            yield _Outcome(_site_of(node), explained, obstacle)
+        seen, hidden = set(map(_site_of, nodes)), set(map(_site_of, still_hidden(model)))
         advice = f"{OTHER_OPSET}; export the model again at one opset"
         for index, site in enumerate(sites):
             if site.is_call:
-                if not self.runtime.providers:
-                    judgement = Judgement(Status.WILL_NOT_LOAD, f"{self.runtime.title} loads no function")
-                    yield index, judgement, advice if site.node.op_identifier() in model.functions else None
+                if provider:
+                    refusal = Judgement(Status.WILL_NOT_LOAD, f"{self.runtime.title} loads no function")
+                    stays = site.node.op_identifier() in model.functions
+                    yield _Outcome(index, provider.explain_call(refusal), advice if stays else None)
             elif index in hidden:
-                yield index, Judgement(Status.CANNOT_TELL, OTHER_OPSET), advice
+                yield _Outcome(index, Judgement(Status.CANNOT_TELL, OTHER_OPSET), advice)
             elif index not in seen:
-                yield index, Judgement(Status.FINE, "nothing calls the function that holds it"), None
+                yield _Outcome(index, Judgement(Status.FINE, "nothing calls the function that holds it"))
 
     def _mending_command(self, path: str, input_shapes: Shapes) -> str:
         # Neither an option nor the name of a command.
         is_plain = path == _NO_PATH or (not path.startswith("-") and "." in path)
         file = path if is_plain or path.startswith("/") else f"./{path}"
-        if len(self.targets) > 1 and self.runtime.providers:
-            # What is fused anew for one target may have no kernel on the next.
+        if not self._can_fuse:
             return shlex.join(["fuse", "unfuse", file, "-o", file])
         words = ["fuse", file, "-o", file, *self._flags]
         for name, sizes in input_shapes.items():
@@ -193,28 +225,42 @@ def _obstacle(node: ir.Node, model: ir.Model) -> str | None:
     try:
         discard(expand(node, model).nodes)
     except ModelError:
-        return "what was meant cannot be known; export the model again"
+        return _MALFORMED_REMEDY
     except UnsupportedError as reason:
         return f"{reason}; export the model again without it"
     return None
 
 
+def _veto(outcomes: list[_Outcome], sites: list[_Site]) -> str | None:
+    """The advice for all other nodes, if one makes our commands refuse the whole file."""
+    for each in outcomes:
+        if each.obstacle in (NCHWC_REMEDY, _MALFORMED_REMEDY):
+            site = sites[each.site]
+            return f"see to {site.node.op_type} {site.name.name!r} first; no command takes a file that has it"
+    return None
+
+
 def _kind_of_finding(node: ir.Node, judgement: Judgement, command: str, obstacle: str | None) -> Finding:
     """A finding with no targets or nodes yet."""
-    kind = Finding(judgement.status.value, (), node.domain, node.op_type, judgement.cause, ())
+    kind = functools.partial(
+        Finding, judgement.status.value, (), node.domain, node.op_type, judgement.cause, ()
+    )
     if judgement.status is Status.FINE:
-        return kind
-    return replace(kind, advice=obstacle) if obstacle else replace(kind, command=command)
+        return kind()
+    return kind(advice=obstacle) if obstacle else kind(command=command)
 
 
 def _gather(groups: _Groups, sites: list[_Site]) -> CheckResult:
     """One finding for the targets on which the same nodes fare alike."""
     findings = []
     for kind in sorted(groups, key=lambda each: _GRAVEST_FIRST.index(Status(each.verdict))):
-        alike: dict[tuple[NodeName, ...], list[str]] = {}
+        alike: dict[tuple[NodeName, ...], list[str | None]] = {}
         for target, indices in groups[kind].items():
             alike.setdefault(tuple(sites[index].name for index in sorted(indices)), []).append(target)
-        findings += [replace(kind, targets=tuple(targets), nodes=nodes) for nodes, targets in alike.items()]
+        findings += [
+            replace(kind, targets=tuple(filter(None, targets)), nodes=nodes)
+            for nodes, targets in alike.items()
+        ]
     return CheckResult(
         findings=tuple(each for each in findings if each.verdict != Status.FINE),
         fine=tuple(each for each in findings if each.verdict == Status.FINE),

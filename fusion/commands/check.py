@@ -46,7 +46,8 @@ def command(
 ) -> None:
     """Say whether each fused or non-standard node will load and run as one kernel.
 
-    Exits with 1 if one will not, or if that cannot be told. Reads no weights.
+    Exits with 1 if one will not, or if that cannot be told. Reads no weights, and needs
+    a target or MIOpen only if a verdict depends on it.
     """
     from fusion.api.check import Checker
 
@@ -113,16 +114,16 @@ def _document(
 def _describe(checker: Checker, path: Path, result: CheckResult) -> Iterator[str]:
     file = click.style(printable(str(path)), bold=True)
     if result.ok:
-        count = sum(len(each.nodes) for each in result.fine if checker.targets[0] in each.targets)
+        count = sum(len(each.nodes) for each in result.fine if each.targets[:1] == checker.targets[:1])
         nodes = counted(count, "fused or non-standard node")
-        where = f"{checker.runtime.title} on {', '.join(checker.targets)}"
+        where = f"{checker.runtime.title} on {', '.join(checker.targets) or 'any target'}"
         yield f"{file}: {click.style('fine', fg='green')} for {where} ({nodes})"
         if checker.runtime.advice:
             yield f"  note:   {checker.runtime.advice}"
         return
     for finding in result.findings:
         verdict, colour = _VERDICTS[finding.verdict]
-        yield f"{file}: {click.style(verdict, fg=colour)} ({', '.join(finding.targets)})"
+        yield f"{file}: {click.style(verdict, fg=colour)} ({', '.join(finding.targets) or 'any target'})"
         yield f"  nodes:  {printable(_name_nodes(finding))}"
         yield f"  cause:  {printable(finding.cause)}"
         yield f"  remedy: {printable(finding.command or finding.advice or '')}"

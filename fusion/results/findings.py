@@ -22,6 +22,7 @@ class Finding:
     verdict: str
     """`fine`, `will-not-load`, `not-one-kernel` or `cannot-tell`."""
     targets: tuple[str, ...]
+    """Empty if none was given and no GPU is present: the verdict then holds for every target."""
     domain: str
     operator: str
     cause: str

@@ -7,6 +7,7 @@ from fusion.results.findings import NodeName
 from tests.fused_models import fused_conv, hidden_fused_nodes, parse
 
 RELU = 'activation = "Relu"'
+CONV = f"com.microsoft.FusedConv <{RELU}>"
 
 
 def check(model, **options):
@@ -100,6 +101,47 @@ def silu():
         "g (float[1, 2, 5, 5] x) => (float[1, 4, 5, 5] y) { c = Conv (x, w) s = Sigmoid (c) y = Mul (c, s) }"
     )
     return fusion.optimize(parse(text, w=(4, 2, 1, 1)), target="gfx1102", kernels="hip").model
+
+
+def chain(*calls):
+    nodes = " ".join(f"v{index + 1} = {call} (v{index}, w)" for index, call in enumerate(calls))
+    return parse(
+        f"""g (float[1, 4, 4, 4] v0) => (float[1, 4, 4, 4] v{len(calls)}) {{ {nodes} }}
+        <domain: "local", opset_import: [{{imports}}]> Layer (x, w) => (y) {{ y = {CONV} (x, w) }}""",
+        w=(4, 4, 1, 1),
+    )
+
+
+@pytest.mark.parametrize(
+    ("model", "operator", "ending"),
+    [
+        (chain(*[CONV] * 10), "FusedConv", "runs the node on the CPU"),
+        (chain(*[CONV] * 11), "FusedConv", "whole graph on the CPU (11 unknown nodes, past its limit of 10)"),
+        (chain(*["local.Layer"] * 10), "FusedConv", "runs the node on the CPU"),
+        (chain(CONV, *["local.Layer"] * 11), "FusedConv", "(12 unknown nodes, past its limit of 10)"),
+        (chain("local.Layer"), "Layer", "inlines it, and leaves to the CPU only what MIGraphX lacks"),
+        (chain("local.Mystery"), "Mystery", "if the CPU can execute it"),
+        (fused_conv(dtype="float64"), "FusedConv", "MIGraphX loads no fused convolution"),
+        (hidden_fused_nodes(), "FusedConv", "from a subgraph it may reach the parser all the same"),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+def test_under_migraphx_the_cause_says_what_onnx_runtimes_provider_does(model, operator, ending):
+    [finding] = (each for each in check(model, runtime="migraphx").findings if each.operator == operator)
+    assert finding.verdict == "will-not-load" and finding.cause.endswith(ending)
+
+
+def test_the_provider_inlines_our_own_nodes():
+    assert "provider inlines it" in only_finding(silu(), runtime="migraphx").cause
+
+
+@pytest.mark.parametrize(
+    "call", ["com.microsoft.nchwc.Conv", 'com.microsoft.FusedConv <activation = "Bogus">']
+)
+def test_no_command_is_suggested_for_a_file_that_it_would_refuse(call):
+    first, second = check(chain(CONV, call), runtime="migraphx").findings
+    assert (first.command, second.command) == (None, None)
+    assert "'v2' first" in first.advice
 
 
 def test_our_own_node_needs_its_function_and_its_format():

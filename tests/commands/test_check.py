@@ -22,6 +22,9 @@ from tests.fused_models import (
 )
 
 RELU = 'activation = "Relu"'
+UNDER_THE_PROVIDER = (
+    ", so its parser refuses the file; ONNX Runtime's MIGraphX provider runs the node on the CPU"
+)
 OURS = ("--target", "gfx1030", "--kernels", "hip")
 MIGRAPHX = ("--target", "gfx1030", "--runtime", "migraphx")
 ORT_ROCM = ("--target", "gfx1030", "--runtime", "ort-rocm", "--table", "gfx1030.json")
@@ -193,7 +196,7 @@ def test_the_json_has_the_documented_keys():
         "targets": ["gfx1030"],
         "domain": "com.microsoft",
         "operator": "FusedConv",
-        "cause": "MIGraphX loads no fused convolution",
+        "cause": f"MIGraphX loads no fused convolution{UNDER_THE_PROVIDER}",
         "nodes": [{"name": "conv", "within": None}],
         "command": "fuse m.onnx -o m.onnx --target gfx1030 --runtime migraphx",
         "advice": None,
@@ -217,7 +220,7 @@ def test_repeats_are_grouped_and_names_stay_text():
     assert result.stdout.splitlines() == [
         "check: will not load (gfx1030)",
         r"  nodes:  5 x com.microsoft::FusedMatMul: '\x1b[2J\n', 'v2', 'v3' and 2 more",
-        "  cause:  MIGraphX does not have this operator",
+        f"  cause:  MIGraphX does not have this operator{UNDER_THE_PROVIDER}",
         "  remedy: fuse ./check -o ./check --target gfx1030 --runtime migraphx",
     ]
 

@@ -131,7 +131,7 @@ def _ask(conv: Convolution, table: CapabilityTable) -> Judgement:
     verdict = table.ask(conv.problem)
     if verdict.supported:
         whose = "MIOpen's" if verdict.provider == "miopen" else "our"
-        return Judgement(Status.FINE, f"it runs on {whose} {verdict.kernel}")
+        return Judgement(Status.FINE, f"it runs on {whose} {verdict.kernel or 'kernel'}")
     assert verdict.reason is not None
     status = Status.NOT_ONE_KERNEL if verdict.certain else Status.CANNOT_TELL
     return Judgement(status, verdict.reason.removeprefix("unknown: "))
