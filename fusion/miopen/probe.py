@@ -40,8 +40,8 @@ class Probe:
             raise DeviceError(f"MIOpen answers for one chip, and {target.name} stands for several")
         self._target, self._via, self._progress, self._time_limit = target, via, progress, time_limit
         found = self._identify()
-        self._rocm = found["rocm"]
-        self.library: str = self._rocm["miopen"]
+        self.rocm = Rocm(**found["rocm"])
+        self.library = self.rocm.miopen
         gpus = found["gpus"]
         fitting = [index for index, gpu in enumerate(gpus) if _is_target(gpu["arch"], target)]
         self._gpu = min(fitting, key=lambda index: gpus[index]["integrated"], default=None)
@@ -111,7 +111,7 @@ class Probe:
     def _request(self, questions: Iterable[Question]) -> dict[str, Any]:
         stand_in = None if self.has_gpu else {"binary": build_stand_in(), "chip": describe_chip(self._target)}
         return {
-            "rocm": self._rocm,
+            "rocm": dataclasses.asdict(self.rocm),
             "gpu": self._gpu or 0,
             "stand_in": stand_in,
             "questions": [dataclasses.asdict(question) for question in questions],

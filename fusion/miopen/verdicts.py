@@ -22,7 +22,7 @@ _CAUSES = {
 }
 # The solver passes the group count to a kernel that never reads it: see docs/capability-table.md.
 _IGNORES_GROUPS = (
-    "MIOpen's direct fused kernel builds, but in 3.4.0 it ignores groups and gives wrong numbers; "
+    "MIOpen's direct fused kernel builds, but in 3.4 and 3.5 it ignores groups and gives wrong numbers; "
     "only a probe on the GPU can clear it"
 )
 

@@ -71,7 +71,7 @@ def test_verdicts(enter, target, column):
 def test_kernels_that_build_but_cannot_be_right(enter):
     table = CapabilityTable(find_target("gfx1030"), kernels="miopen", via=enter)
     clamp = replace(layer("float32", "3x3", "Relu"), epilogue=Epilogue(activation="Clip", parameters=(-1, 1)))
-    assert "any activation code" in table.ask(clamp).reason
+    assert re.search("any activation code|undeclared identifier", table.ask(clamp).reason)  # 6.4, 7.2
     assert "ignores groups" in table.ask(layer("float32", "3x3 depthwise", "Relu")).reason
 
     library = next(Path(enter).parent.glob("usr/lib/*/libMIOpen.so.1")).read_bytes()

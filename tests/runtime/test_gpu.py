@@ -149,6 +149,7 @@ def test_new_sizes_are_right_while_torch_works_in_another_thread(torch, session)
     def work():
         while not done.is_set():
             assert torch.ones(1000, device="cuda").sum().item() == 1000
+            torch.cuda.synchronize()  # Which would fail during a stream capture, and spoil that.
 
     with ThreadPoolExecutor(1) as pool:
         worker = pool.submit(work)

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from ctypes import byref, c_double, c_int, c_size_t, c_uint64, c_void_p
 from typing import Any
 
+from fusion.miopen.portable.finder import Rocm
+
 DATA_TYPES = {"float16": 0, "float32": 1}
 ITEM_SIZES = {"float16": 2, "float32": 4}
 TENSOR_LAYOUTS = {"NCHW": 0, "NHWC": 1}
@@ -143,6 +145,14 @@ class Library:
                 self._functions[name] = function
         if missing := sorted(SIGNATURES.keys() - self._functions.keys() - {"ExecuteFusionPlan_v2"}):
             raise OSError(f"{path} lacks miopen{missing[0]}; ROCm 6 or later is needed")
+
+    @classmethod
+    def of(cls, rocm: Rocm, hip: ctypes.CDLL | None = None) -> Library:
+        """After the HIP and hipRTC of its own installation, which the loader then links it to."""
+        assert rocm.miopen is not None
+        for path in filter(None, (rocm.hip, rocm.hiprtc)):
+            ctypes.CDLL(path)
+        return cls(rocm.miopen, hip)
 
     def has(self, name: str) -> bool:
         return name in self._functions

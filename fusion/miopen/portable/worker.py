@@ -111,18 +111,10 @@ def _in_a_child(work: Callable[[], dict[str, Any]], folder: Path, seconds: float
         return child.receive()
 
 
-def _open(request: dict[str, Any], hip: ctypes.CDLL | None = None) -> Library:
-    """After the HIP and hipRTC of its own installation, which the loader then takes for those it links."""
-    rocm = Rocm(**request["rocm"])
-    assert rocm.miopen is not None
-    for path in filter(None, (rocm.hip, rocm.hiprtc)):
-        ctypes.CDLL(path)
-    return Library(rocm.miopen, hip)
-
-
 def _load(request: dict[str, Any], folder: Path) -> None:
     """The library's `version`, or the `error` of loading it."""
-    reply(**_in_a_child(lambda: {"version": _open(request).version}, folder, request["seconds"]))
+    rocm = Rocm(**request["rocm"])
+    reply(**_in_a_child(lambda: {"version": Library.of(rocm).version}, folder, request["seconds"]))
 
 
 def _identify(request: dict[str, Any], folder: Path) -> None:
@@ -138,7 +130,7 @@ def _start(request: dict[str, Any], folder: Path) -> tuple[Library, StandIn | No
     """In a child, whose folder is `folder`."""
     described = request["stand_in"]
     stand_in = StandIn(str(folder.parent / "standin.so"), *described["chip"]) if described else None
-    library = _open(request, stand_in.library if stand_in else None)
+    library = Library.of(Rocm(**request["rocm"]), stand_in.library if stand_in else None)
     if stand_in:
         stand_in.take_over_compiling(library)
     library.hip.call("hipSetDevice", request["gpu"])

@@ -9,6 +9,7 @@ from fusion.errors import DeviceError
 from fusion.kernels.tensor import Tensor, channels_last
 from fusion.miopen.portable.binding import CallError, Library
 from fusion.miopen.portable.executor import Handle
+from fusion.miopen.portable.finder import Rocm
 from fusion.miopen.portable.plans import Buffers
 from fusion.miopen.portable.question import Question
 from fusion.problem import ConvProblem
@@ -19,22 +20,22 @@ from fusion.runtime.steps import AddressOf, LibraryCall, Step
 
 
 class MiopenCalls:
-    """Loads the library at `path` into this process. Raises `DeviceError` if it cannot serve `device`."""
+    """Loads the MIOpen of `rocm` into this process. Raises `DeviceError` if it cannot serve `device`."""
 
-    def __init__(self, path: str, device: HasStream) -> None:
+    def __init__(self, rocm: Rocm, device: HasStream) -> None:
         self._device = device
         try:
-            library = Library(path)
+            library = Library.of(rocm)
             # Another copy would know neither our stream nor our memory.
             if isinstance(device, HipDevice) and not library.hip.is_from(device.library):
                 raise DeviceError(
-                    f"MIOpen at {path} uses another libamdhip64 than {device.library}; "
+                    f"MIOpen at {rocm.miopen} uses another libamdhip64 than {device.library}; "
                     "set ROCM_PATH to an installation that has both"
                 )
             device.select()
             self._handle = Handle(library, int(device.stream))
         except (OSError, CallError) as error:
-            raise DeviceError(f"MIOpen at {path} does not start: {error}") from error
+            raise DeviceError(f"MIOpen at {rocm.miopen} does not start: {error}") from error
 
     def build(self, question: Question) -> int:
         """Returns the bytes of workspace that it needs. Raises `CallError` if its plan fails."""

@@ -137,7 +137,7 @@ class MiopenConvolutions:
     @functools.cached_property
     def _calls(self) -> MiopenCalls:
         """The library enters this process only once it has survived the probe."""
-        return MiopenCalls(self._probe.library, self._device)
+        return MiopenCalls(self._probe.rocm, self._device)
 
 
 def _sample(name: str, problem: ConvProblem) -> Tensor:
