@@ -42,6 +42,12 @@ class Status(enum.StrEnum):
 class Judgement:
     status: Status
     cause: str
+    on_cpu: Status | None = None
+    """If MIGraphX lacks the operator: how it fares on ONNX Runtime's CPU."""
+
+
+_AS_THE_CPU = RUNTIMES["fusion"]
+"""It leaves to ONNX Runtime's CPU whatever it has no kernel for, so the two load the same nodes."""
 
 
 def judge(nodes: list[ir.Node], model: ir.Model, table: CapabilityTable) -> list[Judgement]:
@@ -81,21 +87,29 @@ def _first_look(node: ir.Node, model: ir.Model, runtime: Runtime) -> Judgement |
 
 
 def _look_at_conv(node: ir.Node, model: ir.Model, runtime: Runtime) -> Judgement | Convolution:
+    refusal = f"{runtime.title} loads no fused convolution"
     try:
         check_own_version(node, model)
         conv = read_fused_conv(node)
     except UnsupportedError as error:
         if not runtime.providers:
-            return Judgement(Status.WILL_NOT_LOAD, f"{runtime.title} loads no fused convolution")
+            return Judgement(Status.WILL_NOT_LOAD, refusal, Status.CANNOT_TELL)
         return Judgement(Status.CANNOT_TELL, str(error))
-    if node.domain == OWN_DOMAIN and runtime.providers:
+    if not runtime.providers:
+        on_cpu = _flaw(node, conv, model, _AS_THE_CPU)
+        return Judgement(Status.WILL_NOT_LOAD, refusal, on_cpu.status if on_cpu else Status.FINE)
+    return _flaw(node, conv, model, runtime) or conv
+
+
+def _flaw(node: ir.Node, conv: Convolution, model: ir.Model, runtime: Runtime) -> Judgement | None:
+    if node.domain == OWN_DOMAIN:
         if node.op_identifier() not in model.functions:
             return Judgement(Status.WILL_NOT_LOAD, "the function that defines it is missing")
         if not runtime.runs_own_nodes:
             return Judgement(Status.NOT_ONE_KERNEL, f"{runtime.title} inlines it and runs separate kernels")
     elif failure := runtime.load_failure(conv.problem) or _fused_conv_failure(conv, runtime):
         return Judgement(Status.WILL_NOT_LOAD, failure)
-    return _look_at_addends(node, conv) or conv
+    return _look_at_addends(node, conv)
 
 
 def _fused_conv_failure(conv: Convolution, runtime: Runtime) -> str | None:
@@ -148,5 +162,10 @@ def _look_up(node: ir.Node, runtime: Runtime, *, has_standard_form: bool) -> Jud
     if name in support.runs_on_cpu:
         return Judgement(Status.NOT_ONE_KERNEL, f"{title} leaves it to the CPU")
     if name in support.lacks or (support.is_complete and not onnx.defs.has(node.op_type)):
-        return Judgement(Status.WILL_NOT_LOAD, f"{title} does not have this operator")
+        on_cpu = (
+            None
+            if runtime.providers
+            else _look_up(node, _AS_THE_CPU, has_standard_form=has_standard_form).status
+        )
+        return Judgement(Status.WILL_NOT_LOAD, f"{title} does not have this operator", on_cpu)
     return Judgement(Status.CANNOT_TELL, f"it is not standard at this opset, and {title} may not have it")

@@ -7,8 +7,7 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from fusion.passes.unfuse.acceptance import Judgement, Status, judge_without_table
-from fusion.runtime_rules import RUNTIMES
+from fusion.passes.unfuse.acceptance import Judgement, Status
 
 MOST_UNKNOWN_NODES = 10
 """With more in the main graph, the provider takes no node at all."""
@@ -21,23 +20,18 @@ class MigraphxProvider:
         unknown = [
             node
             for node, judgement in judgements.items()
-            if judgement.status is Status.WILL_NOT_LOAD and node.op_identifier() not in model.functions
+            if judgement.on_cpu and node.op_identifier() not in model.functions
         ]
         self._count = sum(node.graph is model.graph for node in unknown)
         self._nested = {node.op_type for node in unknown if node.graph is not model.graph}
 
     def explain(self, node: ir.Node, judgement: Judgement) -> Judgement:
         """`judgement`, with the provider's part in its cause if the provider loads the node."""
-        if judgement.status is not Status.WILL_NOT_LOAD:
-            return judgement
-        # Our runtime loads what ONNX Runtime's CPU does.
-        on_cpu = judge_without_table(node, self._model, RUNTIMES["fusion"])
-        status = on_cpu.status if on_cpu else Status.FINE
-        if status is Status.WILL_NOT_LOAD:
+        if judgement.on_cpu in (None, Status.WILL_NOT_LOAD):
             return judgement
         if node.op_identifier() in self._model.functions:
             return self.explain_call(judgement)
-        doubt = ", if the CPU can execute it" if status is Status.CANNOT_TELL else ""
+        doubt = ", if the CPU can execute it" if judgement.on_cpu is Status.CANNOT_TELL else ""
         if node.op_type in self._nested:
             doubt += "; from a subgraph it may reach the parser all the same"
         return self._extend(judgement, "runs the node on the CPU", doubt)
