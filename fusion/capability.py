@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from fusion.default_target import choose_target
 from fusion.errors import DeviceError, UnsupportedError, UsageError
 from fusion.kernels import conv
-from fusion.miopen.portable.finder import find_library
+from fusion.miopen.portable.finder import find_rocm
 from fusion.problem import ConvProblem
 from fusion.runtime_rules import Runtime, find_runtime
 from fusion.support.progress import Progress, silent
@@ -137,7 +137,7 @@ class CapabilityTable:
         return not is_settled and self.runtime.refusal(problem) is None
 
     def _miopen_is_installed(self) -> bool:
-        return (self.known_target is None or self.known_target.is_amd) and bool(find_library("libMIOpen"))
+        return (self.known_target is None or self.known_target.is_amd) and bool(find_rocm().miopen)
 
     def _open_miopen(
         self, table: str | os.PathLike[str] | None, via: str | None, progress: Progress

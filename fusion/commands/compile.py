@@ -1,5 +1,6 @@
 """`fuse compile`"""
 
+import logging
 from pathlib import Path
 
 import click
@@ -7,6 +8,8 @@ import click
 from fusion.commands import options
 from fusion.commands.terminal import printable, progress_bars
 from fusion.errors import UsageError
+
+_logger = logging.getLogger(__name__)
 
 
 @click.command("compile")
@@ -37,6 +40,8 @@ def command(models: tuple[Path, ...], targets: tuple[str, ...], dump: Path | Non
     cache = DiskCache(code_cache.FOLDER)
     advice = f"cannot write to the cache in {cache.folder}; set FUSE_CACHE_DIR to another folder"
     for name, chip in chips.items():
+        if chip.is_generic:
+            _logger.warning("no session reads code for %s; to fill its cache, name the chip itself", name)
         collector = Collector(chip)
         with progress_bars() as progress:
             compiles = sum(collector.add(model, progress).compiles for model in loaded)

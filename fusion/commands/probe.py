@@ -63,7 +63,7 @@ def command(
     from fusion.files import load_model
     from fusion.files.guard import Guard
     from fusion.miopen.grid import grid
-    from fusion.miopen.portable.finder import find_library
+    from fusion.miopen.portable.finder import find_rocm
     from fusion.miopen.probe import Probe
     from fusion.miopen.verdicts import MiopenVerdicts
     from fusion.runtime_rules import RUNTIMES
@@ -76,7 +76,7 @@ def command(
     ours = CapabilityTable(chip, kernels="hip")
     if not models:
         problems = grid()
-        if output is None and via is None and not (chip.is_amd and find_library("libMIOpen")):
+        if output is None and via is None and not (chip.is_amd and find_rocm().miopen):
             why = "none was found; --via probes the one in an image" if chip.is_amd else "it needs an AMD GPU"
             click.echo(f"{chip.name}, without MIOpen: {why}")
             _print_grid(ours, {})

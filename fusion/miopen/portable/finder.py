@@ -52,11 +52,6 @@ def find_rocm() -> Rocm:
     return min(usable, key=lambda each: each.hip is None, default=Rocm())
 
 
-def find_library(stem: str) -> str | None:
-    assert stem == "libMIOpen"
-    return find_rocm().miopen
-
-
 def loaded_copies(stem: str) -> list[str]:
     """The files of this library that the process has mapped."""
     return sorted(set(_paths_named(stem, Path("/proc/self/maps"), "\n")))
