@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from fusion.epilogue import Epilogue
+from fusion.errors import DeviceError
 from fusion.kernels import conv, copy, depthwise, gemm, peak, reductions
 from fusion.kernels.excite import Excite
 from fusion.kernels.pool import Pool
@@ -192,8 +193,8 @@ def test_each_wave_waits_for_its_partial_sums_before_the_block_arrives(name, bui
 
 
 @pytest.mark.parametrize("build", ["ROCm 7.2"], indirect=True)
-@pytest.mark.parametrize("generation", ["9", "9-4", "10-1", "10-3", "11", "12"])
-def test_a_generic_target_has_the_instructions_that_we_use(generation, build):
-    target = find_target(f"gfx{generation}-generic")
-    kernel = peak.launch("float16", target, 1, 1).kernel
-    assert len(list(build([kernel], target))) == 1
+def test_a_missing_device_library_is_not_blamed_on_our_kernel(build):
+    """This hipRTC takes the generic targets, and then looks for their libraries under other names."""
+    target = find_target("gfx11-generic")
+    with pytest.raises(DeviceError, match=r"does not know gfx11-generic \(.*cannot find ROCm device library"):
+        list(build([peak.launch("float16", target, 1, 1).kernel], target))

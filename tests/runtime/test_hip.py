@@ -90,7 +90,7 @@ def test_after_fuse_compile_no_product_of_the_chip_compiles(rocm, model, tmp_pat
 def test_a_chip_that_hiprtc_does_not_know_is_one_line(rocm, model):
     built = run_python(rocm, "cli.py", "compile", model, "--target", "gfx950")
     assert built.returncode == 2
-    assert re.fullmatch(r"fuse: error: .*does not know gfx950.*newer ROCm.*", built.stderr.splitlines()[-1])
+    assert re.fullmatch(r"fuse: error: .*does not know gfx950.*newer ROCm", built.stderr.splitlines()[-1])
     assert "Traceback" not in built.stderr
 
 

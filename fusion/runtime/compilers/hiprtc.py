@@ -17,7 +17,8 @@ OLDEST_CHIP = TARGETS["gfx900"]
 WORKER = Path(__file__).with_name("hiprtc_worker.py")
 
 _OPTIONS = ("-O3", "-std=c++20")
-_EMPTY_KERNEL = 'extern "C" __global__ void empty() {}'
+_SIMPLEST_KERNEL = 'extern "C" __global__ void simplest(int* out) { *out = threadIdx.x; }'
+"""Like every real kernel, and unlike an empty one, it needs the device libraries."""
 
 
 class _WorkerError(DeviceError):
@@ -43,24 +44,24 @@ class HipCompiler:
         try:
             return self._ask_worker(self._options, source)
         except _WorkerError as error:
-            raise DeviceError(f"{self._blame()}: {error}") from error
+            raise DeviceError(self._blame(str(error))) from error
 
     def fault(self) -> str | None:
-        """Why not even an empty kernel compiles, if it does not."""
+        """Why not even the simplest kernel compiles, if it does not."""
         try:
-            self._ask_worker(self._options, _EMPTY_KERNEL)
+            self._ask_worker(self._options, _SIMPLEST_KERNEL)
         except _WorkerError as error:
             return str(error)
         return None
 
-    def _blame(self) -> str:
+    def _blame(self, message: str) -> str:
         """By experiment, since hipRTC crashes alike, or keeps silent, whatever the cause."""
         chip = self.target.name
         if self.fault() is None:
-            return f"hipRTC fails on one of our kernels for {chip}"
+            return f"hipRTC fails on one of our kernels for {chip}: {message}"
         if HipCompiler(OLDEST_CHIP).fault() is None:
-            return f"the installed hipRTC does not know {chip}, which needs a newer ROCm"
-        return "the installed hipRTC compiles nothing"
+            return f"the installed hipRTC does not know {chip} ({message}); it needs a newer ROCm"
+        return f"the installed hipRTC compiles nothing: {message}"
 
     @functools.cached_property
     def _command(self) -> list[str]:
