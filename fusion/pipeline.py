@@ -20,7 +20,7 @@ from fusion.passes.fold_branches import branch_folder
 from fusion.passes.fold_constants import constant_folder
 from fusion.passes.fold_pads import fold_pads
 from fusion.passes.fuse_convs import Decision as Decision
-from fusion.passes.half_precision import convert_to_half
+from fusion.passes.half_precision.convert import convert_to_half
 from fusion.passes.inline_functions import inline_layers
 from fusion.passes.inputs import fix_input_shapes, fix_output_shapes, separate_weights_from_inputs
 from fusion.passes.lift_constants import lift_constants
@@ -29,12 +29,15 @@ from fusion.passes.shadowing import rename_shadowing_values
 from fusion.passes.unfuse.acceptance import fused_problems
 from fusion.passes.unfuse.rewrite import unfuse_for
 from fusion.problem import ConvProblem
+from fusion.results.report import Float32Node
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
     input_shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
     fp16: bool = False
+    find_overflows: Callable[[ir.Model], Collection[str]] | None = None
+    """Names the values of the simplified model that `fp16` must leave in float32."""
     skip: Collection[str] = ()
     """Names from `PASSES`."""
     extra_passes: Sequence[Any] = ()
@@ -50,6 +53,7 @@ class Job:
     table: CapabilityTable | None
     """None when the candidates are only listed."""
     decisions: list[Decision] = field(default_factory=list)
+    kept_in_float32: list[Float32Node] = field(default_factory=list)
     inherited: list[ConvProblem] = field(default_factory=list)
     """When the candidates are listed: those that came fused, which `check` asks about as they are."""
 
@@ -87,7 +91,11 @@ def _unfuse(job: Job) -> bool:
 
 
 def _halve(job: Job) -> bool:
-    return job.options.fp16 and convert_to_half(job.model)
+    if not job.options.fp16:
+        return False
+    find = job.options.find_overflows
+    changed, job.kept_in_float32 = convert_to_half(job.model, find(job.model) if find else ())
+    return changed
 
 
 def _fuse(job: Job) -> None:
@@ -127,19 +135,20 @@ _OLDEST_OPSET = 7
 def run(model: ir.Model, table: CapabilityTable, options: Options | None = None) -> list[Decision]:
     """Simplify and fuse `model` in place. Returns a decision per convolution, in the graph's order."""
     job = Job(model, options or Options(), table)
-    _run(job)
+    run_job(job)
     return job.decisions
 
 
 def candidate_problems(model: ir.Model, options: Options | None = None) -> list[ConvProblem]:
     """The distinct problems that `run` would ask the table about. Simplifies `model` in place."""
     job = Job(model, options or Options(), None)
-    _run(job)
+    run_job(job)
     with _blaming(f"the pass {_FUSION.name!r}"):
         return list(dict.fromkeys([*fuse_convs.candidates(model), *job.inherited]))
 
 
-def _run(job: Job) -> None:
+def run_job(job: Job) -> None:
+    """Leaves in `job` what the passes decided."""
     _check(job)
     extras = [as_ir_pass(each) for each in job.options.extra_passes]
     separate_weights_from_inputs(job.model)

@@ -5,12 +5,12 @@ from collections.abc import Hashable
 
 import onnx_ir as ir
 
-from fusion.capability import CapabilityTable, Verdict
+from fusion.capability import Verdict
 from fusion.ops import is_fused_conv
 from fusion.passes.editing import is_op, walk
 from fusion.passes.unfuse.acceptance import Status, judge_without_table
 from fusion.passes.unfuse.nonstandard import is_call, nonstandard_nodes
-from fusion.pipeline import Decision
+from fusion.pipeline import Decision, Job
 from fusion.results.report import ConvReport, MiopenAnswer, Report, RuntimeReport
 from fusion.runtime_rules import RUNTIMES, Runtime
 
@@ -19,9 +19,9 @@ def count_nodes(model: ir.Model) -> int:
     return sum(not is_op(node, "Constant") for node in walk(model.graph))
 
 
-def make_report(
-    model: ir.Model, table: CapabilityTable, decisions: list[Decision], nodes_before: int
-) -> Report:
+def make_report(job: Job, nodes_before: int) -> Report:
+    model, table = job.model, job.table
+    assert table is not None
     return Report(
         target=table.target.name,
         runtime=table.runtime.name,
@@ -29,8 +29,9 @@ def make_report(
         miopen_source=table.miopen_source,
         nodes_before=nodes_before,
         nodes_after=count_nodes(model),
-        convolutions=tuple(map(_convolution, decisions)),
+        convolutions=tuple(map(_convolution, job.decisions)),
         runtimes=_runtimes(model, table.runtime),
+        kept_in_float32=tuple(job.kept_in_float32),
     )
 
 

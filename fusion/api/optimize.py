@@ -21,6 +21,7 @@ from fusion.results.report import Report
 from fusion.support.cycle_collector import collecting_rarely
 from fusion.support.progress import Progress, silent
 from fusion.verify import comparison, execution
+from fusion.verify.overflows import find_overflows
 
 _logger = logging.getLogger(__name__)
 
@@ -105,22 +106,24 @@ def optimize(
         skip: Names from `list_passes()`.
         extra_passes: onnx-ir passes or onnxscript rules, for the simplified graph before it is fused.
         verify: Compare the result with the original on ONNX Runtime.
-        inputs: Arrays to verify on, by input name. The others are seeded random values.
+        inputs: Arrays by input name, to verify on. With `fp16`, the nodes that overflow on them stay in
+            float32. The other inputs are seeded random values.
         progress: Called with a task, the steps done and the steps in all, while MIOpen is probed.
 
     Raises:
         FusionError: One of its subclasses; `VerificationError` if the two models disagree.
     """
-    if inputs and not verify:
-        raise UsageError("inputs are only used to verify; add --verify")
-    if verify:
-        execution.require_onnxruntime()
+    if inputs and not (verify or fp16):
+        raise UsageError("inputs are only used to verify, or to convert to float16; add --verify or --fp16")
+    if verify or inputs:
+        execution.require_onnxruntime("--verify" if verify else "--input")
     capabilities = CapabilityTable(
         choose_target(target), runtime=runtime, kernels=kernels, table=table, via=via, progress=progress
     )
     options = pipeline.Options(
         input_shapes=input_shapes or {},
         fp16=fp16,
+        find_overflows=functools.partial(find_overflows, given=inputs) if inputs else None,
         skip=[skip] if isinstance(skip, str) else skip,
         extra_passes=extra_passes,
     )
@@ -128,8 +131,9 @@ def optimize(
         optimized = interop.to_ir(model)
         original = copy_model(optimized) if verify else None
         nodes_before = count_nodes(optimized)
-        decisions = pipeline.run(optimized, capabilities, options)
-        report = make_report(optimized, capabilities, decisions, nodes_before)
+        job = pipeline.Job(optimized, options, capabilities)
+        pipeline.run_job(job)
+        report = make_report(job, nodes_before)
     _log(report)
     if original is not None:
         report = replace(report, verification=comparison.verify(original, optimized, inputs or {}))
@@ -146,6 +150,9 @@ def _log(report: Report) -> None:
         _logger.debug(
             "%r is %s on %s: %s", each.node, each.chain, each.kernel or "no fused kernel", each.reason
         )
+    for kept in report.kept_in_float32:
+        level = logging.INFO if kept.overflows else logging.DEBUG
+        _logger.log(level, "%s %r stays in float32: %s", kept.op_type, kept.node, kept.reason)
     _logger.info(
         "fused %d of %d convolutions for %s; %d nodes became %d",
         len(report.fused),

@@ -36,7 +36,11 @@ def _list_passes(context: click.Context, _parameter: click.Parameter, wanted: bo
 @options.table
 @options.via
 @options.input_shapes
-@click.option("--fp16", is_flag=True, help="Compute in float16. Inputs and outputs keep their types.")
+@click.option(
+    "--fp16",
+    is_flag=True,
+    help="Compute in float16, but not what overflows on --input. Inputs and outputs keep their types.",
+)
 @click.option("--verify", is_flag=True, help="Compare with the original on ONNX Runtime before saving.")
 @options.inputs
 @click.option("--explain", is_flag=True, help="Print each convolution's kernel, and why its chain ends.")

@@ -6,11 +6,12 @@ from collections.abc import Iterable, Iterator, Sequence
 import click
 
 from fusion.commands.terminal import counted, printable
-from fusion.results.report import ConvReport, MiopenAnswer, Report, Verification
+from fusion.results.report import ConvReport, Float32Node, MiopenAnswer, Report, Verification
 
 _PROVIDERS = {"hip": "ours:", "miopen": "MIOpen:", None: "no kernel"}
 _ANSWERS = {True: "yes", False: "no", None: "unknown"}
 _MOST_REASONS = 8
+_MOST_NODES = 16
 
 
 def summarize(report: Report) -> list[str]:
@@ -21,6 +22,7 @@ def summarize(report: Report) -> list[str]:
         _fused(report),
         _reasons("Fused, but not wholly on one kernel", cut_short),
         _reasons("Not fused", left),
+        _kept_in_float32(report.kept_in_float32),
         _runtimes(report),
         _verification(report.verification),
     ]
@@ -28,7 +30,7 @@ def summarize(report: Report) -> list[str]:
 
 
 def explain(report: Report) -> Iterator[str]:
-    """A paragraph per convolution."""
+    """A paragraph per convolution, and per node that was kept in float32."""
     for each in report.convolutions:
         yield _heading(each.node) + (f"  {each.problem}" if each.problem else "")
         rows = [("not fused", each.reason)]
@@ -40,6 +42,12 @@ def explain(report: Report) -> Iterator[str]:
             rows.append(("MIOpen", _miopen_answer(each.miopen)))
         yield from _table((label.ljust(len("not fused")), text) for label, text in rows)
         yield ""
+    for kept in report.kept_in_float32:
+        yield from (
+            f"{_heading(kept.node)}  {printable(kept.op_type)}",
+            *_table([("float32", kept.reason)]),
+            "",
+        )
 
 
 def _fused(report: Report) -> Iterator[str]:
@@ -75,6 +83,16 @@ def _reasons(title: str, convolutions: Sequence[ConvReport]) -> Iterator[str]:
         rows.append((f"{others:4,}", "other reasons, which --explain gives"))
     yield _heading(f"{title}: {len(convolutions):,}")
     yield from _table(rows)
+
+
+def _kept_in_float32(nodes: Sequence[Float32Node]) -> Iterator[str]:
+    if not nodes:
+        return
+    shown = sorted(nodes, key=lambda each: not each.overflows)[:_MOST_NODES]
+    yield _heading(f"Kept in float32: {len(nodes):,}")
+    yield from _table((each.op_type, each.node, each.reason) for each in shown)
+    if others := len(nodes) - len(shown):
+        yield f"  and {others:,} more, which --explain gives"
 
 
 def _runtimes(report: Report) -> Iterator[str]:

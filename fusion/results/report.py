@@ -59,6 +59,17 @@ class RuntimeReport:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Float32Node:
+    """A layer that `fp16` left in float32, or any node that it left so for overflowing."""
+
+    node: str
+    op_type: str
+    overflows: bool
+    """Whether it was seen to, on the given inputs."""
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class Verification:
     """How closely the optimized model agrees with the original."""
 
@@ -86,6 +97,7 @@ class Report:
     nodes_after: int
     convolutions: tuple[ConvReport, ...]
     runtimes: tuple[RuntimeReport, ...]
+    kept_in_float32: tuple[Float32Node, ...] = ()
     verification: Verification | None = None
 
     @property

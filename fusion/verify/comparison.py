@@ -10,10 +10,11 @@ from fusion.errors import ModelError, VerificationError
 from fusion.files.loading import copy_model
 from fusion.passes.editing import Array
 from fusion.results.report import Verification
-from fusion.verify import inputs
-from fusion.verify.differences import Difference, difference, is_informative
+from fusion.verify.differences import Difference, difference
 from fusion.verify.execution import ExecutionError, Runner, values_by_name
 from fusion.verify.landmarks import Cliff, Landmark, find_cliffs, shared_values, spread
+from fusion.verify.rounding import has_half_precision
+from fusion.verify.trial import first_good_run
 
 TOLERANCES = {"float32": 1e-4, "float16": 2e-2}
 """Of a whole model, by the narrowest type that it computes in."""
@@ -31,13 +32,13 @@ def verify(original: ir.Model, optimized: ir.Model, given: Mapping[str, Array]) 
 class _Comparison:
     def __init__(self, original: ir.Model, optimized: ir.Model, given: Mapping[str, Array]) -> None:
         self._original, self._optimized = original, optimized
-        types = {value.dtype for node in optimized.graph.all_nodes() for value in node.outputs}
-        self._is_half = ir.DataType.FLOAT16 in types
+        self._is_half = has_half_precision(optimized)
         self._tolerance = TOLERANCES["float16" if self._is_half else "float32"]
         self._outputs = [Landmark(str(value.name), str(value.name)) for value in original.graph.outputs]
         self._layers = spread(shared_values(original.graph, optimized.graph, layers_only=True))
         self._cliffs = find_cliffs(original.graph, optimized.graph)
-        self._inputs = self._choose_inputs(given)
+        # The optimized model's inputs have the sizes of --input-shape.
+        self._inputs, _ = first_good_run(original, optimized.graph, given, "verify")
 
     def judge(self) -> Verification:
         logits = [each for cliff in self._cliffs if cliff.saturates for each in cliff.inputs]
@@ -66,31 +67,6 @@ class _Comparison:
     def _agree(self, found: Mapping[Landmark, Difference], decisive: Sequence[Landmark]) -> bool:
         roughly = all(each.error <= _INNER_SLACK * self._tolerance for each in found.values())
         return roughly and not self._faults({each: found[each] for each in decisive})
-
-    def _choose_inputs(self, given: Mapping[str, Array]) -> dict[str, Array]:
-        """The first candidates on which the original gives numbers."""
-        # The optimized model's inputs have the sizes of --input-shape.
-        candidates = inputs.candidates(self._optimized.graph, given)
-        try:
-            runner = Runner(self._original, [])
-        except ExecutionError as error:
-            raise ModelError(
-                f"cannot verify: ONNX Runtime does not load the original model: {error}"
-            ) from error
-        failures = []
-        for candidate in candidates:
-            try:
-                results = runner.run(candidate)
-            except ExecutionError as error:
-                failures.append(f"fails ({error})")
-                continue
-            if all(is_informative(value) or value.size == 0 for value in results.values()):
-                return candidate
-            failures.append("gives only NaN or infinity")
-        tried = (
-            "these inputs" if candidate.keys() == given.keys() else "random inputs; give some with --input"
-        )
-        raise ModelError(f"cannot verify: the original model {failures[0]} on {tried}")
 
     def _measure(
         self, landmarks: Sequence[Landmark], cliffs: Sequence[Cliff] = ()

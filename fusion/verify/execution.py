@@ -14,6 +14,7 @@ from fusion.files import save_model
 from fusion.files.loading import copy_model
 from fusion.passes.duplicates import RANDOM_OPERATORS
 from fusion.support import extras
+from fusion.verify.rounding import has_half_precision, round_as_a_gpu
 
 FATAL_ONLY = 4
 
@@ -22,8 +23,8 @@ class ExecutionError(Exception):
     """ONNX Runtime refused the model or the inputs. The message is its own."""
 
 
-def require_onnxruntime() -> ModuleType:
-    return extras.require("onnxruntime", "--verify")
+def require_onnxruntime(purpose: str = "--verify") -> ModuleType:
+    return extras.require("onnxruntime", purpose)
 
 
 class Runner:
@@ -34,6 +35,8 @@ class Runner:
     ) -> None:
         model = copy_model(model)
         _seed_random_operators(model)
+        if has_half_precision(model):
+            round_as_a_gpu(model)
         self._forced = {f"{name}/forced": value for name, value in (forced or {}).items()}
         values = values_by_name(model.graph)
         self._names = list(dict.fromkeys([*(str(value.name) for value in model.graph.outputs), *watched]))

@@ -10,15 +10,16 @@ from typing import TypeVar
 
 import onnx_ir as ir
 
-from fusion.ops import MICROSOFT_DOMAIN, is_fused_conv
+from fusion.ops import MICROSOFT_DOMAIN
+from fusion.passes.half_precision.operators import is_layer
 from fusion.verify.execution import values_by_name
+from fusion.verify.rounding import widen
 
 T = TypeVar("T")
 
 MOST_WATCHED = 128
 """Inner values held in memory at once."""
 
-_LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _SATURATING = ("Clip", "HardSigmoid", "Relu", "Sigmoid", "Softmax", "Tanh")
 _STEPPING = (
     *("ArgMax", "ArgMin", "Hardmax", "NonMaxSuppression", "TopK"),
@@ -57,7 +58,7 @@ def shared_values(original: ir.Graph, optimized: ir.Graph, *, layers_only: bool 
     return [
         Landmark(value.name, value.name)
         for node in optimized
-        if _is_layer(node) or not layers_only
+        if is_layer(node) or not layers_only
         for value in node.outputs
         if value.name is not None and value.name in before and _can_be_fetched(value)
     ]
@@ -75,10 +76,6 @@ def find_cliffs(original: ir.Graph, optimized: ir.Graph) -> list[Cliff]:
             if twin is not None and (cliff := _pair(node, twin, saturates)):
                 cliffs.append(cliff)
     return cliffs
-
-
-def _is_layer(node: ir.Node) -> bool:
-    return node.op_type in _LAYERS or is_fused_conv(node)
 
 
 def _can_be_fetched(value: ir.Value) -> bool:
@@ -99,7 +96,7 @@ def _after_layers(graph: ir.Graph) -> set[ir.Node]:
     found: set[ir.Node] = set()
     for node in graph:
         if node.op_type not in ("Shape", "Size") and (
-            _is_layer(node) or any(each in found for each in node.predecessors())
+            is_layer(node) or any(each in found for each in node.predecessors())
         ):
             found.add(node)
     return found
@@ -108,7 +105,7 @@ def _after_layers(graph: ir.Graph) -> set[ir.Node]:
 def _before_layers(graph: ir.Graph) -> set[ir.Node]:
     found: set[ir.Node] = set()
     for node in reversed(graph):
-        if _is_layer(node) or node in found:
+        if is_layer(node) or node in found:
             found.update(node.predecessors())
     return found
 
@@ -161,4 +158,7 @@ def _without_activation(fused: ir.Node) -> ir.Value:
     [result] = bare.outputs
     result.name, result.type = f"{fused.outputs[0].name}/before_activation", fused.outputs[0].type
     fused.prepend(bare)
+    if result.dtype == ir.DataType.FLOAT16:
+        # The fused node never rounds this value.
+        widen(bare)
     return result

@@ -127,8 +127,10 @@ def test_the_runtimes_named_are_those_that_load_the_result(node, loading):
     assert {each.name for each in report.runtimes if each.loads} == loading
 
 
-def test_a_disagreement_exits_1_and_writes_nothing(tmp_path, model):
-    np.save(tmp_path / "x.npy", X["x"] * 6e4)
+def test_a_disagreement_exits_1_and_writes_nothing(tmp_path):
+    text = "g (float[1, 8, 6, 6] x) => (y) { c = Conv(x, w) y = Neg(c) }"
+    model = write(parse(text, w=(8, 8, 1, 1)), tmp_path / "m.onnx")
+    np.save(tmp_path / "x.npy", X["x"] * 1e-9)  # Zero in float16.
     before = contents(tmp_path)
     flags = ["--fp16", "--verify", "--input", f"x={tmp_path / 'x.npy'}", "--report", tmp_path / "r.json"]
     result = fuse(model, "-o", model, *flags)

@@ -1,9 +1,13 @@
 """The conversion to float16."""
 
+import cProfile
+
 import numpy as np
 import onnx_ir as ir
+import pytest
 
 from tests.passes.support import Cases, Net, assert_equivalent, optimize
+from tests.passes.test_growth import SHAPES
 from tests.support import MODEL_TOLERANCE
 
 cases = Cases()
@@ -42,6 +46,12 @@ add(
     "Exp inside an activation goes along",
     lambda n: n.Div(y := n.conv(), n.Add(n.Exp(n.Neg(y)), 1.0)),
     "Cast Conv+bias+SiLU Cast",
+)
+add(
+    "a spelled activation with constants",
+    lambda n: n.Mul(y := n.conv(), n.Div(n.clip(n.Add(y, 3.0), 0.0, 6.0), 6.0)),
+    "Cast Conv+bias+HardSwish Cast",
+    opset=13,
 )
 add(
     "weights that may be overridden",
@@ -90,3 +100,17 @@ def test_nodes_that_were_fused_in_float32_are_converted():
     assert [decision.problem.dtype for decision in outcome.decisions] == ["float16"] * 2
     assert [function.name for function in outcome.proto.functions] == ["Conv2d_bias_SiLU_float16"]
     assert_equivalent(fused, net.feeds, tolerance=MODEL_TOLERANCE["float16"], fp16=True)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_twice_the_graph_is_twice_the_work(shape):
+    def calls(count):
+        net = Net()
+        results = SHAPES[shape](net, count)
+        model = net.model(results if isinstance(results, list) else [net.Log(results), net.Sin(results)])
+        with cProfile.Profile() as profile:
+            optimize(model, fp16=True)
+        return sum(entry.callcount for entry in profile.getstats())
+
+    calls(2)  # Fills the caches.
+    assert calls(80) < 2.05 * calls(40)

@@ -134,7 +134,7 @@ def test_float16_has_its_own_tolerance_and_an_overflow_fails():
     assert 1e-5 < verification.error < verification.tolerance == 2e-2
     loud = {"x": np.full((1, 8, 6, 6), 6e4, np.float32)}
     with pytest.raises(fusion.VerificationError, match="has NaN or infinity"):
-        fusion.optimize(two_layers(), inputs=loud, **options)
+        verify(to_ir(two_layers()), optimized(two_layers(), fp16=True), loud)
 
 
 def test_a_result_that_does_not_run_fails_and_an_original_that_does_not_is_an_error():
