@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from fusion.passes.sizes import Lengths, dims_of, is_inferred, lengths, shape_of
+from fusion.passes.sizes import Dims, Lengths, Size, dims_of, is_inferred, lengths, shape_of
 
 
 def length_of(dim: int | ir.SymbolicDim) -> int | None:
@@ -20,6 +20,17 @@ def symbol_of(dim: int | ir.SymbolicDim) -> str | None:
     """The name that a declared dimension shares with its equals. Exporters write `?` and such for none."""
     name = None if isinstance(dim, int) else dim.value
     return None if name in ("", "?", "-1", "*", "None") else name
+
+
+def declared_shape(value: ir.Value) -> ir.Shape | None:
+    """Of a tensor. On a sequence it would be that of the elements."""
+    return value.shape if isinstance(value.type, ir.TensorType) else None
+
+
+def declared_rank(value: ir.Value) -> Dims | None:
+    """As many unknown lengths as it declares."""
+    declared = declared_shape(value)
+    return None if declared is None else tuple(Size() for _ in declared)
 
 
 def fits(actual: Sequence[int | None], declared: ir.Shape) -> bool:

@@ -1,17 +1,13 @@
 """The values that enter and leave the body of a Loop or a Scan, for shape inference."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import onnx_ir as ir
 
-from fusion.passes.declarations import restate
-from fusion.passes.editing import is_op
+from fusion.passes.declarations import declared_rank, restate
 from fusion.passes.onnx_inference import Inferred
-from fusion.passes.sizes import Dims, Pattern, Size, common, dims_of, set_dims, with_unknowns
-
-_FIRST_SCAN_WITHOUT_BATCH = 9
+from fusion.passes.sizes import Dim, Dims, Pattern, Size, common, dims_of, set_dims, shape_of, with_unknowns
 
 
 class _Carried(NamedTuple):
@@ -20,57 +16,71 @@ class _Carried(NamedTuple):
     following: ir.Value
 
 
-@dataclass(frozen=True)
 class Loop:
-    body: ir.Graph
-    carried: Sequence[_Carried]
-    stacked: Sequence[ir.Value]
-    """The body's outputs that are collected over the turns. Runtimes size an empty stack by their shapes."""
-    is_scan: bool
+    """Its methods take a shape for each carried value."""
+
+    def __init__(self, node: ir.Node, body: ir.Graph) -> None:
+        self.body = body
+        self._carried = list(map(_Carried, node.inputs[2:], body.inputs[2:], body.outputs[1:]))
 
     def first_shapes(self) -> list[Pattern | None]:
-        return [dims_of(each.first) for each in self.carried]
+        return [dims_of(each.first) for each in self._carried]
 
     def enter(self, shapes: Sequence[Pattern | None]) -> None:
-        for (first, current, _), shape in zip(self.carried, shapes, strict=True):
+        for (first, current, _), shape in zip(self._carried, shapes, strict=True):
             _feed(current, first, with_unknowns(shape))
 
     def handed_on(self, shapes: Sequence[Pattern | None]) -> list[Pattern | None]:
         """What the next turn gets of these."""
-        return [
-            common(shape, dims_of(each.following)) for shape, each in zip(shapes, self.carried, strict=True)
-        ]
+        return list(map(common, shapes, (dims_of(each.following) for each in self._carried)))
 
     def leave(self) -> None:
-        # ONNX Runtime wants a shape on each output of a Scan's body, even where none is proven.
-        for each in () if self.is_scan else self.carried:
+        """The stacks of a Loop that never turns are sized by their declarations, so those stay."""
+        for each in self._carried:
             restate(each.following)
 
-    def results(self, shapes: Sequence[Pattern | None], *, body_is_proven: bool) -> list[Inferred]:
-        found = [
-            (each.following.type, with_unknowns(shape))
-            for each, shape in zip(self.carried, shapes, strict=True)
-        ]
-        for value in self.stacked:
-            dims = dims_of(value) if body_is_proven else None
-            found.append((value.type, None if dims is None else tuple(Size() for _ in range(len(dims) + 1))))
-        return found
+    def finals(self, shapes: Sequence[Pattern | None]) -> list[Inferred]:
+        pairs = zip(self._carried, shapes, strict=True)
+        return [(each.current.type, with_unknowns(shape)) for each, shape in pairs]
+
+    def stacks(self) -> Iterator[Inferred]:
+        """The outputs that collect a value from each turn."""
+        for value in self.body.outputs[1 + len(self._carried) :]:
+            dims = dims_of(value)
+            yield value.type, None if dims is None else with_unknowns((None,) * (1 + len(dims)))
 
 
-def read(node: ir.Node, body: ir.Graph, opset: int) -> Loop | None:
-    """None if it is no loop. The slices that a Scan's body is given get their shapes here."""
-    if is_op(node, "Loop"):
-        carried = list(map(_Carried, node.inputs[2:], body.inputs[2:], body.outputs[1:]))
-        return Loop(body, carried, body.outputs[1 + len(carried) :], is_scan=False)
-    if not is_op(node, "Scan") or opset < _FIRST_SCAN_WITHOUT_BATCH:
-        return None
-    count = len(node.inputs) - node.attributes.get_int("num_scan_inputs", 0)
-    axes = node.attributes.get_ints("scan_input_axes") or [0] * len(node.inputs)
-    for whole, part, axis in zip(node.inputs[count:], body.inputs[count:], axes, strict=False):
-        dims = dims_of(whole)
-        _feed(part, whole, (*dims[: axis % len(dims)], *dims[axis % len(dims) + 1 :]) if dims else None)
-    carried = list(map(_Carried, node.inputs[:count], body.inputs, body.outputs))
-    return Loop(body, carried, body.outputs[count:], is_scan=True)
+class Scan(Loop):
+    """From opset 9 on; before, it had a batch axis."""
+
+    def __init__(self, node: ir.Node, body: ir.Graph) -> None:
+        self.body = body
+        count = len(node.inputs) - node.attributes.get_int("num_scan_inputs", 0)
+        self._carried = list(map(_Carried, node.inputs[:count], body.inputs, body.outputs))
+        input_axes = node.attributes.get_ints("scan_input_axes") or [0] * len(node.inputs)
+        self._scanned = list(zip(node.inputs[count:], body.inputs[count:], input_axes, strict=False))
+        self._output_axes = node.attributes.get_ints("scan_output_axes") or [0] * len(node.outputs)
+        self._turns: Dim = Size()
+
+    def enter(self, shapes: Sequence[Pattern | None]) -> None:
+        super().enter(shapes)
+        for whole, part, axis in self._scanned:
+            if dims := list(dims_of(whole) or ()):
+                self._turns = dims.pop(axis)
+            _feed(part, whole, tuple(dims) if dims_of(whole) else None)
+
+    def leave(self) -> None:
+        """ONNX Runtime holds the body to the shapes of its outputs, and needs at least their ranks."""
+        for value in self.body.outputs:
+            dims = dims_of(value)
+            value.shape = shape_of(declared_rank(value) if dims is None else dims)
+
+    def stacks(self) -> Iterator[Inferred]:
+        for value, axis in zip(self.body.outputs[len(self._carried) :], self._output_axes, strict=False):
+            if (dims := dims_of(value)) is not None:
+                place = axis % (len(dims) + 1)
+                dims = (*dims[:place], self._turns, *dims[place:])
+            yield value.type, dims
 
 
 def _feed(parameter: ir.Value, argument: ir.Value | None, dims: Dims | None) -> None:

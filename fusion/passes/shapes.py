@@ -9,22 +9,22 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from fusion.errors import FusionError, ModelError
-from fusion.passes import loops
 from fusion.passes.contents import infer_contents
-from fusion.passes.declarations import correct, length_of, restate, symbol_of
+from fusion.passes.declarations import correct, declared_rank, declared_shape, length_of, restate, symbol_of
 from fusion.passes.editing import Names, NodeRewrite, is_foreign, is_op, label, subgraphs
 from fusion.passes.fold_branches import taken_branch
 from fusion.passes.inline_functions import copy_body
+from fusion.passes.loops import Loop, Scan
 from fusion.passes.onnx_inference import Inferred, ask_onnx
 from fusion.passes.shape_rules import apply_rule, result_type
-from fusion.passes.sizes import Dim, Dims, Size, common, dims_of, set_dims, with_unknowns
+from fusion.passes.sizes import Dim, Dims, Pattern, Size, common, dims_of, set_dims, with_unknowns
 from fusion.passes.unfuse.expansions import discard, expand, has_rule
 from fusion.passes.unfuse.nonstandard import is_standard
 
 _ANY_RANK = ("ConstantOfShape", "Expand", "If", "Loop", "Reshape", "Scan", "Squeeze")
 """The ranks of their inputs do not settle those of their outputs."""
-_GUESSES = 4
-"""At what a loop keeps of its carried shapes. Each is a walk through its body."""
+_MAX_GUESSES = 4
+"""At what a Loop keeps of its shapes. Each is a walk through its body, so a nested one gets half as many."""
 
 
 def infer_shapes(model: ir.Model, rewrite: NodeRewrite | None = None) -> None:
@@ -40,7 +40,7 @@ def infer_shapes(model: ir.Model, rewrite: NodeRewrite | None = None) -> None:
         return Size() if (length := length_of(dim)) is None else length
 
     for value in model.graph.inputs:
-        declared = _declared(value)
+        declared = declared_shape(value)
         set_dims(value, None if declared is None else tuple(map(given, declared)))
     _Walk(model, Names(model), named, model.opset_imports, model.functions, rewrite).visit(model.graph)
 
@@ -55,8 +55,8 @@ class _Walk:
     functions: Mapping[ir.OperatorIdentifier, ir.Function]
     """Those that it looks into."""
     rewrite: NodeRewrite | None
-    is_guess: bool = False
-    """Whether it rests on shapes that may turn out false. Another walk then follows."""
+    guesses: int = 0
+    """The Loops around it whose shapes may turn out false. If there are any, another walk follows."""
 
     def visit(self, graph: ir.Graph) -> None:
         for value in graph.initializers.data.values():
@@ -65,12 +65,12 @@ class _Walk:
                 _set_type(value, tensor.dtype)
                 if value.shape != tensor.shape:
                     value.shape = ir.Shape(tensor.shape.numpy())
-        if not self.is_guess:
+        if not self.guesses:
             for value in graph.inputs:
                 correct(value)
         for node in graph:
             self._visit_node(node)
-        if not self.is_guess:
+        if not self.guesses:
             for value in graph.outputs:
                 correct(value)
 
@@ -126,9 +126,13 @@ class _Walk:
     def _with_bodies(self, node: ir.Node, bodies: Sequence[ir.Graph]) -> Sequence[Inferred]:
         for body in bodies:
             for value in body.inputs:
-                set_dims(value, _rank_only(value))
-        if (loop := loops.read(node, bodies[0], self.opsets.get("", 0))) is not None:
-            return self._loop(loop)
+                set_dims(value, declared_rank(value))
+        if is_op(node, "Loop"):
+            loop = Loop(node, bodies[0])
+            return self._loop(loop, self._kept_by(loop))
+        if is_op(node, "Scan") and self.opsets.get("", 0) >= 9:
+            scan = Scan(node, bodies[0])
+            return self._loop(scan, scan.first_shapes())  # Its state keeps its shape by definition.
         for body in bodies:
             self.visit(body)
         if not is_op(node, "If") or len(bodies) != 2:
@@ -138,24 +142,25 @@ class _Walk:
         taken = taken_branch(node)
         return list(map(_either, (taken or bodies[0]).outputs, (taken or bodies[1]).outputs))
 
-    def _loop(self, loop: loops.Loop) -> Sequence[Inferred]:
-        """By induction: a length is kept if the body, given that length, hands it on."""
-        guesser = replace(self, rewrite=None, is_guess=True)
+    def _loop(self, loop: Loop, kept: Sequence[Pattern | None]) -> Sequence[Inferred]:
+        if self.guesses:
+            return loop.finals(kept)
+        loop.enter(kept)
+        self.visit(loop.body)
+        loop.leave()
+        return [*loop.finals(kept), *loop.stacks()]
+
+    def _kept_by(self, loop: Loop) -> list[Pattern | None]:
+        """By induction: a carried length is kept if the body, given that length, hands it on."""
+        guesser = replace(self, rewrite=None, guesses=self.guesses + 1)
         kept = loop.first_shapes()
-        # One guess within a guess, or their number would multiply with each nested loop.
-        for _ in range(1 if self.is_guess else _GUESSES):
+        for _ in range(max(_MAX_GUESSES >> self.guesses, 1)):
             loop.enter(kept)
             guesser.visit(loop.body)
             guessed, kept = kept, loop.handed_on(kept)
             if kept == guessed:
-                break
-        else:
-            kept = [None] * len(kept)
-        if not self.is_guess:
-            loop.enter(kept)
-            self.visit(loop.body)
-            loop.leave()
-        return loop.results(kept, body_is_proven=not self.is_guess)
+                return kept
+        return [None] * len(kept)
 
     def _record(
         self, value: ir.Value, kind: ir.TypeProtocol | None, dims: Dims | None, node: ir.Node
@@ -174,14 +179,14 @@ class _Walk:
             set_dims(value, self._hinted(value), keep_declared=True)
             correct(value)
         else:
-            set_dims(value, _rank_only(value) if _has_one_rank(node) else None)
+            set_dims(value, declared_rank(value) if _has_one_rank(node) else None)
 
     def _hinted(self, value: ir.Value) -> Dims | None:
         def hint(dim: int | ir.SymbolicDim) -> Size:
             name = symbol_of(dim) or ""
             return Size(name, self.named[name]) if name in self.named else Size(nominal=length_of(dim))
 
-        declared = _declared(value)
+        declared = declared_shape(value)
         return None if declared is None else tuple(map(hint, declared))
 
 
@@ -190,15 +195,6 @@ def _set_type(value: ir.Value, dtype: ir.DataType) -> None:
     kind = value.type
     if kind is None or not isinstance(kind, ir.TensorType) or kind.dtype != dtype:
         value.type = ir.TensorType(dtype)
-
-
-def _declared(value: ir.Value) -> ir.Shape | None:
-    return value.shape if isinstance(value.type, ir.TensorType) else None
-
-
-def _rank_only(value: ir.Value) -> Dims | None:
-    declared = _declared(value)
-    return None if declared is None else tuple(Size() for _ in declared)
 
 
 def _has_one_rank(node: ir.Node) -> bool:

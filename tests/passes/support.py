@@ -29,6 +29,7 @@ class Net:
         self.opset, self.dtype, self.ir_version = opset, np.dtype(dtype), ir_version
         self.nodes, self.initializers, self.inputs, self.functions, self.feeds = [], [], [], [], {}
         self.rank = len(shape)
+        self._domains = {""}
         self._random = np.random.default_rng(0)
         self._names = (f"v{index}" for index in itertools.count())
         self.x = self.input(shape, declared)
@@ -36,11 +37,15 @@ class Net:
     def __getattr__(self, op_type):
         def add(*inputs, outputs=1, **attributes):
             names = [next(self._names) for _ in range(outputs)]
+            self._domains.add(attributes.get("domain", ""))
             operands = [each if isinstance(each, str) else self.constant(each) for each in inputs]
             self.nodes.append(helper.make_node(op_type, operands, names, **attributes))
             return names[0] if outputs == 1 else names
 
         return add
+
+    def name(self):
+        return next(self._names)
 
     def random(self, *shape):
         return self._random.standard_normal(shape).astype(self.dtype)
@@ -113,10 +118,13 @@ class Net:
 
     def define(self, name, parameters, build, attributes=()):
         """A local function, called as `net.NAME(..., domain="local")`."""
+        outer, self.initializers = self.initializers, []
         body = self.body(lambda: build(*parameters))
-        outputs = [each.name for each in body.output]
+        constants = [helper.make_node("Constant", [], [each.name], value=each) for each in self.initializers]
+        self.initializers = outer
+        outputs, nodes = [each.name for each in body.output], [*constants, *body.node]
         self.functions.append(
-            helper.make_function("local", name, parameters, outputs, body.node, self._opsets(), attributes)
+            helper.make_function("local", name, parameters, outputs, nodes, self._opsets(), attributes)
         )
 
     def model(self, outputs):
@@ -134,8 +142,8 @@ class Net:
         return [self.describe(each, shape) if isinstance(each, str) else each for each in listed]
 
     def _opsets(self):
-        domains = {node.domain for node in self.nodes} | {each.domain for each in self.functions}
-        return [helper.make_opsetid(each, 1 if each else self.opset) for each in sorted(domains | {""})]
+        domains = self._domains | {each.domain for each in self.functions}
+        return [helper.make_opsetid(each, 1 if each else self.opset) for each in sorted(domains)]
 
 
 @dataclass
