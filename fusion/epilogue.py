@@ -105,6 +105,8 @@ class Epilogue:
     scale: bool = False
     shift: bool = False
     residual: bool = False
+    is_weighted: bool = False
+    """Gemm's form, with no activation: the two parameters multiply x, and the shift or the residual."""
 
     @property
     def slope(self) -> bool:
@@ -119,6 +121,9 @@ class Epilogue:
     def formula(self, parameters: tuple[Term, ...] | None = None) -> Term:
         """Over the variable `x` and one per operand. `parameters` stand in for the activation's own."""
         y: Term = Variable("x")
+        if self.is_weighted:
+            alpha, beta = parameters or self.parameters
+            return sum((Variable(name) * beta for name in self.operands), call("Mul", y, alpha))
         for name in ("bias", "z"):
             if getattr(self, name):
                 y = call("Add", y, Variable(name))
@@ -132,7 +137,7 @@ class Epilogue:
 
     def __str__(self) -> str:
         """Such as `Conv+bias+Z+Relu`."""
-        activation = self.activation
+        activation = "weights" if self.is_weighted else self.activation
         if self.parameters:
             activation = f"{activation}({', '.join(f'{each:g}' for each in self.parameters)})"
         steps = (

@@ -69,8 +69,18 @@ def read_conv(node: ir.Node) -> Convolution:
 
 
 def read_window(node: ir.Node, kernel: tuple[int, ...]) -> Window:
-    """The window of a convolution or a pool."""
+    """The window of a convolution."""
     return _window(_WindowAttributes.of(node), kernel)
+
+
+def read_pool(node: ir.Node) -> Window:
+    """ONNX Runtime takes a pool that has both `auto_pad` and `pads`, and ignores the second."""
+    attributes = _WindowAttributes.of(node)
+    kernel = tuple(attributes.kernel_shape or ())
+    if min(kernel, default=0) < 1:
+        raise ModelError(f"its kernel_shape is {list(kernel)}")
+    is_explicit = attributes.auto_pad in (None, "", "NOTSET")
+    return _window(attributes if is_explicit else attributes._replace(pads=None), kernel)
 
 
 class _WindowAttributes(NamedTuple):

@@ -33,14 +33,23 @@ class Window:
         """The same window with `auto_pad` worked out for an input of this size."""
         if self.auto_pad == "NOTSET":
             return self
-        totals = [
-            max(0, (length - 1) // stride * stride + extent - length)
-            for length, stride, extent in zip(size, self.strides, self.extents, strict=True)
-        ]
+        totals = [max(0, total) for total in self._same_pads(size)]
         fewer = [total // 2 for total in totals]
         more = [total - total // 2 for total in totals]
         pads = fewer + more if self.auto_pad == "SAME_UPPER" else more + fewer
         return replace(self, pads=tuple(pads), auto_pad="NOTSET")
+
+    def may_skip_start(self, size: tuple[int | None, ...]) -> bool:
+        """Whether `auto_pad` may leave two positions over, by which ONNX Runtime alone shifts the window."""
+        worst = tuple(length or stride for length, stride in zip(size, self.strides, strict=True))
+        return self.auto_pad != "NOTSET" and min(self._same_pads(worst)) < -1
+
+    def _same_pads(self, size: tuple[int, ...]) -> list[int]:
+        """Along each axis in all; negative where the last window ends before the input does."""
+        return [
+            (length - 1) // stride * stride + extent - length
+            for length, stride, extent in zip(size, self.strides, self.extents, strict=True)
+        ]
 
     def output_size(self, size: tuple[int, ...]) -> tuple[int, ...]:
         pads = self.at(size).pads

@@ -31,6 +31,8 @@ def check(problem: ConvProblem) -> None:
         raise UnsupportedError(f"no kernel computes a {problem.window.rank}-D convolution")
     if 0 in problem.weight_shape:
         raise UnsupportedError("its weights are empty")
+    if problem.window.may_skip_start(problem.size):
+        raise UnsupportedError("runtimes disagree on auto_pad with a stride far beyond the window")
     shapes = [problem.weight_shape]
     if problem.is_static:
         shapes += [problem.input_shape, problem.output_shape]

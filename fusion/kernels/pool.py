@@ -21,6 +21,8 @@ class Pool:
     element: np.dtype[Any]
     window: Window
     counts_pads: bool = False
+    counts_overhang: bool = False
+    """Whether an average also divides by the taps beyond the pads."""
 
     @functools.cached_property
     def kernel(self) -> Kernel:
@@ -58,6 +60,8 @@ class Pool:
 
     def _slide(self, window: Window, axis: int, x: Tensor, y: Tensor) -> Argument:
         length, before, after = x.shape[2 + axis], window.pads[axis], window.pads[window.rank + axis]
+        if self.counts_overhang:
+            after += window.extents[axis]
         return {
             "length": length,
             "x_stride": x.strides[2 + axis],

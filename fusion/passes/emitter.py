@@ -15,6 +15,11 @@ from fusion.problem import ConvProblem
 _FIRST_OPSET_WITH_AXES_AS_INPUT = {"Unsqueeze": 13, "ReduceMean": 18}
 
 
+def at_least_single(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """The type in which arithmetic keeps the precision and the range of a float attribute."""
+    return dtype if dtype == np.float64 else np.dtype(np.float32)
+
+
 class Emitter:
     """Collects nodes that are not yet in a graph. Each method returns the value that it computed."""
 
@@ -30,6 +35,11 @@ class Emitter:
         with np.errstate(over="ignore"):
             tensor = ir.Tensor(np.array(numbers, dtype))
         return self.op("Constant", [], [ir.AttrTensor("value", tensor)])
+
+    def cast(self, x: ir.Value, given: np.dtype[Any], wanted: np.dtype[Any]) -> ir.Value:
+        if given == wanted:
+            return x
+        return self.op("Cast", [x], [ir.AttrInt64("to", ir.DataType.from_numpy(wanted))])
 
     def over_axes(self, op_type: str, x: ir.Value, axes: Sequence[int]) -> ir.Value:
         if self.opset < _FIRST_OPSET_WITH_AXES_AS_INPUT[op_type]:

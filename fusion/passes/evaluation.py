@@ -6,6 +6,7 @@ and not DequantizeLinear, which would undo a quantization.
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,6 +21,8 @@ NUMPY_TYPES = frozenset(
     {_T.BOOL, _T.FLOAT16, _T.FLOAT, _T.DOUBLE}
     | {_T.INT8, _T.INT16, _T.INT32, _T.INT64, _T.UINT8, _T.UINT16, _T.UINT32, _T.UINT64}
 )
+_TO_THE_END = (2**31 - 1, 2**63 - 1)
+"""As the end of a Slice, in either direction."""
 
 
 def evaluate(node: ir.Node, inputs: Sequence[Array | None]) -> Array | None:
@@ -56,17 +59,15 @@ def read_slices(node: ir.Node, *operands: Array | None) -> dict[int, slice]:
     return dict(zip(axes or range(len(starts)), spans, strict=True))
 
 
-def is_disputed(span: slice, length: int) -> bool:
-    """Runtimes disagree on a backward Slice from beyond the ends."""
-    return bool(span.step < 0 and (span.start < -length or span.stop >= 2**31 - 1))
+def as_python_slice(span: slice, length: int) -> slice:
+    """Backwards from beyond the ends, ONNX Runtime takes other positions than Python would."""
+    return slice(max(span.start, -length), None if span.stop in _TO_THE_END else span.stop, span.step)
 
 
 def _slice(node: ir.Node, x: Array, *operands: Array | None) -> Array:
     index = [slice(None)] * x.ndim
     for axis, span in read_slices(node, *operands).items():
-        if is_disputed(span, x.shape[axis]):
-            raise ValueError("it is left to the runtime")
-        index[axis] = span
+        index[axis] = as_python_slice(span, x.shape[axis])
     return x[tuple(index)]
 
 
@@ -122,10 +123,17 @@ def _fill(node: ir.Node, shape: Array) -> Array:
     return np.full(shape.tolist(), np.float32(0) if value is None else value.numpy().reshape(()))
 
 
+def range_length(start: Array, limit: Array, delta: Array) -> int:
+    """Raises `ArithmeticError` or `ValueError` if there is none."""
+    distance, step = limit.item() - start.item(), delta.item()
+    return max(-(-distance // step) if isinstance(step, int) else math.ceil(distance / step), 0)
+
+
 def _range(_node: ir.Node, start: Array, limit: Array, delta: Array) -> Array:
-    if any(each != np.trunc(each) for each in (start, limit, delta)):
-        raise ValueError("runtimes round a fractional Range differently")
-    return np.arange(int(start.item()), int(limit.item()), int(delta.item()))
+    """ONNX Runtime adds step by step, and rounds each time."""
+    steps = np.full(range_length(start, limit, delta), delta.item(), start.dtype)
+    steps[:1] = start.item()
+    return np.cumsum(steps, dtype=start.dtype)
 
 
 def _reduction(reduce: Callable[..., Any]) -> Callable[..., Any]:
@@ -138,11 +146,16 @@ def _reduction(reduce: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _elementwise(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda _node, *inputs: function(*inputs)
+    return lambda _node, *inputs: function(*map(_widened, inputs))
 
 
 def _variadic(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda _node, *inputs: functools.reduce(function, inputs)
+    return lambda _node, *inputs: functools.reduce(function, map(_widened, inputs))
+
+
+def _widened(x: Array) -> Array:
+    """A formula of several steps would be rounded to float16 at each."""
+    return x.astype(np.float32) if x.dtype == np.float16 else x
 
 
 _MOVES: dict[str, Callable[..., Any]] = {

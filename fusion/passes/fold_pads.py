@@ -46,7 +46,7 @@ def _fills_with_zeros(pad: ir.Node) -> bool:
 
 
 def _explicit_pads(conv: ir.Node) -> tuple[int, ...] | None:
-    """The Conv's own pads. None if `auto_pad` makes them depend on a size that is not known."""
+    """The Conv's own pads. None if `auto_pad` makes them depend on an unknown size, or on the runtime."""
     try:
         problem = read_conv(conv).problem
     except ModelError:
@@ -54,5 +54,7 @@ def _explicit_pads(conv: ir.Node) -> tuple[int, ...] | None:
     window = problem.window
     axes = zip(problem.size, window.strides, strict=True)
     if window.auto_pad != "NOTSET" and any(length is None and stride > 1 for length, stride in axes):
+        return None
+    if window.may_skip_start(problem.size):
         return None
     return window.at(tuple(length or 1 for length in problem.size)).pads

@@ -14,10 +14,10 @@ import numpy as np
 import onnx_ir as ir
 
 from fusion.errors import ModelError
-from fusion.ops import MICROSOFT_DOMAIN, OWN_DOMAIN, is_fused_conv, is_plain_conv, read_window
+from fusion.ops import MICROSOFT_DOMAIN, OWN_DOMAIN, is_fused_conv, is_plain_conv, read_pool, read_window
 from fusion.passes.contents import contents_of, numbers_of
 from fusion.passes.editing import input_at, is_foreign
-from fusion.passes.evaluation import is_disputed, read_slices
+from fusion.passes.evaluation import read_slices
 from fusion.passes.sizes import Dim, Dims, Size, dims_of, nominal, set_dims, slide, static
 from fusion.problem import Window
 
@@ -93,6 +93,10 @@ def _range(node: ir.Node) -> Dims | None:
     match [None if (each := contents_of(value)) is None else each.tolist() for value in node.inputs]:
         case [0, Size() as limit, 1]:
             return (limit,)
+        case [float(start), float(limit), float(delta)] if delta:
+            # ONNX Runtime subtracts in float64 and ONNX's inference in float32.
+            steps = np.ceil(np.array([limit - start, np.float32(limit - start)]) / delta)
+            return None if steps[0] == steps[1] else (Size(),)
     return None
 
 
@@ -120,25 +124,27 @@ def _convolution(node: ir.Node) -> Dims | None:
 
 def _transposed_convolution(node: ir.Node) -> Dims | None:
     dims, weights = dims_of(node.inputs[0]), dims_of(input_at(node, 1))
-    is_same = node.attributes.get_string("auto_pad", "").startswith("SAME")
-    if not is_same or dims is None or weights is None or min(len(dims), len(weights)) < 3:
+    if dims is None or weights is None or min(len(dims), len(weights)) < 3:
         return None
     filters = weights[1] * node.attributes.get_int("group", 1) if isinstance(weights[1], int) else Size()
+    if asked := node.attributes.get_ints("output_shape"):
+        return (dims[0], filters, *asked[2 - len(dims) :])  # ONNX drops the axes that get shorter.
+    is_same = node.attributes.get_string("auto_pad", "").startswith("SAME")
     window = zip(weights[2:], node.attributes.get_ints("strides") or (), strict=False)
     has_gaps = any(isinstance(taps, Size) or taps < stride for taps, stride in window)
-    if has_gaps or any(node.attributes.get_ints("output_padding") or ()):
+    if is_same and (has_gaps or any(node.attributes.get_ints("output_padding") or ())):
         return (dims[0], filters, *(Size() for _ in dims[2:]))  # Runtimes disagree.
     return None
 
 
 def _pool(node: ir.Node) -> Dims | None:
-    dims, kernel = dims_of(node.inputs[0]), tuple(node.attributes.get_ints("kernel_shape") or ())
-    if dims is None or not kernel or len(dims) != len(kernel) + 2:
+    dims, window = dims_of(node.inputs[0]), read_pool(node)
+    if dims is None or len(dims) != window.rank + 2:
         return None
-    window = read_window(node, kernel)
     rounds_up = node.attributes.get_int("ceil_mode")
-    if window.auto_pad != "NOTSET" and (rounds_up or window.extents != kernel):
-        return (*dims[:2], *(Size() for _ in kernel))  # Runtimes disagree.
+    ignores_pads = tuple(node.attributes.get_ints("pads") or window.pads) != window.pads
+    if ignores_pads or (window.auto_pad != "NOTSET" and (rounds_up or window.extents != window.kernel)):
+        return (*dims[:2], *(Size() for _ in window.kernel))  # Runtimes disagree.
     if rounds_up:
         return (*dims[:2], *(_rounded_up(dim, window, axis) for axis, dim in enumerate(dims[2:])))
     return (*dims[:2], *_windowed(dims[2:], window))
@@ -194,7 +200,9 @@ def _slice(node: ir.Node) -> Dims | None:
 def _sliced(dim: Dim, span: slice) -> Dim:
     if isinstance(dim, Size):
         return dim if (span.start, span.step) == (0, 1) and span.stop >= 2**31 - 1 else Size()
-    return Size() if is_disputed(span, dim) else len(range(dim)[span])
+    # Runtimes disagree on a backward Slice from beyond the ends.
+    is_disputed = span.step < 0 and (span.start < -dim or span.stop >= 2**31 - 1)
+    return Size() if is_disputed else len(range(dim)[span])
 
 
 def _squeeze(node: ir.Node) -> Dims | None:

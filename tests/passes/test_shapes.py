@@ -97,6 +97,11 @@ WHERE_ONNX_ERRS = {
         19,
         lambda n: n.LpPool(n.x, kernel_shape=[1, 1], strides=[3, 3], auto_pad="SAME_UPPER", ceil_mode=1),
     ),
+    "a pool with both auto_pad and pads": (
+        19,
+        lambda n: n.MaxPool(n.x, kernel_shape=[2, 2], pads=[1] * 4, auto_pad="VALID"),
+    ),
+    "a Range whose length depends on rounding": (17, lambda n: n.Range(0.1, 16.1, 1.0)),
     "an empty Slice": (10, lambda n: n.Slice(n.x, [-1], [3], [3])),
     "a backward Slice to the largest index": (17, lambda n: n.Slice(n.x, [2], [2**63 - 1], [3], [-1])),
     "Squeeze with no axes": (17, lambda n: n.Squeeze(n.x, np.zeros(0, np.int64))),
@@ -111,6 +116,13 @@ def test_a_measured_shape_is_the_runtimes(name):
     opset, build = WHERE_ONNX_ERRS[name]
     net = Net((1, 4, 5, 6), opset=opset)
     assert_equivalent(net.model(net.describe(net.Shape(build(net)), [None], "int64")), net.feeds)
+
+
+def test_a_shape_measured_after_a_function_is_the_runtimes():
+    net = Net((1, 4, 5, 6))
+    net.define("Enlarge", ["a"], lambda a: net.Resize(a, "", scales(1, 1, 1.4, 1)))
+    measured = net.Shape(net.Enlarge(net.x, domain="local"))
+    assert_equivalent(net.model(net.describe(measured, [None], "int64")), net.feeds)
 
 
 def test_two_halvings_are_a_quartering():
@@ -129,7 +141,7 @@ def test_stale_declarations_prove_nothing():
     assert optimize(model).nodes == "Conv Tanh Add"
 
 
-def test_a_foreign_operator_is_taken_at_its_declared_word():
+def test_the_declared_shape_of_a_foreign_result_admits_an_addend():
     net = Net(declared=("n", 4, 6, 6))
     addend = net.Mystery(net.x, domain="custom")
     model = net.model(net.Add(net.conv(), addend))

@@ -116,8 +116,8 @@ def a_dead_branch_is_no_reader(n):
 
 @cases("Range Add")
 def a_range_of_vectors_that_become_constant(n):
-    bounds = (n.Neg(np.array([-each], "f")) for each in (0, 3, 0.5))
-    return n.Add(n.x, n.Range(*bounds))
+    start, step = (n.Neg(np.array([-each], "f")) for each in (0, 0.5))
+    return n.Add(n.x, n.Range(start, n.fed(np.array(3, "f")), step))
 
 
 @cases.each

@@ -5,6 +5,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
+from onnx.reference import ReferenceEvaluator
 
 import fusion
 from fusion.epilogue import ACTIVATIONS, CHANNEL_OPERANDS, Epilogue
@@ -96,6 +97,28 @@ def test_gemm_fast_gelu_is_a_product_and_fast_gelu():
 def test_the_sum_that_a_skip_normalization_gives_out_is_kept():
     call = "com.microsoft.SkipLayerNormalization (x, x, b, b, b)"
     assert_unfuses(one_node(call, "float[2, 3, 4] x", rank=3, outputs='y, "", "", total', b=(4,)))
+
+
+@pytest.mark.parametrize(
+    ("call", "size", "formula"),
+    [
+        ("FusedMatMul <alpha = 1e5> (x, x)", 2**-8, lambda x: 1e5 * x @ x),
+        ("FusedMatMul <alpha = 0.125> (x, x)", 2**8, lambda x: 0.125 * x @ x),
+        ("FusedMatMul <alpha = 2e-8> (x, x)", 2**12, lambda x: 2e-8 * x @ x),
+        ("QuickGelu <alpha = 1e5> (x)", 2**-13, lambda x: x / (1 + np.exp(-1e5 * x))),
+        (
+            'FusedGemm <activation = "ScaledTanh", activation_alpha = 1e5, activation_beta = 2e-8> (x, x)',
+            2**4,
+            lambda x: 1e5 * np.tanh(2e-8 * x @ x),
+        ),
+    ],
+)
+def test_a_float_attribute_is_not_rounded_to_float16(call, size, formula):
+    plain = fusion.unfuse(one_node(f"com.microsoft.{call}", "float16[2, 2] x", kind="float16"))
+    x = np.array([[1, -0.125], [0, 1.5]]) * size
+    [y] = ReferenceEvaluator(plain).run(None, {"x": x.astype(np.float16)})
+    assert y.dtype == np.float16
+    np.testing.assert_allclose(y, formula(x), rtol=KERNEL_TOLERANCE["float16"], atol=2**-24)
 
 
 def test_a_float16_normalization_squares_in_float32():

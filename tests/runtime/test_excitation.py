@@ -72,3 +72,17 @@ def test_what_does_not_fit_runs_apart(hidden, changes):
     error, kernels = run((2, 16, 4, 3), hidden, **changes)
     assert kernels.count("gemm") == 2
     assert error < KERNEL_TOLERANCE["float32"]
+
+
+@pytest.mark.parametrize("dims", ["2, 4, 3, 3", "?, 4, 3, 3", "?, ?, ?, ?"])
+@pytest.mark.parametrize("axes", [[0, 2, 3], [2], [2, 3]])
+def test_only_a_mean_of_each_plane_is_squeezed(axes, dims):
+    model = block(4, 2, "float32")
+    [declared] = onnx.parser.parse_graph(f"g (float[{dims}] x) => () {{}}").input
+    model.graph.input[0].CopyFrom(declared)
+    model.graph.node[0].CopyFrom(onnx.helper.make_node("ReduceMean", ["x"], ["means"], axes=axes))
+    # As an output, it has only the shape that the file declares.
+    model.graph.output.append(onnx.helper.make_tensor_value_info("means", 1, [None, 4, None, None]))
+    feed = {"x": np.random.default_rng(1).standard_normal((2, 4, 3, 3), np.float32)}
+    [y, _] = fusion.InferenceSession(model, DEVICE).run(None, feed)
+    assert relative_error(y, run_on_onnxruntime(model, feed)[0]) < KERNEL_TOLERANCE["float32"]

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
@@ -13,7 +14,7 @@ from fusion.errors import FusionError, ModelError, UnsupportedError
 from fusion.formula import Term, Variable, call
 from fusion.ops import MICROSOFT_DOMAIN, is_fused_conv
 from fusion.passes.editing import opset, walk
-from fusion.passes.emitter import Emitter
+from fusion.passes.emitter import Emitter, at_least_single
 from fusion.passes.fused_nodes import CONV_ATTRIBUTES
 from fusion.passes.unfuse import normalization
 from fusion.passes.unfuse.reading import (
@@ -89,15 +90,20 @@ def _named_activation(node: ir.Node, emit: Emitter, x: ir.Value) -> ir.Value:
         parameters[name] = number
     if activation in _SCALED_ACTIVATIONS:
         formula = call(_SCALED_ACTIVATIONS[activation], _X * parameters["beta"]) * parameters["alpha"]
-        return emit.formula(formula, {"x": x}, dtype_of(*node.inputs))
+        return _with_attribute(emit, formula, x, dtype_of(*node.inputs))
     return emit.op(activation, [x], [ir.AttrFloat32(name, number) for name, number in parameters.items()])
 
 
 def _fused_matmul(node: ir.Node, emit: Emitter) -> list[ir.Value]:
     factors = [_transposed(node, emit, name, value) for name, value in read_inputs(node, "A B").items()]
-    product = emit.op("MatMul", factors)
     alpha = node.attributes.get_float("alpha", 1.0)
-    return [product if alpha == 1 else emit.formula(_X * alpha, {"x": product}, dtype_of(*node.inputs))]
+    if alpha == 1:
+        return [emit.op("MatMul", factors)]
+    # The product may overflow float16 where alpha times it does not.
+    dtype = dtype_of(*node.inputs)
+    precise = at_least_single(dtype)
+    product = emit.op("MatMul", [emit.cast(each, dtype, precise) for each in factors])
+    return [emit.cast(emit.formula(_X * alpha, {"x": product}, precise), precise, dtype)]
 
 
 def _transposed(node: ir.Node, emit: Emitter, name: str, factor: ir.Value) -> ir.Value:
@@ -118,10 +124,17 @@ def _transposed(node: ir.Node, emit: Emitter, name: str, factor: ir.Value) -> ir
 
 
 def _quick_gelu(node: ir.Node, emit: Emitter) -> list[ir.Value]:
-    inputs = read_inputs(node, "x")
+    inputs, dtype = read_inputs(node, "x"), dtype_of(*node.inputs, *node.outputs)
     alpha = node.attributes.get_float("alpha", 1.702)
-    formula = _X * call("Sigmoid", _X if alpha == 1 else _X * alpha)
-    return [emit.formula(formula, inputs, dtype_of(*node.inputs, *node.outputs))]
+    if alpha == 1:
+        return [emit.formula(ACTIVATIONS["SiLU"].formula(_X), inputs, dtype)]
+    return [_with_attribute(emit, _X * call("Sigmoid", _X * alpha), inputs["x"], dtype)]
+
+
+def _with_attribute(emit: Emitter, formula: Term, x: ir.Value, dtype: np.dtype[Any]) -> ir.Value:
+    """A formula whose numbers were float32 attributes, which a narrower constant would round."""
+    precise = at_least_single(dtype)
+    return emit.cast(emit.formula(formula, {"x": emit.cast(x, dtype, precise)}, precise), precise, dtype)
 
 
 def _gelu(activation: str, required: str, optional: str, node: ir.Node, emit: Emitter) -> list[ir.Value]:

@@ -1,10 +1,9 @@
 """ONNX Runtime's layer normalizations, as standard operators."""
 
-import numpy as np
 import onnx_ir as ir
 
 from fusion.errors import ModelError
-from fusion.passes.emitter import Emitter
+from fusion.passes.emitter import Emitter, at_least_single
 from fusion.passes.unfuse.reading import dtype_of, rank_of, read_inputs
 
 _FIRST_OPSET_WITH_NEGATIVE_AXES = 11
@@ -52,13 +51,13 @@ def _normalize(
     axes = _axes(node, emit.opset)
     # Squares overflow in float16, and epsilon vanishes there.
     given, wanted = dtype_of(node.inputs[0], scale), dtype_of(scale, node.inputs[0])
-    precise = given if given == np.float64 else np.dtype(np.float32)
-    y = _cast(emit, x, given, precise)
+    precise = at_least_single(given)
+    y = emit.cast(x, given, precise)
     if centred:
         y = emit.op("Sub", [y, emit.over_axes("ReduceMean", y, axes)])
     variance = emit.over_axes("ReduceMean", emit.op("Mul", [y, y]), axes)
     deviation = emit.op("Sqrt", [emit.op("Add", [variance, emit.constant(epsilon, precise)])])
-    y = emit.op("Mul", [_cast(emit, emit.op("Div", [y, deviation]), precise, wanted), scale])
+    y = emit.op("Mul", [emit.cast(emit.op("Div", [y, deviation]), precise, wanted), scale])
     return y if shift is None else emit.op("Add", [y, shift])
 
 
@@ -72,9 +71,3 @@ def _axes(node: ir.Node, opset: int) -> list[int]:
     if not -rank <= axis < rank:
         raise ModelError(f"its axis is {axis}, for an input of rank {rank}")
     return list(range(axis % rank, rank))
-
-
-def _cast(emit: Emitter, x: ir.Value, given: np.dtype[np.generic], wanted: np.dtype[np.generic]) -> ir.Value:
-    return (
-        x if given == wanted else emit.op("Cast", [x], [ir.AttrInt64("to", ir.DataType.from_numpy(wanted))])
-    )

@@ -46,7 +46,8 @@ def _each(names: str | Iterable[str], claim: Claim) -> dict[str, Claim]:
 
 _GATHER_LIMITS = "an index out of range is an error if it is a constant, and otherwise gives zeros"
 _RESIZE_LIMITS = (
-    "integers only by `nearest`; no `tf_crop_and_resize`; `align_corners` with sizes or constant whole scales"
+    "integers only by `nearest`; no `tf_crop_and_resize`; `align_corners` with sizes or constant whole "
+    "scales; `keep_aspect_ratio_policy` with no negative axis"
 )
 
 CATALOG: dict[str, Claim] = {

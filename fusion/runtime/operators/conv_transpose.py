@@ -82,10 +82,11 @@ class ConvTranspose(TailedOperator):
     def _make_layer(self) -> ConvLayer:
         window, ones = self._window, (1,) * self._window.rank
         # The convolution must reach the last position kept. An output_shape may ask for a stride more.
+        ends = (0,) * window.rank if self._asked else window.pads[window.rank :]
         after = [
             ceil_div(max(extent + extra - cropped, 1), stride) - (not self._asked)
             for extent, extra, cropped, stride in zip(
-                window.extents, self._extra, window.pads[window.rank :], window.strides, strict=True
+                window.extents, self._extra, ends, window.strides, strict=True
             )
         ]
         phases = Window(self._taps, ones, ones, (*(taps - 1 for taps in self._taps), *after))

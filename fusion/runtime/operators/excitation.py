@@ -10,6 +10,7 @@ from fusion.kernels.excite import Excite
 from fusion.kernels.kernel import Kernel
 from fusion.kernels.tensor import Tensor
 from fusion.passes.editing import constant_tensor, is_op, sole_reader
+from fusion.passes.sizes import dims_of
 from fusion.runtime.builder import Builder, as_pixels
 from fusion.runtime.operators.base import Operator
 from fusion.runtime.operators.convolution import Convolution
@@ -71,16 +72,13 @@ def _match(node: ir.Node, by_node: dict[ir.Node, Operator]) -> tuple[ir.Node, Ex
     if scaling is None or scaling not in by_node or not is_op(scaling, "Mul") or x not in scaling.inputs:
         return None
     constants = (hidden.weights, gate.weights, *hidden.operands.values(), *gate.operands.values())
-    if any(constant_tensor(value) is None for value in constants) or not _is_mean_of_pixels(x, hidden.x):
+    if any(constant_tensor(value) is None for value in constants) or not _is_one_per_plane(hidden.x, x):
         return None
     excitation = Excitation(by_node[scaling], x, hidden, gate)
     return (gate_node, excitation) if excitation.excite.is_supported else None
 
 
-def _is_mean_of_pixels(x: ir.Value, means: ir.Value) -> bool:
-    return (
-        x.shape is not None
-        and means.shape is not None
-        and len(x.shape) == 4
-        and x.shape[:2] == means.shape[:2]
-    )
+def _is_one_per_plane(means: ir.Value, x: ir.Value) -> bool:
+    """The kernel is handed the means, so their shape is all that matters of how they were taken."""
+    dims = dims_of(x) or ()
+    return len(dims) == 4 and dims_of(means) == (*dims[:2], 1, 1)

@@ -1,5 +1,6 @@
 """Shape arithmetic, which NumPy does once per plan."""
 
+import contextlib
 import math
 from collections.abc import Sequence
 
@@ -46,24 +47,13 @@ class OnHost(Operator):
             return np.array(required(inputs, 1)[0].size)
         arrays = [None if each is None else each.numpy() for each in inputs]
         present = [each for each in arrays if each is not None]
-        if node.op_type == "Range":
-            result = _range(*present)
-        else:
-            if node.op_type == "ConstantOfShape":
-                check_length(math.prod(present[0].reshape(-1).tolist()))
-            result = evaluation.evaluate(node, arrays)
+        if node.op_type == "ConstantOfShape":
+            check_length(math.prod(present[0].reshape(-1).tolist()))
+        elif node.op_type == "Range":
+            with contextlib.suppress(ArithmeticError, TypeError, ValueError):  # Reported below.
+                check_length(evaluation.range_length(*present))
+        result = evaluation.evaluate(node, arrays)
         if result is None:
             shown = ", ".join(str(each.tolist() if each.size <= 8 else f"<{each.shape}>") for each in present)
             raise UsageError(f"{node.op_type} is not defined for its inputs {shown}")
         return result
-
-
-def _range(start: Array, limit: Array, delta: Array) -> Array | None:
-    """ONNX's formula, which a constant fold avoids where runtimes round differently."""
-    if {start.size, limit.size, delta.size} != {1} or delta.item() == 0:
-        return None
-    steps = (limit.item() - start.item()) / delta.item()
-    if not math.isfinite(steps):
-        return None
-    count = check_length(max(math.ceil(steps), 0))
-    return np.asarray(start.reshape(()) + np.arange(count) * delta.reshape(()))

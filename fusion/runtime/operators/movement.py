@@ -11,6 +11,7 @@ from fusion.kernels import lookups
 from fusion.kernels.kernel import Kernel
 from fusion.kernels.tensor import Tensor
 from fusion.passes.editing import Array, constant, input_at
+from fusion.passes.evaluation import as_python_slice
 from fusion.runtime.builder import Builder, long_axes, order_like
 from fusion.runtime.operators.base import (
     Operator,
@@ -95,8 +96,7 @@ class Slice(_Remapping):
             raise UsageError(f"its starts {starts}, ends {ends}, axes {axes} and steps {steps} make no slice")
         tables = {}
         for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
-            # Unlike Python, ONNX moves a backward start from before the first element onto it.
-            taken = range(x.shape[axis])[max(start, -x.shape[axis]) : end : step]
+            taken = range(x.shape[axis])[as_python_slice(slice(start, end, step), x.shape[axis])]
             if step < 0 and len(taken) > 1:
                 tables[axis] = np.array(taken)
             else:

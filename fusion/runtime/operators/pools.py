@@ -1,15 +1,16 @@
 """MaxPool, AveragePool and LpPool."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import onnx_ir as ir
 
 from fusion import ops
-from fusion.errors import ModelError, UnsupportedError, UsageError
+from fusion.errors import UnsupportedError, UsageError
 from fusion.kernels import reductions
 from fusion.kernels.kernel import Kernel
 from fusion.kernels.pool import SPATIAL_AXES, Pool
 from fusion.kernels.tensor import Tensor, ceil_div
+from fusion.passes.sizes import dims_of, lengths
 from fusion.runtime.builder import Builder
 from fusion.runtime.operators.base import Operator, dtype_of, required
 from fusion.targets import Target
@@ -18,22 +19,36 @@ from fusion.targets import Target
 class WindowedPool(Operator):
     def __init__(self, node: ir.Node, opset: int) -> None:
         super().__init__(node, opset)
-        kernel = tuple(node.attributes.get_ints("kernel_shape") or ())
-        if min(kernel, default=0) < 1:
-            raise ModelError(f"its kernel_shape is {list(kernel)}")
-        if len(kernel) > len(SPATIAL_AXES):
+        window = ops.read_pool(node)
+        if window.rank > len(SPATIAL_AXES):
             raise UnsupportedError(f"it pools over more than {len(SPATIAL_AXES)} axes")
         if any(each.uses() or each.is_graph_output() for each in node.outputs[1:]):
             raise UnsupportedError("no kernel finds the indices of the maxima")
-        window = ops.read_window(node, kernel)
         reduction = {"MaxPool": reductions.MAX, "AveragePool": reductions.MEAN}.get(node.op_type)
         reduction = reduction or reductions.norm(node.attributes.get_int("p", 2))
         counts_pads = bool(node.attributes.get_int("count_include_pad"))
-        self._pool = Pool(reduction, dtype_of(node.inputs[0]), window, counts_pads)
-        is_explicit = node.attributes.get_string("auto_pad", "NOTSET") == "NOTSET"
-        self._rounds_up = is_explicit and bool(node.attributes.get_int("ceil_mode"))
-        if self._rounds_up and counts_pads and window.extents != kernel:
-            raise UnsupportedError("runtimes disagree on dilations with ceil_mode and count_include_pad")
+        self._rounds_up = bool(node.attributes.get_int("ceil_mode"))
+        counts_overhang = opset < 19 and not self._rounds_up  # ONNX Runtime has another kernel for those.
+        self._pool = Pool(reduction, dtype_of(node.inputs[0]), window, counts_pads, counts_overhang)
+        if dispute := self._dispute():
+            raise UnsupportedError(f"runtimes disagree on {dispute}")
+
+    def _dispute(self) -> str | None:
+        window = self._pool.window
+        size = (lengths(dims_of(self.inputs[0])) or ())[2:]
+        size = size if len(size) == window.rank else (None,) * window.rank
+        if window.may_skip_start(size):
+            return "auto_pad with a stride far beyond the window"
+        if window.extents == window.kernel:
+            return None
+        if window.auto_pad != "NOTSET":
+            return "dilations with auto_pad"
+        if self._rounds_up and self._pool.counts_pads:
+            return "dilations with ceil_mode and count_include_pad"
+        axes = zip(size, window.dilations, window.pads, strict=False)
+        if any(before and (length or 1) < dilation for length, dilation, before in axes):
+            return "a dilated window that may hold nothing but padding"
+        return None
 
     def kernels(self, target: Target) -> Iterable[Kernel]:
         return [self._pool.kernel]
@@ -42,21 +57,20 @@ class WindowedPool(Operator):
         [x], window = required(inputs, 1), self._pool.window
         if x.rank != window.rank + 2:
             raise UsageError(f"an input of shape {x.shape} does not fit the window {window.kernel}")
-        size = self._output_size(x.shape[2:])
-        if min(size) < 1 or 0 in x.shape[2:]:
+        size = tuple(self._output_size(x.shape[2:]))
+        if min(size) < 0 or 0 in x.shape[2:]:
             raise UsageError(f"an input of shape {x.shape} is smaller than the window {window.extents}")
         y = builder.result((*x.shape[:2], *size), x.dtype)
-        builder.launch(self._pool.launch(x, y))
+        if y.size:
+            builder.launch(self._pool.launch(x, y))
         return [y]
 
-    def _output_size(self, size: tuple[int, ...]) -> Sequence[int]:
-        window = self._pool.window
-        if not self._rounds_up:
-            return window.output_size(size)
-        lengths = []
+    def _output_size(self, size: tuple[int, ...]) -> Iterator[int]:
+        window = self._pool.window.at(size)
         for axis, length in enumerate(size):
             (before, after), stride = window.pads[axis :: window.rank], window.strides[axis]
-            count = ceil_div(length + before + after - window.extents[axis], stride) + 1
-            # A window that would start in the padding after the input does not count.
-            lengths.append(count - ((count - 1) * stride >= length + before))
-        return lengths
+            room = length + before + after - window.extents[axis]
+            # ONNX Runtime divides towards zero, so a window that overhangs by less than a stride counts.
+            count = (ceil_div(room, stride) if self._rounds_up or room < 0 else room // stride) + 1
+            # One that ceil_mode would start in the padding after the input does not.
+            yield count - (self._rounds_up and (count - 1) * stride >= length + before)

@@ -11,7 +11,6 @@ import onnx_ir as ir
 from fusion.epilogue import TENSOR_OPERANDS, Epilogue
 from fusion.errors import ModelError, UsageError
 from fusion.kernels import conv, gemm
-from fusion.kernels.elementwise import Chain
 from fusion.kernels.kernel import Kernel
 from fusion.kernels.tensor import Tensor, ceil_div
 from fusion.kernels.walk import vector_of
@@ -24,7 +23,6 @@ from fusion.runtime.operators.base import (
     required,
     shared_dtype,
     stretched,
-    synthetic,
 )
 from fusion.runtime.operators.convolution import ConvLayer
 from fusion.runtime.operators.tails import Columns, Tail, TailedOperator
@@ -175,7 +173,7 @@ class MatMul(TailedOperator):
 
 
 class Gemm(MatMul):
-    """alpha * A B + beta * C. If alpha is not 1 it is the epilogue's scale, and C comes after it."""
+    """alpha * A B + beta * C. Both factors are arguments of the epilogue, in float32."""
 
     def __init__(self, node: ir.Node, opset: int) -> None:
         super().__init__(node, opset)
@@ -187,27 +185,18 @@ class Gemm(MatMul):
             (*dims[:-2], dims[-1], dims[-2]) if flip else dims
             for dims, flip in zip((self._left, self._right), self._flips, strict=True)
         )
-        alpha, self._beta = (node.attributes.get_float(name, 1.0) for name in ("alpha", "beta"))
+        alpha, beta = (node.attributes.get_float(name, 1.0) for name in ("alpha", "beta"))
+        c = input_at(node, 2) if beta else None
+        is_weighted = alpha != 1 or (c is not None and beta != 1)
         operands = {}
-        self._scaling = None
-        if (c := input_at(node, 2)) is not None and self._beta != 0:
-            per_column, whole = ("bias", "z") if alpha == 1 else ("shift", "residual")
+        if c is not None:
+            per_column, whole = ("shift", "residual") if is_weighted else ("bias", "z")
             operands[per_column if set(dims_at_load(c)[:-1]) <= {1} else whole] = c
-            if self._beta != 1:
-                self._scaling = Chain("beta", (self._dtype,), ((self._dtype, "x0 * p[0]"),))
-        if alpha != 1:
-            operands["scale"] = synthetic(np.full(self._right[1] or 1, alpha, self._dtype))
-        self.tail = Tail(node.outputs[0], operands)
-
-    def kernels(self, target: Target) -> Iterable[Kernel]:
-        return [*super().kernels(target), *([self._scaling.kernel] if self._scaling else [])]
+        self.tail = Tail(node.outputs[0], operands, weights=(alpha, beta) if is_weighted else ())
 
     def emit(self, builder: Builder, inputs: Sequence[Tensor | None]) -> Sequence[Tensor]:
         a, b, *operands = required(inputs, len(inputs))
         a, b = (_transposed(each) if flip else each for each, flip in zip((a, b), self._flips, strict=True))
-        if self._scaling:
-            c, operands[0] = operands[0], Tensor.empty(operands[0].shape, self._dtype)
-            builder.launch(self._scaling.launch([c], operands[0], [self._beta]))
         return super().emit(builder, [a, b, *operands])
 
 

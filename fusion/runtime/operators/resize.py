@@ -1,5 +1,6 @@
 """Resize and Upsample. The host works out where each output position comes from, one axis at a time."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -18,6 +19,9 @@ from fusion.runtime.operators.base import Operator, check_length, dtype_of, opti
 from fusion.runtime.operators.movement import remapped
 from fusion.targets import Target
 
+_TIE = np.float32(1e-6)
+"""How near the middle of two pixels ONNX Runtime takes a position to be on it."""
+
 
 @dataclass(frozen=True)
 class _Axis:
@@ -32,7 +36,15 @@ def _half_pixel(x: Array, axis: _Axis) -> Array:
 
 
 def _symmetric(x: Array, axis: _Axis) -> Array:
-    return np.float32(axis.old / 2 * (1 - axis.new / (axis.scale * axis.old))) + _half_pixel(x, axis)
+    """The one mode whose last steps ONNX Runtime takes in float64."""
+    offset = axis.old / 2 * (1 - axis.new / (axis.scale * axis.old))
+    return (float(offset) + (x.astype(np.float64) + 0.5) / float(axis.scale) - 0.5).astype(np.float32)
+
+
+def _round(x: Array, *, ties_up: bool) -> Array:
+    below = np.floor(x)
+    past_middle = x - below - 0.5
+    return below + np.where(np.abs(past_middle) <= _TIE, ties_up, past_middle > 0)
 
 
 _COORDINATES: dict[str, Callable[[Array, _Axis], Array]] = {
@@ -46,8 +58,8 @@ _COORDINATES: dict[str, Callable[[Array, _Axis], Array]] = {
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "ceil": np.ceil,
     "floor": np.floor,
-    "round_prefer_ceil": lambda x: np.floor(x + 0.5),
-    "round_prefer_floor": lambda x: np.ceil(x - 0.5),
+    "round_prefer_ceil": functools.partial(_round, ties_up=True),
+    "round_prefer_floor": functools.partial(_round, ties_up=False),
 }
 _POLICIES = {"not_larger": min, "not_smaller": max}
 
@@ -68,6 +80,8 @@ class Resize(Operator):
         has_whole_sizes = input_at(node, 3) is not None or (scales is not None and not (scales % 1).any())
         if self._coordinates == "align_corners" and not has_whole_sizes:
             raise UnsupportedError("runtimes disagree on align_corners with scales that may be fractions")
+        if self._policy in _POLICIES and min(node.attributes.get_ints("axes") or [0]) < 0:
+            raise UnsupportedError("runtimes disagree on keep_aspect_ratio_policy with negative axes")
 
     def _choice(self, name: str, default: str, others: Iterable[str]) -> str:
         chosen = self.node.attributes.get_string(name, default)
@@ -85,8 +99,12 @@ class Resize(Operator):
         shape = [axes[index].new if index in axes else length for index, length in enumerate(x.shape)]
         if 0 in shape:
             return [Tensor.empty(shape, x.dtype)]
+        if tuple(shape) == x.shape:
+            return [x]  # As in ONNX Runtime, even if a scale is a little over 1.
         if self._mode == "nearest":
             return [remapped(builder, x, {index: self._nearest(axis) for index, axis in axes.items()})]
+        if self.node.attributes.get_int("antialias"):
+            axes = {index: axis for index, axis in axes.items() if axis.new != axis.old}  # Likewise.
         order = order_like([x], x.rank)
         while axes:
             pair = dict(axes.popitem() for _ in range(min(len(axes), 2)))
@@ -115,7 +133,7 @@ class Resize(Operator):
             factors = [np.float32(new / old if old else 1) for old, new in zip(olds, sizes, strict=True)]
             if self._policy in _POLICIES:
                 factors = [_POLICIES[self._policy](factors)] * len(factors)
-                sizes = [int(factors[0] * old + 0.5) for old in olds]
+                sizes = [int(float(factors[0] * old) + 0.5) for old in olds]
         return dict(zip(indices, map(_Axis, olds, map(check_length, sizes), factors), strict=True))
 
     def _sources(self, axis: _Axis) -> Array:

@@ -31,16 +31,19 @@ class Columns(Channels):
 class Tail:
     """An epilogue that grows along the readers of `result`."""
 
-    def __init__(self, result: ir.Value, operands: dict[str, ir.Value]) -> None:
+    def __init__(
+        self, result: ir.Value, operands: dict[str, ir.Value], weights: tuple[float, ...] = ()
+    ) -> None:
         assert result.dtype is not None
         self.result, self.operands, self._dtype = result, operands, result.dtype
         steps: dict[str, Any] = dict.fromkeys(operands, True)
-        self.epilogue = Epilogue(**steps)
+        self.epilogue = Epilogue(**steps, parameters=weights, is_weighted=bool(weights))
         self.nodes: list[ir.Node] = []
 
+    @np.errstate(all="ignore")  # A fold that overflows is left out.
     def grow(self, channels: Channels, available: Collection[ir.Node], *, addends: bool) -> list[ir.Node]:
         """Returns the nodes that it took, all of them `available`."""
-        if not self.operands.keys() <= {"bias", "z"}:
+        if self.epilogue.is_weighted:
             return []
         self._take_bias(channels, available)
         if addends:

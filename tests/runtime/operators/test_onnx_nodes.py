@@ -18,6 +18,7 @@ from tests.runtime.operators.support import assert_close, open_session
 from tests.support import KERNEL_TOLERANCE
 
 LIMITS = {
+    r"averagepool_1d_dilations_same": "runtimes disagree",
     r"averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": "runtimes disagree",
     r"batchnorm_.*training_mode": "training mode",
     r"convtranspose_3d": "3-D convolution",

@@ -77,3 +77,19 @@ def test_conv_transpose(attributes, weights):
     x = noise(2, 8, *(5, 7)[: len(weights) - 2])
     body = f"t = ConvTranspose<{attributes}>(x, w, b) y = Relu(t)"
     check(body, {"x": x}, {"w": noise(*weights), "b": noise(8)})
+
+
+@pytest.mark.parametrize("c", [(16,), (5, 16)])
+@pytest.mark.parametrize(
+    ("alpha", "beta", "sizes"),
+    [
+        (1e5, 1.0, (2**-8, 1)),
+        (1e-8, 1.0, (2**12, 1)),
+        (1.0, 1e5, (1, 2**-10)),
+        (3e-8, 2e-8, (2**8, 2**14)),
+    ],
+)
+def test_gemm_keeps_its_factors_in_float32(alpha, beta, sizes, c):
+    body = f"y = Gemm<alpha = {alpha!r}, beta = {beta!r}>(x, w, c)"
+    constants = {"w": W * sizes[0], "c": noise(*c) * sizes[1]}
+    assert check(body, {"x": noise(5, 24) * sizes[0]}, constants, dtype="float16") == 1

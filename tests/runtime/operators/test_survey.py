@@ -86,7 +86,7 @@ def test_a_refusal_has_its_reason(body, x, reason):
         ("y = Concat<axis = 0>(x, c)", {"c": noise(1, 1, 4)}, "cannot be joined"),
         ("y = Gather<axis = 2>(x, c)", {"c": [0, 3]}, "out of range"),
         ("y = Squeeze(x, c)", {"c": [2]}, "cannot be squeezed"),
-        ("y = MaxPool<kernel_shape = [4]>(x)", {}, "smaller than the window"),
+        ("y = MaxPool<kernel_shape = [5]>(x)", {}, "smaller than the window"),
         ("y = Pad(x, c)", {"c": [0, 0, 2**40, 0, 0, 0]}, "32-bit"),
         ("y = Expand(x, c)", {"c": [2**20, 2**20, 1]}, "32-bit"),
         ("y = Resize(x, , c)", {"c": np.float32([1, 1, 1e12])}, "32-bit"),
