@@ -148,3 +148,11 @@ def test_half_precision_meets(border):
     onnx.checker.check_model(half, full_check=True)
     [actual], [expected] = (run_on_onnxruntime(each, net.feeds) for each in (half, model))
     assert 1e-5 < relative_error(actual, expected) < MODEL_TOLERANCE["float16"]
+
+
+def test_a_layer_after_an_operator_of_unknown_type_is_converted():
+    net = Net()
+    attended = net.MultiHeadAttention(*[net.input((2, 4, 6))] * 3, num_heads=2, domain="com.microsoft")
+    model = net.model(net.Unsqueeze(net.Relu(net.MatMul(attended, net.random(6, 6))), np.int64([0])))
+    half = fusion.optimize(model, target="gfx1102", kernels="hip", fp16=True, verify=True).model
+    assert [node.op_type for node in half.graph.node][1:] == ["Cast", "MatMul", "Relu", "Unsqueeze", "Cast"]

@@ -19,6 +19,7 @@ from fusion.passes.half_precision.operators import is_layer
 from fusion.passes.half_precision.policy import OVERFLOWS, Policy
 from fusion.passes.inline_functions import remove_uncalled
 from fusion.passes.onnx_inference import find_schema
+from fusion.passes.shapes import infer_shapes
 from fusion.results.report import Float32Node
 
 _FULL, _HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
@@ -40,12 +41,26 @@ def convert_to_half(model: ir.Model, overflowing: Collection[str]) -> tuple[bool
 
     `overflowing` names the values that were seen to overflow. Needs inferred types.
     """
+    if _type_layers(model):
+        infer_shapes(model)
     steps, kept = _plan(model, Policy(model, overflowing))
     rewriter = _Rewriter(model)
     for step in steps:
         rewriter.convert(step)
     remove_uncalled(model, {key for key in model.functions if key[0] == OWN_DOMAIN})
     return bool(steps), kept
+
+
+def _type_layers(model: ir.Model) -> bool:
+    """After an operator of another domain types are unknown, but a layer's data has that of its weights."""
+    changed = False
+    for node in filter(is_layer, walk(model.graph)):
+        values = [value for value in (*node.inputs, *node.outputs) if value is not None]
+        if any(map(_is_full, values)):
+            for value in values:
+                if value.type is None:
+                    value.type, changed = ir.TensorType(_FULL), True
+    return changed
 
 
 def _plan(model: ir.Model, policy: Policy) -> tuple[list[_Step], list[Float32Node]]:
