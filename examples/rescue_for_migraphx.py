@@ -5,7 +5,7 @@
 On the command line, the rescue is:
 
     fuse check saved.onnx --runtime migraphx
-    fuse saved.onnx -o rescued.onnx --target gfx1102 --runtime migraphx --verify
+    fuse saved.onnx -o rescued.onnx --runtime migraphx --verify
 """
 
 import sys
@@ -65,7 +65,7 @@ def main(folder):
     saved, rescued = folder / "saved.onnx", folder / "rescued.onnx"
     save_with_onnxruntime(saved)
     show_check(saved)
-    fusion.optimize(saved, target="gfx1102", runtime="migraphx", verify=True).save(rescued)
+    fusion.optimize(saved, runtime="migraphx", verify=True).save(rescued)
     show_check(rescued)
 
 

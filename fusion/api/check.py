@@ -124,8 +124,7 @@ class Checker:
         self.targets = tuple(filter(None, self._tables))
         self.runtime = opened[0].runtime
         # What is fused anew for one target may have no kernel on the next.
-        suits_all = len(self.targets) == 1 or not self.runtime.providers
-        self._can_fuse = suits_all and opened[0].is_complete
+        self._can_fuse = not self.runtime.providers or (len(self.targets) == 1 and opened[0].is_complete)
         self._flags = ["--target", self.targets[0]] if self.targets else []
         self._flags += ["--runtime", runtime]
         if self.runtime.providers:

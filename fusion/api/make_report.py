@@ -23,7 +23,7 @@ def make_report(job: Job, nodes_before: int) -> Report:
     model, table = job.model, job.table
     assert table is not None
     return Report(
-        target=table.target.name,
+        target=table.target.name if table.known_target else None,
         runtime=table.runtime.name,
         providers=table.providers,
         miopen_source=table.miopen_source,

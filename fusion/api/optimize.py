@@ -5,6 +5,7 @@ import logging
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Generic, TypedDict, TypeVar, Unpack, overload
 
 import onnx_ir as ir
@@ -12,12 +13,13 @@ import onnx_ir as ir
 from fusion import pipeline
 from fusion.api.make_report import count_nodes, make_report
 from fusion.capability import CapabilityTable
-from fusion.default_target import choose_target
+from fusion.default_target import choose_target, target_if_any
 from fusion.errors import UsageError
 from fusion.files import interop, save_model
 from fusion.files.loading import copy_model
 from fusion.passes.editing import Array
 from fusion.results.report import Report
+from fusion.runtime_rules import find_runtime
 from fusion.support.cycle_collector import collecting_rarely
 from fusion.support.progress import Progress, silent
 from fusion.verify import comparison, execution
@@ -31,9 +33,12 @@ M = TypeVar("M")
 class Result(Generic[M]):
     """An optimized model, and the report on it."""
 
-    def __init__(self, optimized: ir.Model, report: Report, convert: Callable[[ir.Model], M]) -> None:
+    def __init__(
+        self, optimized: ir.Model, report: Report, convert: Callable[[ir.Model], M], table: Path | None = None
+    ) -> None:
         self._optimized = optimized
         self._convert = convert
+        self._table = table
         self.report = report
 
     @functools.cached_property
@@ -50,7 +55,7 @@ class Result(Generic[M]):
         # Once the caller has had a model of their own kind, they may have edited it.
         handed_out = vars(self).get("model", self._optimized)
         model = handed_out if handed_out is self._optimized else interop.to_ir(handed_out)
-        save_model(model, path, external_data=external_data)
+        save_model(model, path, external_data=external_data, also_read=[self._table])
         _logger.info("saved %s", path)
 
 
@@ -96,7 +101,7 @@ def optimize(
     Args:
         model: A path, bytes, `onnx.ModelProto`, `onnx_ir.Model`, graphsurgeon `Graph` or PyTorch's
             `ONNXProgram`. It is left as it was.
-        target: The chip, such as `"gfx1102"` or `"RX 7600"`. By default, the GPU present.
+        target: The chip, such as `"gfx1102"` or `"RX 7600"`. By default, the GPU present, if any.
         runtime: Who will execute the result: `"fusion"`, `"ort-rocm"` or `"migraphx"`.
         kernels: Whose kernels count: `"all"`, `"miopen"` or `"hip"`.
         table: A file that `fuse probe` wrote, to take MIOpen's answers from.
@@ -118,7 +123,12 @@ def optimize(
     if verify or inputs:
         execution.require_onnxruntime("--verify" if verify else "--input")
     capabilities = CapabilityTable(
-        choose_target(target), runtime=runtime, kernels=kernels, table=table, via=via, progress=progress
+        choose_target(target) if find_runtime(runtime).providers else target_if_any(target),
+        runtime=runtime,
+        kernels=kernels,
+        table=table,
+        via=via,
+        progress=progress,
     )
     options = pipeline.Options(
         input_shapes=input_shapes or {},
@@ -137,7 +147,8 @@ def optimize(
     _log(report)
     if original is not None:
         report = replace(report, verification=comparison.verify(original, optimized, inputs or {}))
-    return Result(optimized, report, interop.converter_to_kind_of(model))
+    table_path = None if table is None else Path(table).absolute()
+    return Result(optimized, report, interop.converter_to_kind_of(model), table_path)
 
 
 def list_passes() -> dict[str, str]:
@@ -157,7 +168,7 @@ def _log(report: Report) -> None:
         "fused %d of %d convolutions for %s; %d nodes became %d",
         len(report.fused),
         len(report.convolutions),
-        report.target,
+        report.target or "any target",
         report.nodes_before,
         report.nodes_after,
     )

@@ -17,8 +17,9 @@ _MOST_NODES = 16
 def summarize(report: Report) -> list[str]:
     left = [each for each in report.convolutions if not each.fused]
     cut_short = [each for each in report.fused if each.refused or not each.provider]
+    target = report.target or "any target"
     sections = [
-        [_heading(f"{report.nodes_before:,} nodes -> {report.nodes_after:,}, for {report.target}")],
+        [_heading(f"{report.nodes_before:,} nodes -> {report.nodes_after:,}, for {target}")],
         _fused(report),
         _reasons("Fused, but not wholly on one kernel", cut_short),
         _reasons("Not fused", left),

@@ -86,7 +86,8 @@ class Verification:
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
-    target: str
+    target: str | None
+    """None if the runtime needs none, none was given and no GPU is present."""
     runtime: str
     providers: tuple[str, ...]
     """Whose kernels counted."""

@@ -110,8 +110,9 @@ def test_writing_to_a_link_leaves_the_model_its_weights(tmp_path, link):
         assert_equal_results(name, two_layers())
 
 
-def test_a_result_is_not_saved_over_the_weights_that_it_reads():
-    result = fusion.optimize("m.onnx", target="gfx1102", kernels="hip")
-    os.link("weights", "hard")
-    with pytest.raises(fusion.UsageError, match="holds the weights of the input"):
+@pytest.mark.parametrize("victim", ["weights", "table.json"])
+def test_a_result_is_not_saved_over_what_was_read_for_it(victim):
+    result = fusion.optimize("m.onnx", target="gfx1102", table="table.json")
+    os.link(victim, "hard")
+    with pytest.raises(fusion.UsageError, match="cannot write hard"):
         result.save("hard")

@@ -9,7 +9,7 @@ import pytest
 import fusion
 from fusion.errors import DeviceError
 from fusion.targets import find_target
-from tests.fused_models import assert_same_results, fuse, fused_conv, parse
+from tests.fused_models import assert_same_results, fuse, fused_conv, hidden_fused_nodes, parse
 
 LEAKY = 'activation = "LeakyRelu", activation_params = [0.1]'
 ORT_ROCM, MIGRAPHX = ("--runtime", "ort-rocm"), ("--runtime", "migraphx")
@@ -52,6 +52,7 @@ def verdicts(*options):
         (after_a_layer("com.microsoft.Gelu (r)"), (), ["not-one-kernel"]),
         (conv(), (), []),
         (conv(), MIGRAPHX, ["will-not-load"]),
+        (hidden_fused_nodes(), MIGRAPHX, ["will-not-load"]),
         (conv(LEAKY), ORT_ROCM, ["will-not-load"]),
         (conv(inputs="r, w, b, r"), ORT_ROCM, ["not-one-kernel"]),
         (conv('activation = "Relu", pads = [0, 0, 1, 1]'), ORT_ROCM, ["not-one-kernel"]),
