@@ -41,8 +41,8 @@ def fits(actual: Sequence[int | None], declared: ir.Shape) -> bool:
 
 def known_lengths(value: ir.Value) -> Lengths | None:
     """What is proven of a value or, if shape inference has not seen it, declared. None if no rank is."""
-    if is_inferred(value):
-        return lengths(dims_of(value))
+    if (dims := dims_of(value)) is not None or is_inferred(value):
+        return lengths(dims)
     return None if value.shape is None else tuple(map(length_of, value.shape))
 
 

@@ -1,7 +1,5 @@
 """Replace an If whose condition is constant by the branch that it takes."""
 
-import functools
-
 import onnx_ir as ir
 
 from fusion.passes.contents import numbers_of
@@ -9,7 +7,8 @@ from fusion.passes.editing import Names, NodeRewrite, input_at, is_op, remove, t
 
 
 def branch_folder(model: ir.Model) -> NodeRewrite:
-    return functools.partial(_fold, Names(model))
+    names = Names(model)
+    return lambda node: node.op_type == "If" and _fold(names, node)
 
 
 def taken_branch(node: ir.Node) -> ir.Graph | None:

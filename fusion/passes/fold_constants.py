@@ -15,6 +15,7 @@ from fusion.passes.editing import (
     add_initializer,
     constant,
     constant_tensor,
+    input_at,
     is_op,
     remove,
     sole_reader,
@@ -33,7 +34,7 @@ def _fold(names: Names, budget: Budget, node: ir.Node) -> bool:
     if not is_computable(node) or len(node.outputs) != 1 or _only_names_an_output(node):
         return False
     result = numbers_of(node.outputs[0])
-    if result is None:
+    if result is None and constant_tensor(input_at(node, 0)) is not None:
         result = _compute(node, budget)
     if result is not None:
         _replace(node, result, names, budget)

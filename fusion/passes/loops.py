@@ -22,6 +22,8 @@ class Loop:
     def __init__(self, node: ir.Node, body: ir.Graph) -> None:
         self.body = body
         self._carried = list(map(_Carried, node.inputs[2:], body.inputs[2:], body.outputs[1:]))
+        self.stacked = body.outputs[1 + len(self._carried) :]
+        """Collected from each turn. A Loop that never turns sizes its results by their declarations."""
 
     def first_shapes(self) -> list[Pattern | None]:
         return [dims_of(each.first) for each in self._carried]
@@ -35,7 +37,6 @@ class Loop:
         return list(map(common, shapes, (dims_of(each.following) for each in self._carried)))
 
     def leave(self) -> None:
-        """The stacks of a Loop that never turns are sized by their declarations, so those stay."""
         for each in self._carried:
             restate(each.following)
 
@@ -44,8 +45,7 @@ class Loop:
         return [(each.current.type, with_unknowns(shape)) for each, shape in pairs]
 
     def stacks(self) -> Iterator[Inferred]:
-        """The outputs that collect a value from each turn."""
-        for value in self.body.outputs[1 + len(self._carried) :]:
+        for value in self.stacked:
             dims = dims_of(value)
             yield value.type, None if dims is None else with_unknowns((None,) * (1 + len(dims)))
 
@@ -57,6 +57,7 @@ class Scan(Loop):
         self.body = body
         count = len(node.inputs) - node.attributes.get_int("num_scan_inputs", 0)
         self._carried = list(map(_Carried, node.inputs[:count], body.inputs, body.outputs))
+        self.stacked = body.outputs[count:]
         input_axes = node.attributes.get_ints("scan_input_axes") or [0] * len(node.inputs)
         self._scanned = list(zip(node.inputs[count:], body.inputs[count:], input_axes, strict=False))
         self._output_axes = node.attributes.get_ints("scan_output_axes") or [0] * len(node.outputs)
@@ -76,7 +77,7 @@ class Scan(Loop):
             value.shape = shape_of(declared_rank(value) if dims is None else dims)
 
     def stacks(self) -> Iterator[Inferred]:
-        for value, axis in zip(self.body.outputs[len(self._carried) :], self._output_axes, strict=False):
+        for value, axis in zip(self.stacked, self._output_axes, strict=False):
             if (dims := dims_of(value)) is not None:
                 place = axis % (len(dims) + 1)
                 dims = (*dims[:place], self._turns, *dims[place:])

@@ -1,5 +1,8 @@
 """Remove the nodes that hand on an input unchanged."""
 
+from collections.abc import Callable
+from typing import TypeAlias
+
 import onnx_ir as ir
 
 from fusion.passes.contents import numbers_of
@@ -8,43 +11,50 @@ from fusion.passes.editing import bypass, input_at, scalar
 from fusion.passes.shape_rules import read_pads
 from fusion.passes.sizes import dims_of, identical_shape
 
+_Source: TypeAlias = Callable[[ir.Node], ir.Value | None]
+"""The input that a node hands on, if it does."""
+
 
 def remove_no_op(node: ir.Node) -> bool:
-    source = _unchanged_input(node) if node.domain == "" and node.outputs else None
+    find_source = _SOURCES.get(node.op_type)
+    if find_source is None or node.domain != "" or not node.outputs or input_at(node, 0) is None:
+        return False
+    source = find_source(node)
     return source is not None and bypass(node, source)
 
 
-def _unchanged_input(node: ir.Node) -> ir.Value | None:
-    x, output = input_at(node, 0), node.outputs[0]
-    if x is None:
-        return None
-    match node.op_type:
-        case "Add" | "Sub" | "Mul" | "Div":
-            return _beside_neutral_element(node)
-        case "Concat":
-            return _only_part(node)
-        case "Identity" | "Sum" | "Max" | "Min":
-            is_no_op = len(node.inputs) == 1
-        case "Dropout":
-            infers = input_at(node, 2) is None or scalar(node.inputs[2]) == 0
-            is_no_op = infers and not any(map(is_read, node.outputs[1:]))
-        case "Cast" | "CastLike":
-            is_no_op = x.dtype is not None and x.dtype == output.dtype
-        case "Reshape" | "Expand" | "Flatten" | "Tile":
-            is_no_op = identical_shape(x, output)
-        case "Slice":
-            steps = numbers_of(input_at(node, 4))
-            forwards = input_at(node, 4) is None or (steps is not None and bool((steps > 0).all()))
-            is_no_op = forwards and identical_shape(x, output)
-        case "Transpose":
-            order = list(node.attributes.get_ints("perm") or ())
-            is_no_op = bool(order) and order == sorted(order)
-        case "Pad":
-            pads = read_pads(node, len(dims_of(x) or ()))
-            is_no_op = bool(pads) and not any(pads or ())
-        case _:
-            is_no_op = False
-    return x if is_no_op else None
+def _first_input_if(is_no_op: Callable[[ir.Node], bool]) -> _Source:
+    return lambda node: node.inputs[0] if is_no_op(node) else None
+
+
+def _drops_nothing(dropout: ir.Node) -> bool:
+    infers = input_at(dropout, 2) is None or scalar(dropout.inputs[2]) == 0
+    return infers and not any(map(is_read, dropout.outputs[1:]))
+
+
+def _keeps_type(node: ir.Node) -> bool:
+    x = node.inputs[0]
+    return x is not None and x.dtype is not None and x.dtype == node.outputs[0].dtype
+
+
+def _keeps_shape(node: ir.Node) -> bool:
+    return identical_shape(node.inputs[0], node.outputs[0])
+
+
+def _takes_all(node: ir.Node) -> bool:
+    steps = numbers_of(input_at(node, 4))
+    forwards = input_at(node, 4) is None or (steps is not None and bool((steps > 0).all()))
+    return forwards and _keeps_shape(node)
+
+
+def _keeps_order(transpose: ir.Node) -> bool:
+    order = list(transpose.attributes.get_ints("perm") or ())
+    return bool(order) and order == sorted(order)
+
+
+def _pads_nothing(pad: ir.Node) -> bool:
+    pads = read_pads(pad, len(dims_of(pad.inputs[0]) or ()))
+    return bool(pads) and not any(pads or ())
 
 
 def _only_part(concat: ir.Node) -> ir.Value | None:
@@ -67,3 +77,16 @@ def _beside_neutral_element(node: ir.Node) -> ir.Value | None:
         if len(others) == 1 and scalar(others[0]) == neutral and identical_shape(x, node.outputs[0]):
             return x
     return None
+
+
+_SOURCES: dict[str, _Source] = {
+    **dict.fromkeys(("Add", "Sub", "Mul", "Div"), _beside_neutral_element),
+    **dict.fromkeys(("Identity", "Sum", "Max", "Min"), _first_input_if(lambda node: len(node.inputs) == 1)),
+    **dict.fromkeys(("Cast", "CastLike"), _first_input_if(_keeps_type)),
+    **dict.fromkeys(("Reshape", "Expand", "Flatten", "Tile"), _first_input_if(_keeps_shape)),
+    "Concat": _only_part,
+    "Dropout": _first_input_if(_drops_nothing),
+    "Pad": _first_input_if(_pads_nothing),
+    "Slice": _first_input_if(_takes_all),
+    "Transpose": _first_input_if(_keeps_order),
+}

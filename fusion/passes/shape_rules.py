@@ -302,12 +302,14 @@ def _concat(node: ir.Node) -> Dims | None:
 _COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 _UNCHANGED = (
     "Abs BatchNormalization Ceil Celu Clip Cos Elu Erf Exp Floor Gelu GroupNormalization HardSigmoid "
-    "HardSwish Identity InstanceNormalization LeakyRelu Log LogSoftmax LRN Mish Neg Not PRelu Reciprocal "
+    "HardSwish Identity InstanceNormalization LeakyRelu Log LogSoftmax LRN Mish Neg Not Reciprocal "
     "Relu Round Selu Sigmoid Sin Softmax Softplus Softsign Sqrt Swish Tanh"
 )
 _STANDARD_RULES: dict[str, _Rule] = {
     **dict.fromkeys(_UNCHANGED.split(), _unchanged),
-    **dict.fromkeys(("Add", "Sub", "Mul", "Div", "Pow", "Sum", "Max", "Min", *_COMPARISONS), _elementwise),
+    **dict.fromkeys(
+        ("Add", "Sub", "Mul", "Div", "Pow", "PRelu", "Sum", "Max", "Min", *_COMPARISONS), _elementwise
+    ),
     **dict.fromkeys(("MaxPool", "AveragePool", "LpPool"), _pool),
     **dict.fromkeys(("Resize", "Upsample"), _resize),
     "Concat": _concat,

@@ -11,13 +11,13 @@ import onnx_ir as ir
 from fusion.errors import FusionError, ModelError
 from fusion.passes.contents import infer_contents
 from fusion.passes.declarations import correct, declared_rank, declared_shape, length_of, restate, symbol_of
-from fusion.passes.editing import Names, NodeRewrite, is_foreign, is_op, label, subgraphs
+from fusion.passes.editing import Names, NodeRewrite, is_foreign, is_op, label, subgraphs, walk
 from fusion.passes.fold_branches import taken_branch
 from fusion.passes.inline_functions import copy_body
 from fusion.passes.loops import Loop, Scan
 from fusion.passes.onnx_inference import Inferred, ask_onnx
 from fusion.passes.shape_rules import apply_rule, result_type
-from fusion.passes.sizes import Dim, Dims, Pattern, Size, common, dims_of, set_dims, with_unknowns
+from fusion.passes.sizes import Dim, Dims, Pattern, Size, common, dims_of, set_dims, shape_of, with_unknowns
 from fusion.passes.unfuse.expansions import discard, expand, has_rule
 from fusion.passes.unfuse.nonstandard import is_standard
 
@@ -43,6 +43,8 @@ def infer_shapes(model: ir.Model, rewrite: NodeRewrite | None = None) -> None:
         declared = declared_shape(value)
         set_dims(value, None if declared is None else tuple(map(given, declared)))
     _Walk(model, Names(model), named, model.opset_imports, model.functions, rewrite).visit(model.graph)
+    for function in model.functions.values():
+        _forget_lengths_in_bodies(function)
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,7 @@ class _Walk:
 
     def _visit_node(self, node: ir.Node) -> None:
         # An If that is folded leaves its branch to be visited in its place, and the other not at all.
-        if self.rewrite and is_op(node, "If") and self.rewrite(node):
+        if self.rewrite and node.op_type == "If" and self.rewrite(node):
             return
         self._infer(node)
         while self.rewrite and self.rewrite(node) and node.graph is not None:
@@ -188,6 +190,16 @@ class _Walk:
 
         declared = declared_shape(value)
         return None if declared is None else tuple(map(hint, declared))
+
+
+def _forget_lengths_in_bodies(function: ir.Function) -> None:
+    """Runtimes hold them against each call, of whose sizes a fold may have revealed more."""
+    for node in walk(function):
+        for body in subgraphs(node) if is_op(node, "If", "Loop", "Scan") else ():
+            stacked = Loop(node, body).stacked if is_op(node, "Loop") else ()
+            results = (value for each in body if not is_foreign(each) for value in each.outputs)
+            for value in {*body.inputs, *results}.difference(stacked):
+                value.shape = shape_of(declared_rank(value))
 
 
 def _set_type(value: ir.Value, dtype: ir.DataType) -> None:

@@ -78,14 +78,14 @@ def dims_of(value: ir.Value | None) -> Dims | None:
     """As of the last shape inference. None if not even the rank is known."""
     if value is None:
         return None
-    if value.is_initializer() and not value.is_graph_input() and value.const_value is not None:
-        return tensor_dims(value.const_value)
+    if (tensor := value.const_value) is not None and value.is_initializer() and not value.is_graph_input():
+        return tensor_dims(tensor)
     dims: Dims | None = value.meta.data.get(_DIMS)
     return dims
 
 
 def is_inferred(value: ir.Value) -> bool:
-    return _DIMS in value.meta.data or dims_of(value) is not None
+    return _DIMS in value.meta.data
 
 
 def set_dims(value: ir.Value, dims: Dims | None, *, keep_declared: bool = False) -> None:

@@ -217,3 +217,23 @@ def test_a_convolution_reads_a_stale_output():
     [decision] = optimize(model).decisions
     assert decision.fused
     assert decision.problem.input_shape == (2, 4, 6, 6)
+
+
+def test_a_fold_does_not_expose_the_stale_branch_of_a_function():
+    net = Net((5,))
+
+    def either(a):
+        branches = (lambda: net.describe(net.Neg(a), [-1]), lambda: net.describe(net.Abs(a), [3]))
+        return net.branch(*branches, net.Not(False), fixed=True)
+
+    net.define("Either", ["a"], either)
+    hidden = net.Reshape(net.x, net.Div(net.Shape(net.x), [1]))
+    model = net.model(net.Either(hidden, domain="local"))
+    assert passes_the_checker(model)
+    assert_equivalent(model, net.feeds)
+
+
+def test_a_slope_may_add_an_axis_as_it_does_in_onnx_runtime():
+    net = Net((4, 4))
+    model = net.model(net.Mul(net.x, rank_of(net, net.PRelu(net.x, net.random(1, 1, 1)))))
+    assert_same(run_on_onnxruntime(optimize(model).proto, net.feeds), [3 * net.feeds[net.x]])
