@@ -46,7 +46,7 @@ def known_lengths(value: ir.Value) -> Lengths | None:
     return None if value.shape is None else tuple(map(length_of, value.shape))
 
 
-def correct(value: ir.Value) -> None:
+def correct(value: ir.Value, *, drop_unproven: bool = False) -> None:
     """Mend what is false in a declaration, and leave the rest. ONNX's checker takes -1 for a number."""
     declared = value.shape
     if declared is None:
@@ -58,7 +58,7 @@ def correct(value: ir.Value) -> None:
     corrected = declared.copy()
     for axis, dim in enumerate(declared):
         truth = None if proven is None else proven[axis]
-        if isinstance(dim, int) and (dim < 0 or truth is not None):
+        if isinstance(dim, int) and (dim < 0 or truth is not None or drop_unproven):
             corrected[axis] = None if dim < 0 else truth
     value.shape = corrected
 

@@ -74,7 +74,8 @@ class _Walk:
             self._visit_node(node)
         if not self.guesses:
             for value in graph.outputs:
-                correct(value)
+                # ONNX's inference would carry a stale number on to the readers.
+                correct(value, drop_unproven=bool(value.uses()) and not is_foreign(value.producer()))
 
     def _visit_node(self, node: ir.Node) -> None:
         # An If that is folded leaves its branch to be visited in its place, and the other not at all.

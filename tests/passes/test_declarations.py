@@ -237,3 +237,12 @@ def test_a_slope_may_add_an_axis_as_it_does_in_onnx_runtime():
     net = Net((4, 4))
     model = net.model(net.Mul(net.x, rank_of(net, net.PRelu(net.x, net.random(1, 1, 1)))))
     assert_same(run_on_onnxruntime(optimize(model).proto, net.feeds), [3 * net.feeds[net.x]])
+
+
+def test_a_fold_does_not_carry_a_stale_output_on_to_its_readers():
+    net = Net((2, 3), declared=("n", "m"))
+    stale = net.Neg(net.x)
+    rows = net.Reshape(stale, net.Concat(net.Shape(stale, end=1), [-1], axis=0))
+    model = net.model([net.describe(stale, [2, 5]), net.describe(rows, [2, 3])])
+    assert passes_the_checker(model)
+    assert passes_the_checker(optimize(model).proto)
