@@ -7,8 +7,7 @@ from numbers import Integral
 import onnx_ir as ir
 
 from fusion.errors import UsageError
-from fusion.passes.declarations import fits, length_of
-from fusion.passes.declarations import symbol_of as symbol_of
+from fusion.passes.declarations import fits, length_of, symbol_of
 from fusion.passes.editing import graphs
 from fusion.passes.sizes import dims_of
 

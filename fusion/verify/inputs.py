@@ -10,8 +10,8 @@ import onnx_ir as ir
 
 from fusion.errors import UsageError
 from fusion.ops import is_fused_conv, is_plain_conv
+from fusion.passes.declarations import fits, length_of, symbol_of
 from fusion.passes.editing import Array
-from fusion.passes.inputs import symbol_of
 
 _MAX_ELEMENTS = 1 << 28
 
@@ -76,17 +76,13 @@ def _check_given(graph: ir.Graph, given: Mapping[str, Array]) -> dict[str, int]:
             raise UsageError(f"input {name!r} must be {_dtype(value)}, not {array.dtype}")
         if value.shape is None:
             continue
-        pairs = list(zip(value.shape, array.shape, strict=False))
-        if len(value.shape) != array.ndim or any(_is_fixed(dim) and dim != size for dim, size in pairs):
+        if not fits(array.shape, value.shape):
             raise UsageError(
                 f"input {name!r} has shape {value.shape}, which {list(array.shape)} does not fit"
             )
+        pairs = zip(value.shape, array.shape, strict=True)
         symbols.update({symbol: size for dim, size in pairs if (symbol := symbol_of(dim))})
     return symbols
-
-
-def _is_fixed(dim: int | ir.SymbolicDim) -> bool:
-    return isinstance(dim, int) and dim > 0
 
 
 def _shape(value: ir.Value, guess: Guess, symbols: dict[str, int]) -> tuple[int, ...]:
@@ -97,8 +93,8 @@ def _shape(value: ir.Value, guess: Guess, symbols: dict[str, int]) -> tuple[int,
         size = guess.batch if axis == 0 else guess.last if axis == rank - 1 else guess.size
         if axis == 1:
             size = _channels_read(value) or size
-        if isinstance(dim, int) and dim > 0:
-            size = dim
+        if (length := length_of(dim)) is not None:
+            size = length
         elif symbol := symbol_of(dim):
             size = symbols.setdefault(symbol, size)
         sizes.append(size)
