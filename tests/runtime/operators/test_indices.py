@@ -12,7 +12,7 @@ from onnxruntime.capi import onnxruntime_pybind11_state as ort
 
 import fusion
 from tests.passes.support import Net, optimize
-from tests.runtime.operators.support import DEVICE, check, noise
+from tests.runtime.operators.support import DEVICE, build, check, noise, open_session
 from tests.support import run_on_onnxruntime
 
 AUTO_PADS = ["VALID", "SAME_UPPER", "SAME_LOWER"]
@@ -159,7 +159,9 @@ def test_nearest_picks_the_same_pixel_for_each_pair_of_lengths(coordinates, roun
 
 
 def test_a_range_of_large_integers_has_its_exact_length():
-    check("y = Range(x, limit, step)", {"x": np.array(-9)}, {"limit": 5 * 2**55, "step": 2**55})
+    feed, limit, step = {"x": np.array(-9)}, 5 * 2**55, 2**55
+    with open_session(build("y = Range(x, limit, step)", feed, {"limit": limit, "step": step})) as session:
+        assert session.run(None, feed)[0].tolist() == list(range(-9, limit, step))
 
 
 @pytest.mark.parametrize("opset", [18, 19])
