@@ -186,7 +186,7 @@ def assert_equivalent(before, feeds, table=None, tolerance=None, **options):
     after = optimize(before, table, **options).proto
     onnx.checker.check_model(after, full_check=True)
     if not options.get("input_shapes"):
-        assert after.graph.output == before.graph.output
+        assert [*after.graph.output] == [*map(without_negatives, before.graph.output)]
         assert [without_negatives(each) for each in before.graph.input if each.name in feeds] == [
             *after.graph.input
         ]

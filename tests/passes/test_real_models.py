@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
-from tests.passes.support import assert_equivalent, optimize
+from tests.passes.support import assert_equivalent, optimize, without_negatives
 from tests.support import MODEL_TOLERANCE, installed
 
 pytestmark = pytest.mark.ci
@@ -56,7 +56,9 @@ def test_structure(name):
     onnx.checker.check_model(after, full_check=True)
     assert len(after.graph.node) <= NODES_LEFT[name]
     weights = {each.name for each in model.graph.initializer}
-    assert list(after.graph.input) == [each for each in model.graph.input if each.name not in weights]
+    assert list(after.graph.input) == [
+        without_negatives(each) for each in model.graph.input if each.name not in weights
+    ]
 
 
 def test_resnet50_has_49_fused_nodes_and_16_with_z():
