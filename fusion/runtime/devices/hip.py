@@ -48,11 +48,10 @@ class HipDevice(Gpu):
         """Whether its chip is unknown, and whether it is integrated, which not every ROCm reports."""
         properties = checked(self._hip.hipGetDeviceProperties, index)
         try:
-            return False, bool(properties.integrated) or find_target(
-                _text(properties.gcnArchName)
-            ).is_integrated
+            chip = find_target(_text(properties.gcnArchName))
         except UsageError:
             return True, False
+        return False, bool(properties.integrated) or chip.is_integrated
 
     def _function(self, name: str) -> Callable[..., tuple[Any, ...]]:
         function: Callable[..., tuple[Any, ...]] = getattr(self._hip, f"hip{name}")
