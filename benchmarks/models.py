@@ -28,7 +28,7 @@ PATIENCE_SECONDS = 900
 
 
 def time_ours(sessions, feed, expected):
-    from fusion.runtime.benchmark import benchmark
+    from fusion.tools.benchmark import benchmark
 
     results = {}
     for name, open_session in sessions.items():

@@ -11,11 +11,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fusion.default_target import choose_target
+from fusion.algebra.problems import ConvProblem
 from fusion.errors import DeviceError, UnsupportedError, UsageError
 from fusion.kernels import conv
 from fusion.miopen.portable.finder import find_rocm
-from fusion.problem import ConvProblem
 from fusion.runtime_rules import Runtime, find_runtime
 from fusion.support.progress import Progress, silent
 from fusion.targets import Target
@@ -87,7 +86,9 @@ class CapabilityTable:
     @property
     def target(self) -> Target:
         """Raises `DeviceError` if none was given and no GPU is present."""
-        return self.known_target or choose_target(None)
+        if self.known_target is None:
+            raise DeviceError("no GPU found; name a target, such as --target gfx1102")
+        return self.known_target
 
     @property
     def is_complete(self) -> bool:

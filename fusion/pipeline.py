@@ -8,27 +8,28 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from fusion.algebra.problems import ConvProblem
 from fusion.capability import CapabilityTable
 from fusion.errors import FusionError, ModelError, UsageError
-from fusion.passes import fuse_convs, shapes
-from fusion.passes.dead_code import remove_dead_code
-from fusion.passes.duplicates import duplicate_merger
-from fusion.passes.editing import NodeRewrite, graphs, opset
+from fusion.graph.editing import NodeRewrite, graphs, opset
+from fusion.passes import fuse as fuse_convs
 from fusion.passes.extra import as_ir_pass, run_in_place
-from fusion.passes.fold_affine import fold_affine
-from fusion.passes.fold_branches import branch_folder
-from fusion.passes.fold_constants import constant_folder
-from fusion.passes.fold_pads import fold_pads
-from fusion.passes.fuse_convs import Decision as Decision
-from fusion.passes.half_precision.convert import convert_to_half
-from fusion.passes.inline_functions import inline_layers
+from fusion.passes.fuse import Decision as Decision
+from fusion.passes.inference import shapes
 from fusion.passes.inputs import fix_input_shapes, fix_output_shapes, separate_weights_from_inputs
-from fusion.passes.lift_constants import lift_constants
-from fusion.passes.no_ops import remove_no_op
-from fusion.passes.shadowing import rename_shadowing_values
+from fusion.passes.precision.convert import convert_to_half
+from fusion.passes.simplify.dead_code import remove_dead_code
+from fusion.passes.simplify.duplicates import duplicate_merger
+from fusion.passes.simplify.fold_affine import fold_affine
+from fusion.passes.simplify.fold_branches import branch_folder
+from fusion.passes.simplify.fold_constants import constant_folder
+from fusion.passes.simplify.fold_pads import fold_pads
+from fusion.passes.simplify.inline_functions import inline_layers
+from fusion.passes.simplify.lift_constants import lift_constants
+from fusion.passes.simplify.no_ops import remove_no_op
+from fusion.passes.simplify.shadowing import rename_shadowing_values
 from fusion.passes.unfuse.acceptance import fused_problems
 from fusion.passes.unfuse.rewrite import unfuse_for
-from fusion.problem import ConvProblem
 from fusion.results.report import Float32Node
 
 

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from fusion.algebra.problems import ConvProblem
 from fusion.errors import UsageError
-from fusion.problem import ConvProblem
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,10 @@ from pathlib import Path
 
 import pytest
 
+from fusion.runtime.compilers import code_cache
+from fusion.runtime.disk_cache import DiskCache
+from fusion.runtime.execute import tuning
+
 # Shared between runs, since building kernels dominates the tests; never the user's own cache.
 os.environ.setdefault("FUSE_CACHE_DIR", str(Path(tempfile.gettempdir()) / f"fuse-tests-{os.getuid()}"))
 
@@ -15,3 +19,16 @@ def pytest_runtest_makereport():
     if report.skipped and os.environ.get("FUSE_TEST_NO_SKIPS"):
         report.outcome = "failed"
     return report
+
+
+@pytest.fixture
+def tuning_folder(tmp_path, monkeypatch):
+    """An empty tuning cache beside the shared code objects, and only two candidates to build."""
+    code = DiskCache(code_cache.FOLDER).folder
+    code.mkdir(parents=True, exist_ok=True)
+    cache = tmp_path / "cache"
+    cache.mkdir()
+    (cache / code_cache.FOLDER).symlink_to(code)
+    monkeypatch.setenv("FUSE_CACHE_DIR", str(cache))
+    monkeypatch.setattr(tuning, "CANDIDATES", 2)
+    return cache / tuning.FOLDER

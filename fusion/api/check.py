@@ -9,14 +9,14 @@ from typing import TypeAlias
 
 import onnx_ir as ir
 
+from fusion.api.default_target import target_if_any
 from fusion.capability import CapabilityTable
-from fusion.default_target import target_if_any
 from fusion.errors import ModelError, UnsupportedError, UsageError
 from fusion.files import interop
-from fusion.ops import OWN_DOMAIN
-from fusion.passes.editing import label, subgraphs
+from fusion.graph.editing import label, subgraphs
+from fusion.graph.ops import OWN_DOMAIN
+from fusion.passes.inference.shapes import infer_shapes
 from fusion.passes.inputs import fix_input_shapes
-from fusion.passes.shapes import infer_shapes
 from fusion.passes.unfuse.acceptance import Judgement, Status, judge
 from fusion.passes.unfuse.expansions import discard, expand
 from fusion.passes.unfuse.migraphx_provider import MigraphxProvider

@@ -6,8 +6,8 @@ from collections.abc import Hashable
 import onnx_ir as ir
 
 from fusion.capability import Verdict
-from fusion.ops import is_fused_conv
-from fusion.passes.editing import is_op, walk
+from fusion.graph.editing import is_op, walk
+from fusion.graph.ops import is_fused_conv
 from fusion.passes.unfuse.acceptance import Status, judge_without_table
 from fusion.passes.unfuse.nonstandard import is_call, nonstandard_nodes
 from fusion.pipeline import Decision, Job

@@ -11,13 +11,13 @@ from typing import Any, Generic, TypedDict, TypeVar, Unpack, overload
 import onnx_ir as ir
 
 from fusion import pipeline
+from fusion.api.default_target import choose_target, target_if_any
 from fusion.api.make_report import count_nodes, make_report
 from fusion.capability import CapabilityTable
-from fusion.default_target import choose_target, target_if_any
 from fusion.errors import UsageError
 from fusion.files import interop, save_model
 from fusion.files.loading import copy_model
-from fusion.passes.editing import Array
+from fusion.graph.editing import Array
 from fusion.results.report import Report
 from fusion.runtime_rules import find_runtime
 from fusion.support.cycle_collector import collecting_rarely

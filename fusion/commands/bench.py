@@ -14,8 +14,8 @@ from fusion.commands.run import read_feed
 from fusion.commands.terminal import printable, progress_bars
 
 if TYPE_CHECKING:
-    from fusion.runtime.benchmark import Benchmark
-    from fusion.runtime.profile import StepTime
+    from fusion.tools.benchmark import Benchmark
+    from fusion.tools.profile import StepTime
 
 FORMAT_VERSION = 1
 
@@ -43,8 +43,8 @@ def command(
     """Time MODEL, and each of its launches beside the least that it could take."""
     from fusion.files import load_model
     from fusion.passes.inputs import fix_input_shapes
-    from fusion.runtime.benchmark import benchmark
     from fusion.runtime.session import InferenceSession
+    from fusion.tools.benchmark import benchmark
 
     loaded = load_model(model)
     fix_input_shapes(loaded, input_shapes)

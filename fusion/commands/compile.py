@@ -27,11 +27,11 @@ def command(models: tuple[Path, ...], targets: tuple[str, ...], dump: Path | Non
     """Compile the kernels of each MODEL into the cache. Needs no GPU."""
     from fusion.files import load_model
     from fusion.files.guard import Guard
-    from fusion.runtime import code_cache
+    from fusion.runtime.compilers import code_cache
     from fusion.runtime.devices import present_target
     from fusion.runtime.disk_cache import DiskCache
-    from fusion.runtime.precompile import Collector, prepare_dump
     from fusion.targets import find_target
+    from fusion.tools.precompile import Collector, prepare_dump
 
     chips = {chip.name: chip for chip in [*map(find_target, targets)] or [present_target()]}
     loaded = [load_model(path) for path in models]

@@ -27,8 +27,8 @@ def command(self_test: bool, device: str) -> None:
     With --self-test, the output is a report to send us. It exits with 1 if a kernel of ours is wrong.
     """
     from fusion.runtime.devices import open_device
-    from fusion.runtime.diagnosis import diagnose
     from fusion.runtime.miopen import HasStream
+    from fusion.tools.diagnosis import diagnose
 
     for finding in diagnose():
         click.echo(printable(f"{finding.subject:14}{finding.found}"))
@@ -44,8 +44,8 @@ def command(self_test: bool, device: str) -> None:
 
 
 def _test_our_kernels(device: Device) -> bool:
-    from fusion.runtime import selftest
-    from fusion.runtime.engine import Engine
+    from fusion.runtime.execute.engine import Engine
+    from fusion.tools import selftest
 
     click.echo(printable(f"\nOur kernels against float64 NumPy, on {device.name} ({device.target.name})"))
     outcomes = []

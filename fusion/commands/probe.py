@@ -18,9 +18,9 @@ from fusion.errors import UsageError
 if TYPE_CHECKING:
     import onnx_ir as ir
 
+    from fusion.algebra.problems import ConvProblem
     from fusion.capability import CapabilityTable
     from fusion.miopen.verdicts import MiopenVerdict
-    from fusion.problem import ConvProblem
 
 _logger = logging.getLogger(__name__)
 
@@ -58,8 +58,8 @@ def command(
 
     Without a model, print a grid of common layers: MIOpen beside our kernels.
     """
+    from fusion.api.default_target import choose_target
     from fusion.capability import CapabilityTable
-    from fusion.default_target import choose_target
     from fusion.files import load_model
     from fusion.files.guard import Guard
     from fusion.miopen.grid import grid

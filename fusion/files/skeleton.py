@@ -16,7 +16,8 @@ import onnx_ir as ir
 
 from fusion.errors import ModelError
 from fusion.files import tensors, value_info
-from fusion.files.tensors import InlineTensor, SparseTensor
+from fusion.files.tensors import InlineTensor, sparse_tensor
+from fusion.graph.sparse import is_sparse
 
 MARK = f"fusion-{secrets.token_hex(16)}"
 """The location of a placeholder. No file can forge it, and none is written with it."""
@@ -52,7 +53,7 @@ def serialize(model: ir.Model, exchange: Exchange = lambda tensor: tensor) -> on
     sparse: list[onnx.SparseTensorProto] = []
 
     def disguise(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-        if not tensors.is_sparse(tensor):
+        if not is_sparse(tensor):
             return exchange(tensor)
         sparse.append(tensor.proto)
         return tensors.placeholder(tensor, _SPARSE_MARK, len(sparse) - 1)
@@ -79,8 +80,8 @@ def deserialize(
             return InlineTensor(tensor.raw)
         if not isinstance(tensor, ir.ExternalTensor):
             return tensor
-        is_sparse = tensor.location == _SPARSE_MARK
-        return SparseTensor(tensor, sparse[tensor.offset or 0]) if is_sparse else resolve(tensor)
+        is_marked = tensor.location == _SPARSE_MARK
+        return sparse_tensor(tensor, sparse[tensor.offset or 0]) if is_marked else resolve(tensor)
 
     model = ir.serde.deserialize_model(proto)
     for tensor, holder in _tensor_slots(model):

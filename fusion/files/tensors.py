@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -12,6 +12,7 @@ import onnx_ir as ir
 from fusion.errors import ModelError
 from fusion.files import limits
 from fusion.files.sources import Source
+from fusion.graph.sparse import SparseTensor
 
 LARGE_BYTES = 1024
 """Smaller tensors, such as shapes and axes, stay in the graph, where shape inference reads them."""
@@ -20,11 +21,6 @@ _CHUNK_BYTES = 8 << 20
 
 def is_large(tensor: ir.TensorProtocol) -> bool:
     return tensor.dtype != ir.DataType.STRING and tensor.nbytes >= LARGE_BYTES
-
-
-def is_sparse(tensor: ir.TensorProtocol | None) -> TypeGuard["SparseTensor"]:
-    # `isinstance` is slow to say no of a class that derives from a protocol.
-    return type(tensor) is SparseTensor
 
 
 def _description(like: ir.TensorProtocol) -> dict[str, Any]:
@@ -42,7 +38,7 @@ def alias(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
     if isinstance(tensor, StoredTensor):
         return StoredTensor(tensor, tensor.source, tensor.offset)
     if isinstance(tensor, SparseTensor):
-        return SparseTensor(tensor, tensor.proto)
+        return sparse_tensor(tensor, tensor.proto)
     return ir.LazyTensor(lambda: tensor, **_description(tensor))
 
 
@@ -123,12 +119,10 @@ def _read(like: ir.TensorProtocol, source: Source, offset: int) -> ir.TensorProt
     return ir.Tensor(np.frombuffer(content, like.dtype.numpy()).reshape(shape), like.dtype)
 
 
-class SparseTensor(ir.LazyTensor):
-    """Dense to whoever reads it, since onnx-ir has no other kind, and sparse again when saved."""
-
-    def __init__(self, like: ir.TensorProtocol, proto: onnx.SparseTensorProto) -> None:
-        super().__init__(functools.partial(_densify, like, proto), **_description(like))
-        self.proto = proto
+def sparse_tensor(like: ir.TensorProtocol, proto: onnx.SparseTensorProto) -> SparseTensor:
+    tensor = SparseTensor(functools.partial(_densify, like, proto), **_description(like))
+    tensor.proto = proto
+    return tensor
 
 
 def _densify(like: ir.TensorProtocol, proto: onnx.SparseTensorProto) -> ir.TensorProtocol:

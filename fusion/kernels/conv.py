@@ -9,11 +9,11 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import TypeAlias
 
+from fusion.algebra.problems import ConvProblem
 from fusion.errors import UnsupportedError
 from fusion.kernels import depthwise, gemm
 from fusion.kernels.arguments import INDEX_LIMIT
 from fusion.kernels.tiles import matrix_family
-from fusion.problem import ConvProblem
 from fusion.targets import Target
 
 Schedule: TypeAlias = gemm.Gemm | depthwise.Depthwise

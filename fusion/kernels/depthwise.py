@@ -9,13 +9,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fusion.epilogue import Epilogue
+from fusion.algebra.epilogue import Epilogue
+from fusion.algebra.problems import ConvProblem, Window
 from fusion.kernels import epilogue
 from fusion.kernels.costs import depthwise_cycles
 from fusion.kernels.image import image_arguments
 from fusion.kernels.kernel import Argument, Kernel, Launch, define
 from fusion.kernels.tensor import Tensor, ceil_div, widest_vector
-from fusion.problem import ConvProblem, Window
 from fusion.targets import Target
 
 MAX_TAPS, MAX_EXTENT, MAX_STRIDE = 49, 32, 4

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from fusion.epilogue import TENSOR_OPERANDS, Epilogue
-from fusion.formula import Variable, device_code
+from fusion.algebra.epilogue import TENSOR_OPERANDS, Epilogue
+from fusion.algebra.formula import Variable, device_code
 from fusion.kernels.kernel import Argument, define
 from fusion.kernels.tensor import Tensor
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fusion.algebra.problems import ConvProblem, Window
 from fusion.kernels import epilogue
 from fusion.kernels.kernel import Argument, Kernel, Launch, define
 from fusion.kernels.tensor import Tensor, ceil_div, widest_vector
-from fusion.problem import ConvProblem, Window
 from fusion.targets import Target
 
 THREADS = 512

@@ -9,14 +9,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fusion.epilogue import Epilogue
+from fusion.algebra.epilogue import Epilogue
+from fusion.algebra.problems import ConvProblem
 from fusion.kernels import epilogue
 from fusion.kernels.costs import gemm_cycles
 from fusion.kernels.image import image_arguments
 from fusion.kernels.kernel import Argument, Kernel, Launch, define
 from fusion.kernels.tensor import VECTOR_BYTES, Tensor, ceil_div, widest_vector
 from fusion.kernels.tiles import Tile, matrix_family, tiles_for
-from fusion.problem import ConvProblem
 from fusion.targets import Target
 
 SPLITS = (2, 3, 4, 6, 8, 12, 16)

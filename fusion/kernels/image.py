@@ -1,7 +1,7 @@
 """The arguments that say where a convolution's window lies in its image."""
 
+from fusion.algebra.problems import ConvProblem
 from fusion.kernels.kernel import Argument
-from fusion.problem import ConvProblem
 
 
 def image_arguments(problem: ConvProblem) -> dict[str, Argument]:

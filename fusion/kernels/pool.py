@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from fusion.algebra.problems import Window
 from fusion.kernels.kernel import Argument, Kernel, Launch, define
 from fusion.kernels.reductions import Reduction
 from fusion.kernels.tensor import Tensor
 from fusion.kernels.walk import vector_of
-from fusion.problem import Window
 
 SPATIAL_AXES = ("depth", "height", "width")
 

@@ -1,7 +1,7 @@
 """Common layers, for a look at what a chip fuses when there is no model at hand."""
 
-from fusion.epilogue import Epilogue
-from fusion.problem import ConvProblem, Window
+from fusion.algebra.epilogue import Epilogue
+from fusion.algebra.problems import ConvProblem, Window
 
 DTYPES = ("float32", "float16")
 LAYERS = {

@@ -7,10 +7,10 @@ import ctypes
 import math
 from dataclasses import replace
 
-from fusion.epilogue import Epilogue
+from fusion.algebra.epilogue import Epilogue
+from fusion.algebra.problems import ConvProblem
 from fusion.errors import UnsupportedError
 from fusion.miopen.portable.question import Question
-from fusion.problem import ConvProblem
 
 _LARGEST_INT = 2**31 - 1
 """MIOpen's descriptors take sizes and strides as C ints."""

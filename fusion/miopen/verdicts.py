@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
+from fusion.algebra.problems import ConvProblem
 from fusion.errors import UnsupportedError
 from fusion.miopen.phrasing import check_expressible, phrase, synonym
 from fusion.miopen.portable.question import Outcome, Question, Row
-from fusion.problem import ConvProblem
 from fusion.runtime_rules import Runtime
 
 # The most telling cause comes first, since a problem has a row per layout but one reason.

@@ -7,9 +7,9 @@ from numbers import Integral
 import onnx_ir as ir
 
 from fusion.errors import UsageError
-from fusion.passes.declarations import fits, length_of, symbol_of
-from fusion.passes.editing import graphs
-from fusion.passes.sizes import dims_of
+from fusion.graph.declarations import fits, length_of, symbol_of
+from fusion.graph.editing import graphs
+from fusion.graph.sizes import dims_of
 
 _FIRST_IR_WITH_OVERRIDES = 4
 

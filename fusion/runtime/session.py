@@ -14,21 +14,21 @@ import onnx_ir as ir
 
 from fusion.errors import ModelError, UsageError
 from fusion.files.interop import to_ir
-from fusion.passes.editing import label
+from fusion.graph.editing import label
 from fusion.passes.inputs import separate_weights_from_inputs
-from fusion.runtime import dlpack, fallback
 from fusion.runtime.devices import CHOICES, open_device
 from fusion.runtime.devices.protocol import Device
-from fusion.runtime.engine import Engine
-from fusion.runtime.loader import Assumptions, Rewrite, fuse_for_our_kernels, prepare, take_apart
-from fusion.runtime.lowering import Lowering
+from fusion.runtime.execute import dlpack, fallback
+from fusion.runtime.execute.engine import Engine
+from fusion.runtime.execute.plan import Plan
+from fusion.runtime.execute.program import Program
+from fusion.runtime.execute.runner import CLOSED, Runner
+from fusion.runtime.execute.sharing import SharedDevice
+from fusion.runtime.execute.tuning import Tuner
+from fusion.runtime.load.loader import Assumptions, Rewrite, fuse_for_our_kernels, prepare, take_apart
+from fusion.runtime.load.lowering import Lowering
 from fusion.runtime.miopen import fuse_for_miopen, open_miopen
-from fusion.runtime.plan import Plan
-from fusion.runtime.program import Program
-from fusion.runtime.runner import CLOSED, Runner
-from fusion.runtime.sharing import SharedDevice
 from fusion.runtime.signature import ModelMetadata, NodeArg, Signature
-from fusion.runtime.tuning import Tuner
 from fusion.support.progress import Progress, silent
 
 _log = logging.getLogger(__name__)

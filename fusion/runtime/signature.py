@@ -8,8 +8,8 @@ import numpy as np
 import onnx_ir as ir
 
 from fusion.errors import UsageError
-from fusion.passes.declarations import fits, length_of, symbol_of
-from fusion.runtime.dlpack import Borrowed
+from fusion.graph.declarations import fits, length_of, symbol_of
+from fusion.runtime.execute.dlpack import Borrowed
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from fusion.errors import ModelError, VerificationError
 from fusion.files.loading import copy_model
-from fusion.passes.editing import Array
+from fusion.graph.editing import Array
 from fusion.results.report import Verification
 from fusion.verify.differences import Difference, difference
 from fusion.verify.execution import ExecutionError, Runner, values_by_name

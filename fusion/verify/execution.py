@@ -1,6 +1,5 @@
 """One run of a model on ONNX Runtime's CPU provider, with chosen inner values laid bare."""
 
-import re
 import tempfile
 import zlib
 from collections.abc import Mapping, Sequence
@@ -12,11 +11,10 @@ import onnx_ir as ir
 
 from fusion.files import save_model
 from fusion.files.loading import copy_model
-from fusion.passes.duplicates import RANDOM_OPERATORS
+from fusion.passes.simplify.duplicates import RANDOM_OPERATORS
 from fusion.support import extras
+from fusion.support.extras import FATAL_ONLY, gist
 from fusion.verify.rounding import has_half_precision, round_as_a_gpu
-
-FATAL_ONLY = 4
 
 
 class ExecutionError(Exception):
@@ -102,9 +100,3 @@ def _load(model: ir.Model) -> Any:
             )
         except Exception as error:
             raise ExecutionError(gist(error).replace(f"Load model from {path} failed:", "")) from error
-
-
-def gist(error: Exception) -> str:
-    """Without the status code, and without the places in ONNX Runtime's source."""
-    text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", " ".join(str(error).split()))
-    return re.sub(r"\S+\.(cc|h):\d+ .*?\)( const)?( \[with .*?\])? ", "", text)[:400]

@@ -9,9 +9,9 @@ import numpy as np
 import onnx_ir as ir
 
 from fusion.errors import UsageError
-from fusion.ops import is_fused_conv, is_plain_conv
-from fusion.passes.declarations import fits, length_of, symbol_of
-from fusion.passes.editing import Array
+from fusion.graph.declarations import fits, length_of, symbol_of
+from fusion.graph.editing import Array
+from fusion.graph.ops import is_fused_conv, is_plain_conv
 
 _MAX_ELEMENTS = 1 << 28
 

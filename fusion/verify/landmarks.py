@@ -10,8 +10,8 @@ from typing import TypeVar
 
 import onnx_ir as ir
 
-from fusion.ops import MICROSOFT_DOMAIN
-from fusion.passes.half_precision.operators import is_layer
+from fusion.graph.ops import MICROSOFT_DOMAIN
+from fusion.passes.precision.operators import is_layer
 from fusion.verify.execution import values_by_name
 from fusion.verify.rounding import widen
 

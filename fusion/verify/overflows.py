@@ -9,8 +9,8 @@ import numpy as np
 import onnx_ir as ir
 
 from fusion.files.loading import copy_model
-from fusion.passes.editing import Array, Names, is_op, opset, subgraphs
-from fusion.passes.emitter import Emitter
+from fusion.graph.editing import Array, Names, is_op, opset, subgraphs
+from fusion.graph.emitter import Emitter
 from fusion.verify.trial import first_good_run
 
 _LIMIT = 0.98 * float(np.finfo(np.float16).max)

@@ -7,12 +7,12 @@ Casts that follow each other, even with its optimizer off. So no inner value is 
 import numpy as np
 import onnx_ir as ir
 
-from fusion.ops import OWN_DOMAIN
-from fusion.passes import wiring
-from fusion.passes.editing import Names, is_op, take_over, walk
-from fusion.passes.half_precision.operators import is_layer
-from fusion.passes.inline_functions import inline_functions
-from fusion.passes.shapes import infer_shapes
+from fusion.graph import wiring
+from fusion.graph.editing import Names, is_op, take_over, walk
+from fusion.graph.ops import OWN_DOMAIN
+from fusion.passes.inference.shapes import infer_shapes
+from fusion.passes.precision.operators import is_layer
+from fusion.passes.simplify.inline_functions import inline_functions
 
 _FULL, _HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
 

@@ -6,7 +6,7 @@ from typing import Any
 import onnx_ir as ir
 
 from fusion.errors import ModelError
-from fusion.passes.editing import Array
+from fusion.graph.editing import Array
 from fusion.verify import inputs
 from fusion.verify.differences import is_informative
 from fusion.verify.execution import ExecutionError, Runner

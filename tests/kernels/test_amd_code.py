@@ -8,15 +8,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pytest
 
-from fusion.epilogue import Epilogue
+from fusion.algebra.epilogue import Epilogue
+from fusion.algebra.problems import ConvProblem, Window
 from fusion.errors import DeviceError
 from fusion.kernels import conv, copy, depthwise, gemm, peak, reductions
 from fusion.kernels.excite import Excite
 from fusion.kernels.pool import Pool
 from fusion.kernels.reduce import Reduce
-from fusion.problem import ConvProblem, Window
-from fusion.runtime.code_cache import build_all
 from fusion.runtime.compilers import hiprtc
+from fusion.runtime.compilers.code_cache import build_all
 from fusion.targets import find_target
 from tests.support import installed, prefix_of
 

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 from onnx import helper, numpy_helper
 
-from fusion.runtime import selftest
-from fusion.runtime.code_cache import build_all
 from fusion.runtime.compilers import compiler_for
+from fusion.runtime.compilers.code_cache import build_all
 from fusion.runtime.devices import open_device
-from fusion.runtime.engine import Engine
+from fusion.runtime.execute.engine import Engine
 from fusion.targets import find_target
+from fusion.tools import selftest
 from tests.support import KERNEL_TOLERANCE, relative_error, run_on_onnxruntime
 
 FAMILIES = ("gfx900", "gfx906", "gfx1030", "gfx1102", "gfx1201", "gfx90a", "sm_90")

@@ -4,8 +4,8 @@ import enum
 import subprocess
 from pathlib import Path
 
-from fusion.epilogue import Epilogue
-from fusion.problem import ConvProblem, Window
+from fusion.algebra.epilogue import Epilogue
+from fusion.algebra.problems import ConvProblem, Window
 from fusion.runtime.devices.emulator import Emulator
 from fusion.targets import find_target
 

@@ -3,7 +3,7 @@ from click.testing import CliRunner
 
 from fusion.commands import main
 from fusion.miopen import grid
-from fusion.runtime import diagnosis, selftest
+from fusion.tools import diagnosis, selftest
 from tests.miopen.support import EmulatedGpu
 
 

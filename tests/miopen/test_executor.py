@@ -8,7 +8,7 @@ import onnx
 import pytest
 from onnx.reference import ReferenceEvaluator
 
-from fusion.epilogue import Epilogue
+from fusion.algebra.epilogue import Epilogue
 from fusion.miopen.phrasing import phrase
 from fusion.miopen.portable.binding import CallError, Library
 from fusion.miopen.portable.executor import Handle

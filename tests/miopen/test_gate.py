@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import pytest
 
+from fusion.algebra.epilogue import Epilogue
 from fusion.capability import CapabilityTable
-from fusion.epilogue import Epilogue
 from fusion.errors import DeviceError, UsageError
 from fusion.targets import find_target
 from tests.miopen.support import RELU, Filters, problem

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from fusion.algebra.epilogue import Epilogue
 from fusion.capability import CapabilityTable
-from fusion.epilogue import Epilogue
 from fusion.errors import DeviceError, UsageError
 from fusion.miopen import portable
 from fusion.miopen.phrasing import phrase

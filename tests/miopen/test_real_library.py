@@ -11,9 +11,9 @@ import onnx
 import pytest
 from click.testing import CliRunner
 
+from fusion.algebra.epilogue import Epilogue
 from fusion.capability import CapabilityTable
 from fusion.commands import main
-from fusion.epilogue import Epilogue
 from fusion.errors import DeviceError
 from fusion.miopen import standin
 from fusion.miopen.grid import EPILOGUES, grid_row

@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 import fusion
-from fusion.runtime.steps import LibraryCall
+from fusion.kernels.steps import LibraryCall
 from tests.miopen.support import EmulatedGpu, Filters, build_rocm
 from tests.runtime import hip_double
 from tests.support import MODEL_TOLERANCE, relative_error, run_on_onnxruntime
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.usefixtures("compilations", "gpu")
 @pytest.fixture
 def gpu(monkeypatch, tmp_path):
     """One that has not been tuned for, though its kernels' code may be cached."""
-    for module in ("tuning", "miopen.choice"):
+    for module in ("execute.tuning", "miopen.choice"):
         monkeypatch.setattr(f"fusion.runtime.{module}.FOLDER", str(tmp_path / "tuning"))
     monkeypatch.setenv("DOUBLE_GPU", "gfx1030")
 
@@ -119,7 +119,7 @@ def test_tuning_counts_the_changes_of_layout(monkeypatch, call_time, expected):
         return sum(call_time if isinstance(step.work, LibraryCall) else 1 for step in steps)
 
     monkeypatch.setenv("DOUBLE_LAYOUT", "NCHW")
-    monkeypatch.setattr("fusion.runtime.tuning.CANDIDATES", 1)
+    monkeypatch.setattr("fusion.runtime.execute.tuning.CANDIDATES", 1)
     monkeypatch.setattr("fusion.runtime.miopen.choice.time_steps", time_steps)
     assert load_and_run(conv_relu(), tune=True) == expected
     assert load_and_run(conv_relu()) == expected
@@ -127,14 +127,14 @@ def test_tuning_counts_the_changes_of_layout(monkeypatch, call_time, expected):
 
 
 def test_tuning_times_both_for_real(monkeypatch, compilations):
-    monkeypatch.setattr("fusion.runtime.tuning.CANDIDATES", 1)
+    monkeypatch.setattr("fusion.runtime.execute.tuning.CANDIDATES", 1)
     assert load_and_run(conv_relu(), tune=True) in ([], ["conv+RELU NHWC"])
     assert len(compilations()) == 3  # Two layouts in the probe, and one here.
 
 
 def test_tuning_survives_a_broken_miopen(monkeypatch, caplog):
     monkeypatch.setenv("DOUBLE_DIES_AT_START", "1")
-    monkeypatch.setattr("fusion.runtime.tuning.CANDIDATES", 1)
+    monkeypatch.setattr("fusion.runtime.execute.tuning.CANDIDATES", 1)
     assert load_and_run(conv_relu(), tune=True) == []
     assert caplog.text.count("going on without MIOpen") == 1
 

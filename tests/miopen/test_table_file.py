@@ -3,8 +3,8 @@ import json
 
 import pytest
 
+from fusion.algebra.epilogue import Epilogue
 from fusion.capability import CapabilityTable
-from fusion.epilogue import Epilogue
 from fusion.errors import UsageError
 from fusion.miopen.phrasing import phrase
 from fusion.miopen.portable.question import Outcome, Row

@@ -14,8 +14,8 @@ from fusion import pipeline
 from fusion.capability import CapabilityTable
 from fusion.files.interop import to_ir
 from fusion.files.saving import to_proto
-from fusion.ops import is_fused_conv, read_epilogue
-from fusion.passes.editing import walk
+from fusion.graph.editing import walk
+from fusion.graph.ops import is_fused_conv, read_epilogue
 from fusion.targets import find_target
 from tests.support import MODEL_TOLERANCE, relative_error, run_on_onnxruntime
 

@@ -8,10 +8,10 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 import fusion
-from fusion.epilogue import ACTIVATIONS, CHANNEL_OPERANDS, Epilogue
-from fusion.formula import evaluate
-from fusion.ops import read_conv
-from fusion.passes.fused_nodes import make_fused_node
+from fusion.algebra.epilogue import ACTIVATIONS, CHANNEL_OPERANDS, Epilogue
+from fusion.algebra.formula import evaluate
+from fusion.fusions.saved import make_fused_node
+from fusion.graph.ops import read_conv
 from tests.fused_models import (
     assert_same_results,
     assert_standard,

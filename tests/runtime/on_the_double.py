@@ -9,9 +9,9 @@ import pytest
 
 import fusion
 from fusion.errors import DeviceError, UsageError
-from fusion.runtime import dlpack
 from fusion.runtime.devices import open_device, present_target
 from fusion.runtime.devices.protocol import Call
+from fusion.runtime.execute import dlpack
 from tests.runtime.hip_double import plugged_in
 from tests.runtime.hip_double.foreign import ForeignTensor
 from tests.runtime.models import assert_matches, noise, parse, two_convs
@@ -97,8 +97,8 @@ def test_half_precision_runs_on_each_kind_of_chip(chip):
 
 
 def test_tuning_times_graphs_with_events(gpu, monkeypatch):
-    monkeypatch.setattr("fusion.runtime.tuning.CANDIDATES", 1)
-    monkeypatch.setattr("fusion.runtime.tuning.DiskCache", lambda _name: NoCache())
+    monkeypatch.setattr("fusion.runtime.execute.tuning.CANDIDATES", 1)
+    monkeypatch.setattr("fusion.runtime.execute.tuning.DiskCache", lambda _name: NoCache())
     before = gpu.graph_launches
     with fusion.InferenceSession(two_convs("2, 8, 5, 6"), "hip", tune=True) as session:
         assert gpu.graph_launches > before

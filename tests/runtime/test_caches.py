@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from fusion.kernels.kernel import Kernel
-from fusion.runtime import code_cache
+from fusion.runtime.compilers import code_cache
 from fusion.runtime.disk_cache import DiskCache
 from tests.support import REPOSITORY
 

@@ -12,8 +12,8 @@ import pytest
 
 import fusion
 from fusion.errors import DeviceError, ModelError, UsageError
-from fusion.runtime import program
 from fusion.runtime.devices.emulator import Emulator
+from fusion.runtime.execute import program
 from fusion.runtime.session import UnfusedSession
 from fusion.targets import find_target
 from tests.runtime.models import assert_matches, noise, parse, two_convs, weights

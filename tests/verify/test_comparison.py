@@ -8,7 +8,7 @@ import pytest
 
 import fusion
 from fusion.files.interop import to_ir
-from fusion.passes.shapes import infer_shapes
+from fusion.passes.inference.shapes import infer_shapes
 from fusion.verify import landmarks
 from fusion.verify.comparison import verify
 from tests.files.models import parse, two_layers

@@ -10,12 +10,13 @@ from dataclasses import dataclass
 import onnx
 import onnx_ir as ir
 
+from fusion.algebra.epilogue import TENSOR_OPERANDS
+from fusion.algebra.problems import ConvProblem
 from fusion.capability import CapabilityTable
-from fusion.epilogue import TENSOR_OPERANDS
 from fusion.errors import ModelError, UnsupportedError
-from fusion.ops import MICROSOFT_DOMAIN, OWN_DOMAIN, Convolution, is_fused_conv
-from fusion.passes.editing import walk
-from fusion.passes.sizes import same_shape
+from fusion.graph.editing import walk
+from fusion.graph.ops import MICROSOFT_DOMAIN, OWN_DOMAIN, Convolution, is_fused_conv
+from fusion.graph.sizes import same_shape
 from fusion.passes.unfuse import operators
 from fusion.passes.unfuse.expansions import discard, expand, has_rule
 from fusion.passes.unfuse.reading import (
@@ -25,7 +26,6 @@ from fusion.passes.unfuse.reading import (
     output_sizes,
     read_fused_conv,
 )
-from fusion.problem import ConvProblem
 from fusion.runtime_rules import RUNTIMES, Runtime
 
 

@@ -9,13 +9,13 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from fusion.epilogue import ACTIVATIONS
+from fusion.algebra.epilogue import ACTIVATIONS
+from fusion.algebra.formula import Term, Variable, call
 from fusion.errors import FusionError, ModelError, UnsupportedError
-from fusion.formula import Term, Variable, call
-from fusion.ops import MICROSOFT_DOMAIN, is_fused_conv
-from fusion.passes.editing import opset, walk
-from fusion.passes.emitter import Emitter, at_least_single
-from fusion.passes.fused_nodes import CONV_ATTRIBUTES
+from fusion.fusions.saved import CONV_ATTRIBUTES
+from fusion.graph.editing import opset, walk
+from fusion.graph.emitter import Emitter, at_least_single
+from fusion.graph.ops import MICROSOFT_DOMAIN, is_fused_conv
 from fusion.passes.unfuse import normalization
 from fusion.passes.unfuse.reading import (
     check_own_version,

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 
 import onnx_ir as ir
 
-from fusion.ops import is_fused_conv
-from fusion.passes.editing import opset, walk
-from fusion.passes.inline_functions import inline_functions
-from fusion.passes.onnx_inference import find_schema
+from fusion.graph.editing import opset, walk
+from fusion.graph.ops import is_fused_conv
+from fusion.passes.inference.onnx_inference import find_schema
+from fusion.passes.simplify.inline_functions import inline_functions
 
 OTHER_OPSET = "its function is written for another opset than the model"
 

@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from fusion.errors import ModelError
-from fusion.passes.emitter import Emitter, at_least_single
+from fusion.graph.emitter import Emitter, at_least_single
 from fusion.passes.unfuse.reading import dtype_of, rank_of, read_inputs
 
 _FIRST_OPSET_WITH_NEGATIVE_AXES = 11

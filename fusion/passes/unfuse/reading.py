@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from fusion.epilogue import CHANNEL_OPERANDS
+from fusion.algebra.epilogue import CHANNEL_OPERANDS
 from fusion.errors import ModelError, UnsupportedError
-from fusion.ops import OWN_DOMAIN, OWN_VERSION, Convolution, read_conv
-from fusion.passes.editing import input_at
-from fusion.passes.fused_nodes import function_name
-from fusion.passes.sizes import dims_of, lengths
+from fusion.fusions.saved import function_name
+from fusion.graph.editing import input_at
+from fusion.graph.ops import OWN_DOMAIN, OWN_VERSION, Convolution, read_conv
+from fusion.graph.sizes import dims_of, lengths
 
 
 @contextlib.contextmanager

@@ -8,11 +8,11 @@ import onnx_ir as ir
 
 from fusion.capability import CapabilityTable
 from fusion.errors import ModelError, UnsupportedError
-from fusion.ops import OWN_DOMAIN, is_fused_conv
-from fusion.passes.editing import Names, add_initializer, is_op, label, remove, take_over, walk
-from fusion.passes.inline_functions import remove_uncalled
+from fusion.graph.editing import Names, add_initializer, is_op, label, remove, take_over, walk
+from fusion.graph.ops import OWN_DOMAIN, is_fused_conv
+from fusion.passes.inference.shapes import infer_shapes
 from fusion.passes.inputs import separate_weights_from_inputs
-from fusion.passes.shapes import infer_shapes
+from fusion.passes.simplify.inline_functions import remove_uncalled
 from fusion.passes.unfuse.acceptance import Status, judge
 from fusion.passes.unfuse.expansions import DEFAULT_OPSET, Expansion, expand
 from fusion.passes.unfuse.nonstandard import OTHER_OPSET, expose, nonstandard_nodes, still_hidden

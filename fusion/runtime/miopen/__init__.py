@@ -10,8 +10,8 @@ from fusion import pipeline
 from fusion.capability import CapabilityTable, check_kernels
 from fusion.errors import UsageError
 from fusion.miopen.portable.finder import find_rocm
-from fusion.runtime.engine import Engine
-from fusion.runtime.tuning import Tuner
+from fusion.runtime.execute.engine import Engine
+from fusion.runtime.execute.tuning import Tuner
 from fusion.support.progress import Progress
 from fusion.targets import Target
 

@@ -5,18 +5,18 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
+from fusion.algebra.problems import ConvProblem
 from fusion.errors import DeviceError
+from fusion.kernels.builder import Builder
+from fusion.kernels.steps import AddressOf, LibraryCall, Step
 from fusion.kernels.tensor import Tensor, channels_last
 from fusion.miopen.portable.binding import CallError, Library
 from fusion.miopen.portable.executor import Handle
 from fusion.miopen.portable.finder import Rocm
 from fusion.miopen.portable.plans import Buffers
 from fusion.miopen.portable.question import Question
-from fusion.problem import ConvProblem
-from fusion.runtime.builder import Builder
 from fusion.runtime.devices.hip import HipDevice
 from fusion.runtime.miopen import HasStream
-from fusion.runtime.steps import AddressOf, LibraryCall, Step
 
 
 class MiopenCalls:

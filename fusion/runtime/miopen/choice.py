@@ -6,22 +6,22 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
+from fusion.algebra.problems import ConvProblem
 from fusion.errors import DeviceError
+from fusion.kernels.builder import Builder, ConvLibrary
+from fusion.kernels.steps import Trace
 from fusion.kernels.tensor import Tensor, channels_last
 from fusion.miopen.portable.binding import CallError
 from fusion.miopen.portable.finder import find_rocm, identity
 from fusion.miopen.portable.question import Question
 from fusion.miopen.probe import Probe
 from fusion.miopen.verdicts import MiopenVerdicts
-from fusion.problem import ConvProblem
-from fusion.runtime.builder import Builder, ConvLibrary
 from fusion.runtime.disk_cache import DiskCache
-from fusion.runtime.engine import Engine
+from fusion.runtime.execute.engine import Engine
+from fusion.runtime.execute.tuning import FOLDER, Tuner, time_steps
 from fusion.runtime.miopen import HasStream
 from fusion.runtime.miopen.calls import MiopenCalls
 from fusion.runtime.operators.convolution import ConvLayer
-from fusion.runtime.steps import Trace
-from fusion.runtime.tuning import FOLDER, Tuner, time_steps
 from fusion.runtime_rules import RUNTIMES
 
 _logger = logging.getLogger(__name__)

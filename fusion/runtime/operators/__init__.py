@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from fusion import ops
 from fusion.errors import ModelError, UnsupportedError
+from fusion.graph import ops
+from fusion.graph.editing import input_at
+from fusion.graph.sizes import dims_of
 from fusion.kernels.copy import MAX_RANK
 from fusion.kernels.kernel import DEVICE_TYPES
-from fusion.passes.editing import input_at
-from fusion.passes.sizes import dims_of
 from fusion.runtime.operators import expressions, movement, normalizations, views
 from fusion.runtime.operators.base import Operator
 from fusion.runtime.operators.conv_transpose import ConvTranspose

@@ -8,11 +8,11 @@ import numpy as np
 import onnx_ir as ir
 
 from fusion.errors import UnsupportedError, UsageError
+from fusion.graph.sizes import Lengths, dims_of, lengths
 from fusion.kernels.arguments import INDEX_LIMIT
+from fusion.kernels.builder import Builder
 from fusion.kernels.kernel import Kernel
 from fusion.kernels.tensor import Tensor
-from fusion.passes.sizes import Lengths, dims_of, lengths
-from fusion.runtime.builder import Builder
 from fusion.targets import Target
 
 

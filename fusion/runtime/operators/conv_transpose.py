@@ -11,16 +11,16 @@ from collections.abc import Collection, Iterable, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from fusion import ops
+from fusion.algebra.problems import ConvProblem, Window
 from fusion.errors import ModelError, UnsupportedError, UsageError
+from fusion.graph import ops
+from fusion.graph.affine import Channels
+from fusion.graph.editing import constant_tensor, input_at
+from fusion.graph.sizes import dims_of
 from fusion.kernels import lookups
+from fusion.kernels.builder import Builder
 from fusion.kernels.kernel import Kernel
 from fusion.kernels.tensor import Tensor, ceil_div, channels_last
-from fusion.passes.affine import Channels
-from fusion.passes.editing import constant_tensor, input_at
-from fusion.passes.sizes import dims_of
-from fusion.problem import ConvProblem, Window
-from fusion.runtime.builder import Builder
 from fusion.runtime.operators.base import dims_at_load, required, shared_dtype
 from fusion.runtime.operators.convolution import ConvLayer
 from fusion.runtime.operators.movement import remapped

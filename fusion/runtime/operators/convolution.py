@@ -5,15 +5,15 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from fusion import ops
-from fusion.epilogue import TENSOR_OPERANDS
+from fusion.algebra.epilogue import TENSOR_OPERANDS
+from fusion.algebra.problems import ConvProblem
 from fusion.errors import UsageError
+from fusion.graph import ops
 from fusion.kernels import conv
+from fusion.kernels.builder import Builder, as_pixels
 from fusion.kernels.depthwise import Depthwise
 from fusion.kernels.kernel import Kernel
 from fusion.kernels.tensor import Tensor, channels_last
-from fusion.problem import ConvProblem
-from fusion.runtime.builder import Builder, as_pixels
 from fusion.runtime.operators.base import Operator
 from fusion.targets import Target
 

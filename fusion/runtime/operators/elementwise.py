@@ -9,11 +9,11 @@ from collections.abc import Collection, Iterable, Sequence
 import onnx_ir as ir
 
 from fusion.errors import UnsupportedError
+from fusion.graph.editing import scalar
+from fusion.kernels.builder import Builder, order_like
 from fusion.kernels.elementwise import MAX_OPERANDS, MAX_PARAMETERS, Chain
 from fusion.kernels.kernel import Kernel
 from fusion.kernels.tensor import Tensor
-from fusion.passes.editing import scalar
-from fusion.runtime.builder import Builder, order_like
 from fusion.runtime.operators.base import Operator, broadcast_shape, dims_at_load, dtype_of, required
 from fusion.runtime.operators.expressions import READERS, Expression, Operand
 from fusion.targets import Target

@@ -4,14 +4,14 @@ from collections.abc import Iterable, Sequence
 
 import onnx_ir as ir
 
-from fusion import ops
 from fusion.errors import UsageError
+from fusion.graph import ops
+from fusion.graph.editing import constant_tensor, is_op, sole_reader
+from fusion.graph.sizes import dims_of
+from fusion.kernels.builder import Builder, as_pixels
 from fusion.kernels.excite import Excite
 from fusion.kernels.kernel import Kernel
 from fusion.kernels.tensor import Tensor
-from fusion.passes.editing import constant_tensor, is_op, sole_reader
-from fusion.passes.sizes import dims_of
-from fusion.runtime.builder import Builder, as_pixels
 from fusion.runtime.operators.base import Operator
 from fusion.runtime.operators.convolution import Convolution
 from fusion.targets import Target

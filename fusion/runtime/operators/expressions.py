@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from fusion.epilogue import ACTIVATIONS
+from fusion.algebra.epilogue import ACTIVATIONS
+from fusion.algebra.formula import PRIMITIVES, Term, Variable, call, device_code, float_literal
 from fusion.errors import ModelError, UnsupportedError
-from fusion.formula import PRIMITIVES, Term, Variable, call, device_code, float_literal
+from fusion.graph.editing import constant, input_at, scalar
 from fusion.kernels.walk import computed_type
-from fusion.passes.editing import constant, input_at, scalar
 from fusion.runtime.operators.base import dims_at_load, dtype_of, synthetic
 
 _X = Variable("#0")

@@ -8,10 +8,10 @@ import numpy as np
 import onnx_ir as ir
 
 from fusion.errors import UsageError
+from fusion.graph import evaluation
+from fusion.graph.editing import Array, is_op
+from fusion.kernels.builder import Builder
 from fusion.kernels.tensor import Tensor
-from fusion.passes import evaluation
-from fusion.passes.editing import Array, is_op
-from fusion.runtime.builder import Builder
 from fusion.runtime.operators.base import Operator, check_length, dtype_of, required
 
 

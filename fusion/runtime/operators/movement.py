@@ -7,12 +7,12 @@ import numpy as np
 import onnx_ir as ir
 
 from fusion.errors import UnsupportedError, UsageError
+from fusion.graph.editing import Array, constant, input_at
+from fusion.graph.evaluation import as_python_slice
 from fusion.kernels import lookups
+from fusion.kernels.builder import Builder, long_axes, order_like
 from fusion.kernels.kernel import Kernel
 from fusion.kernels.tensor import Tensor
-from fusion.passes.editing import Array, constant, input_at
-from fusion.passes.evaluation import as_python_slice
-from fusion.runtime.builder import Builder, long_axes, order_like
 from fusion.runtime.operators.base import (
     Operator,
     axis_of,

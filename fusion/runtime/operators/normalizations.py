@@ -6,16 +6,16 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import onnx_ir as ir
 
+from fusion.algebra.problems import Window
 from fusion.errors import ModelError, UnsupportedError, UsageError
 from fusion.kernels import reductions
+from fusion.kernels.builder import Builder, order_like
 from fusion.kernels.elementwise import Chain
 from fusion.kernels.kernel import Kernel
 from fusion.kernels.pool import Pool
 from fusion.kernels.reduce import Reduce
 from fusion.kernels.row_norm import RowNorm
 from fusion.kernels.tensor import Tensor
-from fusion.problem import Window
-from fusion.runtime.builder import Builder, order_like
 from fusion.runtime.operators.base import (
     Operator,
     axis_of,

@@ -4,14 +4,14 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import onnx_ir as ir
 
-from fusion import ops
 from fusion.errors import UnsupportedError, UsageError
+from fusion.graph import ops
+from fusion.graph.sizes import dims_of, lengths
 from fusion.kernels import reductions
+from fusion.kernels.builder import Builder
 from fusion.kernels.kernel import Kernel
 from fusion.kernels.pool import SPATIAL_AXES, Pool
 from fusion.kernels.tensor import Tensor, ceil_div
-from fusion.passes.sizes import dims_of, lengths
-from fusion.runtime.builder import Builder
 from fusion.runtime.operators.base import Operator, dtype_of, required
 from fusion.targets import Target
 

@@ -8,15 +8,15 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from fusion.epilogue import TENSOR_OPERANDS, Epilogue
+from fusion.algebra.epilogue import TENSOR_OPERANDS, Epilogue
+from fusion.algebra.problems import ConvProblem, Window
 from fusion.errors import ModelError, UsageError
+from fusion.graph.editing import input_at
 from fusion.kernels import conv, gemm
+from fusion.kernels.builder import Builder
 from fusion.kernels.kernel import Kernel
 from fusion.kernels.tensor import Tensor, ceil_div
 from fusion.kernels.walk import vector_of
-from fusion.passes.editing import input_at
-from fusion.problem import ConvProblem, Window
-from fusion.runtime.builder import Builder
 from fusion.runtime.operators.base import (
     broadcast_shape,
     dims_at_load,

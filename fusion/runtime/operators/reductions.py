@@ -8,10 +8,10 @@ import onnx_ir as ir
 
 from fusion.errors import UsageError
 from fusion.kernels import reductions
+from fusion.kernels.builder import Builder
 from fusion.kernels.kernel import Kernel
 from fusion.kernels.reduce import Reduce
 from fusion.kernels.tensor import Tensor
-from fusion.runtime.builder import Builder
 from fusion.runtime.operators.base import (
     Operator,
     axis_of,

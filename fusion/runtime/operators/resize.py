@@ -10,11 +10,11 @@ import numpy as np
 import onnx_ir as ir
 
 from fusion.errors import UnsupportedError, UsageError
+from fusion.graph.editing import Array, constant, input_at
 from fusion.kernels import lookups
+from fusion.kernels.builder import Builder, order_like
 from fusion.kernels.kernel import Kernel
 from fusion.kernels.tensor import Tensor
-from fusion.passes.editing import Array, constant, input_at
-from fusion.runtime.builder import Builder, order_like
 from fusion.runtime.operators.base import Operator, check_length, dtype_of, optional, required, resolve_axes
 from fusion.runtime.operators.movement import remapped
 from fusion.targets import Target

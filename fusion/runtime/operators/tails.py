@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from fusion.epilogue import Epilogue
-from fusion.passes.activations import match_activation
-from fusion.passes.affine import Affine, Channels, affine_run, narrowed, vanishes
-from fusion.passes.editing import Array, constant_tensor, is_op, sole_reader
-from fusion.passes.sizes import identical_shape
+from fusion.algebra.epilogue import Epilogue
+from fusion.fusions.activations import match_activation
+from fusion.graph.affine import Affine, Channels, affine_run, narrowed, vanishes
+from fusion.graph.editing import Array, constant_tensor, is_op, sole_reader
+from fusion.graph.sizes import identical_shape
 from fusion.runtime.operators.base import Operator, synthetic
 
 

@@ -7,9 +7,9 @@ from typing import TypeAlias
 import onnx_ir as ir
 
 from fusion.errors import UnsupportedError, UsageError
+from fusion.graph.editing import constant, input_at
+from fusion.kernels.builder import Builder
 from fusion.kernels.tensor import Tensor, ceil_div
-from fusion.passes.editing import constant, input_at
-from fusion.runtime.builder import Builder
 from fusion.runtime.operators.base import (
     Operator,
     axis_of,

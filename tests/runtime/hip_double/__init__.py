@@ -18,7 +18,7 @@ from pathlib import Path
 from unittest import mock
 
 from fusion.miopen.portable.finder import find_rocm
-from fusion.runtime import code_cache
+from fusion.runtime.compilers import code_cache
 from fusion.runtime.compilers.host import HostCompiler
 from fusion.runtime.devices import gpu, open_device
 from fusion.runtime.devices.protocol import Call

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fusion.runtime import dlpack
+from fusion.runtime.execute import dlpack
 
 
 class ForeignTensor:

@@ -9,7 +9,7 @@ from fusion import pipeline
 from fusion.capability import CapabilityTable
 from fusion.kernels import conv
 from fusion.kernels.tensor import Tensor
-from fusion.runtime.survey import Survey
+from fusion.runtime.load.placement import Survey
 from fusion.targets import find_target
 from tests.runtime.operators.support import build, noise
 from tests.runtime.operators.test_blocks import BLOCKS

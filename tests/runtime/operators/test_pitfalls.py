@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from fusion.runtime.lowering import Lowering
+from fusion.runtime.load.lowering import Lowering
 from tests.runtime.operators.support import assert_close, build, check, noise, open_session
 from tests.support import KERNEL_TOLERANCE, run_on_onnxruntime
 

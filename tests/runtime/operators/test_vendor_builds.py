@@ -5,8 +5,8 @@ import subprocess
 
 import pytest
 
-from fusion.runtime.code_cache import build_all
 from fusion.runtime.compilers import compiler_for
+from fusion.runtime.compilers.code_cache import build_all
 from fusion.runtime.operators import expressions
 from fusion.targets import find_target
 from tests.runtime.operators.support import build

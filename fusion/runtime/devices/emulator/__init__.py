@@ -14,7 +14,7 @@ import numpy.typing as npt
 
 from fusion.errors import DeviceError
 from fusion.kernels.kernel import Kernel
-from fusion.runtime.code_cache import build
+from fusion.runtime.compilers.code_cache import build
 from fusion.runtime.compilers.host import EMULATOR_FOLDER, ENTRY_POINT, HostCompiler
 from fusion.runtime.devices.protocol import Call, Launches, Memory
 from fusion.targets import TARGETS, Target

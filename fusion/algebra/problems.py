@@ -1,0 +1,132 @@
+"""A convolution as a frozen value: what the table, the kernel chooser and the tuner share."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass, field, replace
+
+from fusion.algebra.epilogue import TENSOR_OPERANDS, Epilogue
+
+
+@dataclass(frozen=True)
+class Window:
+    """How a filter or a pool slides over the spatial axes, in ONNX's terms."""
+
+    kernel: tuple[int, ...]
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    pads: tuple[int, ...]
+    """Before each axis, then after each. Zero under `auto_pad`."""
+    auto_pad: str = "NOTSET"
+    """NOTSET, SAME_UPPER or SAME_LOWER. VALID is NOTSET with no pads."""
+
+    @property
+    def rank(self) -> int:
+        return len(self.kernel)
+
+    @functools.cached_property
+    def extents(self) -> tuple[int, ...]:
+        """The input positions that the window spans along each axis."""
+        return tuple((taps - 1) * step + 1 for taps, step in zip(self.kernel, self.dilations, strict=True))
+
+    def at(self, size: tuple[int, ...]) -> Window:
+        """The same window with `auto_pad` worked out for an input of this size."""
+        if self.auto_pad == "NOTSET":
+            return self
+        totals = [max(0, total) for total in self._same_pads(size)]
+        fewer = [total // 2 for total in totals]
+        more = [total - total // 2 for total in totals]
+        pads = fewer + more if self.auto_pad == "SAME_UPPER" else more + fewer
+        return replace(self, pads=tuple(pads), auto_pad="NOTSET")
+
+    def may_skip_start(self, size: tuple[int | None, ...]) -> bool:
+        """Whether `auto_pad` may leave two positions over, by which ONNX Runtime alone shifts the window."""
+        worst = tuple(length or stride for length, stride in zip(size, self.strides, strict=True))
+        return self.auto_pad != "NOTSET" and min(self._same_pads(worst)) < -1
+
+    def _same_pads(self, size: tuple[int, ...]) -> list[int]:
+        """Along each axis in all; negative where the last window ends before the input does."""
+        return [
+            (length - 1) // stride * stride + extent - length
+            for length, stride, extent in zip(size, self.strides, self.extents, strict=True)
+        ]
+
+    def output_size(self, size: tuple[int, ...]) -> tuple[int, ...]:
+        pads = self.at(size).pads
+        return tuple(
+            (length + pads[axis] + pads[axis + self.rank] - self.extents[axis]) // self.strides[axis] + 1
+            for axis, length in enumerate(size)
+        )
+
+    def as_2d(self) -> Window:
+        """A 1-D window as one over a single row."""
+        if self.rank == 2:
+            return self
+        before, after = self.pads
+        return Window(
+            (1, *self.kernel), (1, *self.strides), (1, *self.dilations), (0, before, 0, after), self.auto_pad
+        )
+
+
+@dataclass(frozen=True)
+class ConvProblem:
+    dtype: str
+    """As NumPy spells it: `float32`, `float16`..."""
+    batch: int | None
+    """None when symbolic, as in `size`."""
+    channels: int
+    size: tuple[int | None, ...]
+    filters: int
+    window: Window
+    groups: int = 1
+    epilogue: Epilogue = field(default_factory=Epilogue)
+
+    @property
+    def is_static(self) -> bool:
+        return self.batch is not None and None not in self.size
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        """Of a static problem, channels first."""
+        assert self.batch is not None and self.is_static
+        return (self.batch, self.channels, *(length for length in self.size if length is not None))
+
+    @property
+    def weight_shape(self) -> tuple[int, ...]:
+        return (self.filters, self.channels // self.groups, *self.window.kernel)
+
+    @functools.cached_property
+    def output_shape(self) -> tuple[int, ...]:
+        """Of a static problem, channels first."""
+        batch, _, *size = self.input_shape
+        return (batch, self.filters, *self.window.output_size(tuple(size)))
+
+    @property
+    def operand_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of a static problem: `x`, `weights`, and then the epilogue's operands."""
+        return {"x": self.input_shape, "weights": self.weight_shape} | {
+            name: self.output_shape if name in TENSOR_OPERANDS else (self.filters,)
+            for name in self.epilogue.operands
+        }
+
+    def as_2d(self) -> ConvProblem:
+        """A static 1-D or 2-D problem in 2-D, with explicit pads."""
+        window = self.window.at(self.input_shape[2:]).as_2d()
+        return replace(self, size=(1, *self.size)[-2:], window=window)
+
+    def __str__(self) -> str:
+        """Such as `float16 1x64x56x56 -> 64, 3x3 stride 2x2, Conv+bias+Relu`."""
+        window = self.window
+        details = [_by(window.kernel)]
+        if set(window.strides) != {1}:
+            details.append(f"stride {_by(window.strides)}")
+        if set(window.dilations) != {1}:
+            details.append(f"dilation {_by(window.dilations)}")
+        if self.groups > 1:
+            details.append(f"in {self.groups} groups")
+        shape = _by((self.batch, self.channels, *self.size))
+        return f"{self.dtype} {shape} -> {self.filters}, {' '.join(details)}, {self.epilogue}"
+
+
+def _by(sizes: tuple[int | None, ...]) -> str:
+    return "x".join("?" if size is None else str(size) for size in sizes)

@@ -1,0 +1,85 @@
+"""Writing formulas as standard ONNX operators that are valid at a given opset."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import onnx_ir as ir
+
+from fusion.algebra.epilogue import CHANNEL_OPERANDS
+from fusion.algebra.formula import PRIMITIVES, Call, Term, Variable, calls_in
+from fusion.algebra.problems import ConvProblem
+
+_FIRST_OPSET_WITH_AXES_AS_INPUT = {"Unsqueeze": 13, "ReduceMean": 18}
+
+
+def at_least_single(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """The type in which arithmetic keeps the precision and the range of a float attribute."""
+    return dtype if dtype == np.float64 else np.dtype(np.float32)
+
+
+class Emitter:
+    """Collects nodes that are not yet in a graph. Each method returns the value that it computed."""
+
+    def __init__(self, opset: int) -> None:
+        self.opset = opset
+        self.nodes: list[ir.Node] = []
+
+    def op(self, op_type: str, inputs: Sequence[ir.Value], attributes: Iterable[ir.Attr] = ()) -> ir.Value:
+        self.nodes.append(ir.Node("", op_type, inputs, attributes))
+        return self.nodes[-1].outputs[0]
+
+    def constant(self, numbers: npt.ArrayLike, dtype: npt.DTypeLike) -> ir.Value:
+        with np.errstate(over="ignore"):
+            tensor = ir.Tensor(np.array(numbers, dtype))
+        return self.op("Constant", [], [ir.AttrTensor("value", tensor)])
+
+    def cast(self, x: ir.Value, given: np.dtype[Any], wanted: np.dtype[Any]) -> ir.Value:
+        if given == wanted:
+            return x
+        return self.op("Cast", [x], [ir.AttrInt64("to", ir.DataType.from_numpy(wanted))])
+
+    def over_axes(self, op_type: str, x: ir.Value, axes: Sequence[int]) -> ir.Value:
+        if self.opset < _FIRST_OPSET_WITH_AXES_AS_INPUT[op_type]:
+            return self.op(op_type, [x], [ir.AttrInt64s("axes", axes)])
+        return self.op(op_type, [x, self.constant(axes, np.int64)])
+
+    def formula(self, term: Term, variables: Mapping[str, ir.Value], dtype: npt.DTypeLike) -> ir.Value:
+        """`dtype` is that of the variables, and is given to the formula's numbers."""
+        values: dict[Term, ir.Value] = {Variable(name): value for name, value in variables.items()}
+
+        def value_of(each: Any) -> ir.Value:
+            if each not in values:
+                values[each] = self.constant(each, dtype)
+            return values[each]
+
+        for step in calls_in(term):
+            inputs, attributes = self._split_arguments(step)
+            values[step] = self.op(step.op, [value_of(each) for each in inputs], attributes)
+        return value_of(term)
+
+    def convolution(
+        self, problem: ConvProblem, inputs: Mapping[str, ir.Value], window: Iterable[ir.Attr]
+    ) -> ir.Value:
+        """A Conv and its epilogue. `inputs` holds `x`, `weights` and each of the epilogue's operands."""
+        conv_inputs = [inputs[name] for name in ("x", "weights", "bias") if name in inputs]
+        variables = {"x": self.op("Conv", conv_inputs, window)}
+        rest = replace(problem.epilogue, bias=False)
+        spatial_axes = list(range(1, problem.window.rank + 1))
+        for name in rest.operands:
+            variables[name] = inputs[name]
+            if name in CHANNEL_OPERANDS:
+                # [M] as [M, 1, 1], which broadcasts over the output.
+                variables[name] = self.over_axes("Unsqueeze", inputs[name], spatial_axes)
+        return self.formula(rest.formula(), variables, problem.dtype)
+
+    def _split_arguments(self, step: Call) -> tuple[Sequence[Term], list[ir.Attr]]:
+        names = list(PRIMITIVES[step.op].attributes) if step.op in PRIMITIVES else []
+        if step.op == "Clip" and self.opset < 11:
+            names = ["min", "max"]
+        split = len(step.arguments) - len(names)
+        numbers = [each for each in step.arguments[split:] if not isinstance(each, Variable | Call)]
+        attributes = [ir.AttrFloat32(name, number) for name, number in zip(names, numbers, strict=True)]
+        return step.arguments[:split], attributes

@@ -1,0 +1,222 @@
+"""The value of a node whose inputs are known, for the operators that exporters leave on constants.
+
+ONNX's reference evaluator is slow to import, departs from the runtimes on older opsets, and cannot
+move symbolic sizes about. An operator that is not listed here is never folded: not the random ones,
+and not DequantizeLinear, which would undo a quantization.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from fusion.algebra.formula import PRIMITIVES
+from fusion.graph.editing import Array
+
+_T = ir.DataType
+NUMPY_TYPES = frozenset(
+    {_T.BOOL, _T.FLOAT16, _T.FLOAT, _T.DOUBLE}
+    | {_T.INT8, _T.INT16, _T.INT32, _T.INT64, _T.UINT8, _T.UINT16, _T.UINT32, _T.UINT64}
+)
+_TO_THE_END = (2**31 - 1, 2**63 - 1)
+"""As the end of a Slice, in either direction."""
+
+
+def evaluate(node: ir.Node, inputs: Sequence[Array | None]) -> Array | None:
+    """The one output of a node of `OPERATORS`, in any type. None if the inputs are not valid for it."""
+    try:
+        with np.errstate(all="ignore"):
+            return np.asarray(OPERATORS[node.op_type](node, *inputs))
+    except (ArithmeticError, LookupError, MemoryError, TypeError, ValueError):
+        # It may stand in a branch that never runs. If it does run, the runtime reports it.
+        return None
+
+
+def is_moved(node: ir.Node, index: int) -> bool:
+    """Whether a node only rearranges this input, whose elements may thus be objects of any kind."""
+    if node.op_type == "Where":
+        return index > 0
+    return node.op_type in _MOVES and (index == 0 or node.op_type == "Concat")
+
+
+def _axes(node: ir.Node, given: Array | None) -> tuple[int, ...] | None:
+    """They were an attribute before they became an input."""
+    axes = node.attributes.get_ints("axes") if given is None else given.reshape(-1).tolist()
+    return None if axes is None else tuple(axes)
+
+
+def read_slices(node: ir.Node, *operands: Array | None) -> dict[int, slice]:
+    """What a Slice takes along each axis that it names, given its inputs after the first."""
+    given = [None if each is None else each.tolist() for each in operands]
+    given = given or [node.attributes.get_ints(name) for name in ("starts", "ends", "axes")]
+    starts, ends, axes, steps = (*given, None, None)[:4]
+    if starts is None or ends is None:
+        raise ValueError("a Slice needs starts and ends")
+    spans = map(slice, starts, ends, steps or [1] * len(starts))
+    return dict(zip(axes or range(len(starts)), spans, strict=True))
+
+
+def as_python_slice(span: slice, length: int) -> slice:
+    """Backwards from beyond the ends, ONNX Runtime takes other positions than Python would."""
+    return slice(max(span.start, -length), None if span.stop in _TO_THE_END else span.stop, span.step)
+
+
+def _slice(node: ir.Node, x: Array, *operands: Array | None) -> Array:
+    index = [slice(None)] * x.ndim
+    for axis, span in read_slices(node, *operands).items():
+        index[axis] = as_python_slice(span, x.shape[axis])
+    return x[tuple(index)]
+
+
+def _reshape(node: ir.Node, x: Array, shape: Array) -> Array:
+    copies = not node.attributes.get_int("allowzero")
+    return x.reshape([x.shape[axis] if size == 0 and copies else size for axis, size in enumerate(shape)])
+
+
+def _flatten(node: ir.Node, x: Array) -> Array:
+    return x.reshape(np.prod(x.shape[: node.attributes.get_int("axis", 1)], dtype=int), -1)
+
+
+def _cast(node: ir.Node, x: Array, *_like: Array) -> Array:
+    dtype = node.outputs[0].dtype
+    assert dtype is not None
+    result = x.astype(dtype.numpy())
+    if x.dtype.kind == "f" and result.dtype.kind in "iu" and (result != np.trunc(x)).any():
+        raise OverflowError("the result of a cast out of range is undefined")
+    return result
+
+
+def _divide(_node: ir.Node, a: Array, b: Array) -> Any:
+    if a.dtype.kind == "f":
+        return a / b
+    with np.errstate(divide="raise"):
+        return (a - np.fmod(a, b)) // b  # Towards zero.
+
+
+def _modulo(node: ir.Node, a: Array, b: Array) -> Any:
+    with np.errstate(divide="raise"):
+        return np.fmod(a, b) if node.attributes.get_int("fmod") else np.mod(a, b)
+
+
+def _clip(node: ir.Node, x: Array, low: Array | None = None, high: Array | None = None) -> Any:
+    """Its bounds are attributes up to opset 10."""
+    for name, given, limit in (("min", low, np.maximum), ("max", high, np.minimum)):
+        if (bound := node.attributes.get_float(name) if given is None else given.item()) is not None:
+            x = limit(x, bound)
+    return x
+
+
+def _cumulative_sum(node: ir.Node, x: Array, axis: Array) -> Array:
+    backwards = (axis.item(),) if node.attributes.get_int("reverse") else ()
+    terms = np.flip(x.astype(np.float64) if x.dtype.kind == "f" else x, backwards)
+    sums = np.cumsum(terms, axis.item())
+    if node.attributes.get_int("exclusive"):
+        sums = np.delete(np.insert(sums, 0, 0, axis.item()), -1, axis.item())
+    return np.flip(sums, backwards)
+
+
+def _fill(node: ir.Node, shape: Array) -> Array:
+    value = node.attributes.get_tensor("value")
+    return np.full(shape.tolist(), np.float32(0) if value is None else value.numpy().reshape(()))
+
+
+def range_length(start: Array, limit: Array, delta: Array) -> int:
+    """Raises `ArithmeticError` or `ValueError` if there is none."""
+    distance, step = limit.item() - start.item(), delta.item()
+    return max(-(-distance // step) if isinstance(step, int) else math.ceil(distance / step), 0)
+
+
+def _range(_node: ir.Node, start: Array, limit: Array, delta: Array) -> Array:
+    """ONNX Runtime adds step by step, and rounds each time."""
+    steps = np.full(range_length(start, limit, delta), delta.item(), start.dtype)
+    steps[:1] = start.item()
+    return np.cumsum(steps, dtype=start.dtype)
+
+
+def _reduction(reduce: Callable[..., Any]) -> Callable[..., Any]:
+    def run(node: ir.Node, x: Array, given: Array | None = None) -> Any:
+        axes = _axes(node, given) or (() if node.attributes.get_int("noop_with_empty_axes") else None)
+        wide = x.astype(np.float64) if x.dtype.kind == "f" else x
+        return reduce(wide, axis=axes, keepdims=node.attributes.get_int("keepdims", 1) != 0)
+
+    return run
+
+
+def _elementwise(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda _node, *inputs: function(*map(_widened, inputs))
+
+
+def _variadic(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda _node, *inputs: functools.reduce(function, map(_widened, inputs))
+
+
+def _widened(x: Array) -> Array:
+    """A formula of several steps would be rounded to float16 at each."""
+    return x.astype(np.float32) if x.dtype == np.float16 else x
+
+
+_MOVES: dict[str, Callable[..., Any]] = {
+    "Concat": lambda node, *parts: np.concatenate(parts, node.attributes.get_int("axis")),
+    "Expand": lambda _, x, shape: np.broadcast_to(x, np.broadcast_shapes(x.shape, tuple(shape))),
+    "Flatten": _flatten,
+    "Gather": lambda node, x, indices: np.take(x, indices, node.attributes.get_int("axis") or 0),
+    "Identity": lambda _, x: x,
+    "Reshape": _reshape,
+    "Slice": _slice,
+    "Squeeze": lambda node, x, axes=None: np.squeeze(x, _axes(node, axes)),
+    "Tile": lambda _, x, repeats: np.tile(x, repeats),
+    "Transpose": lambda node, x: np.transpose(x, node.attributes.get_ints("perm")),
+    "Unsqueeze": lambda node, x, axes=None: np.expand_dims(x, _axes(node, axes) or ()),
+}
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{name: PRIMITIVES[name].reference for name in ("Add", "Sub", "Mul", "Relu", "Sigmoid", "Tanh")},
+    "Abs": np.abs,
+    "And": np.logical_and,
+    "Ceil": np.ceil,
+    "Cos": np.cos,
+    "Equal": np.equal,
+    "Exp": np.exp,
+    "Floor": np.floor,
+    "Greater": np.greater,
+    "GreaterOrEqual": np.greater_equal,
+    "Less": np.less,
+    "LessOrEqual": np.less_equal,
+    "Log": np.log,
+    "Neg": np.negative,
+    "Not": np.logical_not,
+    "Or": np.logical_or,
+    "Pow": np.power,
+    "Reciprocal": np.reciprocal,
+    "Round": np.rint,
+    "Sign": np.sign,
+    "Sin": np.sin,
+    "Sqrt": np.sqrt,
+    "Where": np.where,
+    "Xor": np.logical_xor,
+}
+
+OPERATORS: dict[str, Callable[..., Any]] = {
+    **_MOVES,
+    **{name: _elementwise(function) for name, function in _FUNCTIONS.items()},
+    "Cast": _cast,
+    "CastLike": _cast,
+    "Clip": _clip,
+    "ConstantOfShape": _fill,
+    "CumSum": _cumulative_sum,
+    "Div": _divide,
+    "Max": _variadic(np.maximum),
+    "Min": _variadic(np.minimum),
+    "Mod": _modulo,
+    "Range": _range,
+    "ReduceL2": _reduction(lambda x, **how: np.sqrt(np.sum(x * x, **how))),
+    "ReduceMax": _reduction(np.max),
+    "ReduceMean": _reduction(np.mean),
+    "ReduceMin": _reduction(np.min),
+    "ReduceProd": _reduction(np.prod),
+    "ReduceSum": _reduction(np.sum),
+    "Sum": _variadic(np.add),
+}

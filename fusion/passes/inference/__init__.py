@@ -1,0 +1,1 @@
+"""Shape inference. `shapes` is the walk."""

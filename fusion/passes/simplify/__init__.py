@@ -1,0 +1,1 @@
+"""The passes that leave standard operators only, a file for each."""

@@ -1,0 +1,71 @@
+"""Places a run's tensors in one arena, so that those never alive together share bytes."""
+
+import bisect
+from collections import defaultdict
+from dataclasses import dataclass
+
+from fusion.kernels.steps import Trace
+from fusion.kernels.tensor import Storage, ceil_div
+
+ALIGNMENT = 256
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    offsets: dict[Storage, int]
+    arena_bytes: int
+    counter_bytes: int
+    """Counters lie apart from the arena, whose bytes are not kept at zero."""
+
+
+class _Arena:
+    """Best fit among the gaps, else at the end."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._gaps: list[tuple[int, int]] = []
+
+    def take(self, nbytes: int) -> int:
+        fitting = [gap for gap in self._gaps if gap[1] - gap[0] >= nbytes]
+        if fitting:
+            start, end = gap = min(fitting, key=lambda gap: gap[1] - gap[0])
+            self._gaps.remove(gap)
+            self.give_back(start + nbytes, end - start - nbytes)
+            return start
+        start = self._gaps.pop()[0] if self._gaps and self._gaps[-1][1] == self.size else self.size
+        self.size = start + nbytes
+        return start
+
+    def give_back(self, start: int, nbytes: int) -> None:
+        if not nbytes:
+            return
+        end, index = start + nbytes, bisect.bisect(self._gaps, (start, start))
+        if index < len(self._gaps) and self._gaps[index][0] == end:
+            end = self._gaps.pop(index)[1]
+        if index and self._gaps[index - 1][1] == start:
+            index -= 1
+            start = self._gaps.pop(index)[0]
+        self._gaps.insert(index, (start, end))
+
+
+def plan_memory(trace: Trace) -> MemoryPlan:
+    kept = trace.inputs + trace.outputs
+    uses = [trace.inputs, *(step.reads + step.writes for step in trace.steps), kept]
+    last_use = {tensor.storage: index for index, tensors in enumerate(uses) for tensor in tensors}
+    dying: dict[int, list[Storage]] = defaultdict(list)
+    arena, counters = _Arena(), _Arena()
+    offsets: dict[Storage, int] = {}
+    for index, tensors in enumerate(uses):
+        for storage in (tensor.storage for tensor in tensors):
+            if storage in offsets or storage.contents is not None:
+                continue
+            offsets[storage] = (counters if storage.is_counters else arena).take(_padded(storage))
+            if not storage.is_counters:
+                dying[last_use[storage]].append(storage)
+        for storage in dying.pop(index, ()):
+            arena.give_back(offsets[storage], _padded(storage))
+    return MemoryPlan(offsets, arena.size, counters.size)
+
+
+def _padded(storage: Storage) -> int:
+    return ceil_div(max(storage.nbytes, 1), ALIGNMENT) * ALIGNMENT

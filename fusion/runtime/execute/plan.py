@@ -1,0 +1,149 @@
+"""A trace with its memory planned and its launches recorded, ready to replay."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from fusion.errors import UsageError
+from fusion.kernels.arguments import INDEX_LIMIT, pack
+from fusion.kernels.kernel import Launch
+from fusion.kernels.steps import LibraryCall, Step, Trace
+from fusion.kernels.tensor import Storage, Tensor
+from fusion.runtime.devices.protocol import Call, Recording
+from fusion.runtime.execute.dlpack import Borrowed
+from fusion.runtime.execute.engine import Engine
+from fusion.runtime.execute.memory_plan import plan_memory
+
+MAX_GRID_THREADS = 2**32
+"""HIP's limit along one axis of the grid."""
+
+
+class Plan:
+    """Plans share their engine's arena: one's tensors last until another is used."""
+
+    def __init__(self, trace: Trace, engine: Engine) -> None:
+        _check_sizes(trace)
+        self.trace, self._engine = trace, engine
+        self.launches = len(trace.steps)
+        self._memory = plan_memory(trace)
+        self._constants: set[Storage] = set()
+        """Their memory on the device lasts as long as they do."""
+        engine.load(step.work.kernel for step in trace.steps if isinstance(step.work, Launch))
+        self._recorded_at: tuple[int, int] | None = None
+        self._recordings: list[Recording] = []
+        self._queue: list[Callable[[], None]] = []
+
+    def address_of(self, tensor: Tensor) -> int:
+        storage, engine = tensor.storage, self._engine
+        if storage.contents is not None:
+            self._constants.add(storage)
+            start = engine.constant_address(storage)
+        else:
+            buffer = engine.counters if storage.is_counters else engine.arena
+            start = buffer.address + self._memory.offsets[storage]
+        return start + tensor.offset * tensor.dtype.itemsize
+
+    def prepare(self) -> None:
+        """Makes room in the arena, and records the steps unless they are recorded for its address."""
+        engine = self._engine
+        engine.arena.reserve(self._memory.arena_bytes)
+        engine.demands[self] = self._memory.arena_bytes
+        engine.counters.reserve(self._memory.counter_bytes)
+        if self.is_recorded:
+            return
+        assert self.has_steps
+        self._forget_recordings()
+        for is_ours, steps in itertools.groupby(self.trace.steps, lambda step: isinstance(step.work, Launch)):
+            if is_ours:
+                self._recordings.append(engine.device.record([self._call(step) for step in steps]))
+                self._queue.append(self._recordings[-1].replay)
+            else:
+                self._queue += [
+                    step.work.bind(self.address_of) for step in steps if isinstance(step.work, LibraryCall)
+                ]
+        self._recorded_at = (engine.arena.address, engine.counters.address)
+
+    @property
+    def has_steps(self) -> bool:
+        return len(self.trace.steps) == self.launches
+
+    def shed_steps(self) -> None:
+        """Keeps only what replaying needs. The plan then lasts until the arena moves."""
+        self.trace = replace(self.trace, steps=[])
+        ends = {tensor.storage for tensor in self.trace.inputs + self.trace.outputs if not tensor.is_constant}
+        self._memory = replace(
+            self._memory, offsets={storage: self._memory.offsets[storage] for storage in ends}
+        )
+
+    @property
+    def is_recorded(self) -> bool:
+        arena, counters = self._engine.arena, self._engine.counters
+        has_room = arena.nbytes >= self._memory.arena_bytes and counters.nbytes >= self._memory.counter_bytes
+        return has_room and self._recorded_at == (arena.address, counters.address)
+
+    def upload(self, arrays: Sequence[npt.NDArray[Any] | Borrowed]) -> None:
+        self.prepare()
+        for tensor, array in zip(self.trace.inputs, arrays, strict=True):
+            if not tensor.size or tensor.is_constant:
+                continue
+            if isinstance(array, Borrowed):
+                array.copy_to(self._engine, tensor, self.address_of(tensor))
+            else:
+                self._engine.device.upload(self.address_of(tensor), np.ascontiguousarray(array))
+
+    def replay(self) -> None:
+        for enqueue in self._queue:
+            enqueue()
+
+    def download(self) -> list[npt.NDArray[Any]]:
+        return [self.read(tensor) for tensor in self.trace.outputs]
+
+    def read(self, output: Tensor) -> npt.NDArray[Any]:
+        if output.is_constant:
+            return output.numpy().copy()
+        array = np.empty(output.shape, output.dtype)
+        if output.size:
+            self._engine.device.download(array, self.address_of(output))
+        return array
+
+    def run(self, arrays: Sequence[npt.NDArray[Any]]) -> list[npt.NDArray[Any]]:
+        self.upload(arrays)
+        self.replay()
+        return self.download()
+
+    def close(self) -> None:
+        self._engine.demands.pop(self, None)
+        self._forget_recordings()
+
+    def _forget_recordings(self) -> None:
+        self._recorded_at, self._queue = None, []
+        while self._recordings:
+            self._recordings.pop().close()
+
+    def _call(self, step: Step) -> Call:
+        launch = step.work
+        assert isinstance(launch, Launch)
+        starts = [(self.address_of(tensor), tensor) for tensor in step.reads + step.writes]
+        regions = tuple((start, start + tensor.span * tensor.dtype.itemsize) for start, tensor in starts)
+        function = self._engine.functions[launch.kernel]
+        return Call(launch.kernel, function, launch.grid, pack(launch, self.address_of), regions)
+
+
+def _is_beyond_indices(tensor: Tensor) -> bool:
+    return tensor.size >= INDEX_LIMIT or (tensor.storage.nbytes >= INDEX_LIMIT and tensor.span >= INDEX_LIMIT)
+
+
+def _check_sizes(trace: Trace) -> None:
+    for step in trace.steps:
+        tensors = step.reads + step.writes
+        threads = step.work.grid[0] * step.work.kernel.threads if isinstance(step.work, Launch) else 0
+        if threads >= MAX_GRID_THREADS or any(map(_is_beyond_indices, tensors)):
+            largest = max(tensors, key=lambda tensor: max(tensor.size, tensor.span))
+            raise UsageError(
+                f"node {step.node!r} has a tensor of shape {largest.shape}, too large for the kernels' "
+                f"32-bit indices; use a smaller batch or size"
+            )

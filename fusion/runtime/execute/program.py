@@ -1,0 +1,136 @@
+"""A stretch of a model that runs on the device, with a plan for each recent input shape."""
+
+import functools
+from collections import OrderedDict
+from collections.abc import Collection, Hashable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy.typing as npt
+import onnx_ir as ir
+
+from fusion.algebra.problems import ConvProblem
+from fusion.errors import ModelError, UsageError
+from fusion.graph.sizes import dims_of, static
+from fusion.kernels import copy
+from fusion.kernels.conv import Schedule
+from fusion.kernels.kernel import DEVICE_TYPES, Kernel
+from fusion.kernels.steps import Trace
+from fusion.kernels.tensor import Tensor
+from fusion.runtime.devices.protocol import Memory
+from fusion.runtime.execute.dlpack import Borrowed
+from fusion.runtime.execute.engine import Engine
+from fusion.runtime.execute.plan import Plan
+from fusion.runtime.execute.tuning import Tuner
+from fusion.runtime.load.lowering import Lowering
+from fusion.support.cycle_collector import collecting_rarely
+
+if TYPE_CHECKING:
+    from fusion.runtime.miopen.choice import MiopenConvolutions
+
+MAX_PLANS = 32
+"""The least recently used one makes room for the next."""
+MAX_TRACED_PLANS = 4
+"""Further plans shed their steps once recorded.
+
+Steps are thousands of objects. Kept for each of a stream of sizes, they would make Python's collector
+stop for a full pass, which takes longer than planning does, every few dozen sizes.
+"""
+
+
+class Program:
+    def __init__(
+        self,
+        lowering: Lowering,
+        engine: Engine,
+        tuner: Tuner,
+        *,
+        tune: bool,
+        miopen: "MiopenConvolutions | None" = None,
+    ) -> None:
+        self.lowering = lowering
+        self._engine, self._tuner, self._tune, self._miopen = engine, tuner, tune, miopen
+        self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
+
+    def kernels(self) -> list[Kernel]:
+        """What to compile at load. A plan made ahead brings the rest, and no run needs more."""
+        kernels = self.lowering.kernels() if self._static_inputs() is None else []
+        if self._engine.device.location[0] != Memory.HOST:
+            # For a caller's strided tensors.
+            fed = {
+                value.dtype.numpy()
+                for value in self.lowering.inputs
+                if value.is_graph_input() and value.dtype
+            }
+            kernels += [
+                each for dtype in fed if dtype.name in DEVICE_TYPES for each in copy.kernels(dtype, dtype)
+            ]
+        return kernels
+
+    def plan_ahead(self) -> None:
+        """If the sizes are fixed. Then a node that they do not fit is the model's fault, not a caller's."""
+        if (inputs := self._static_inputs()) is not None:
+            try:
+                self._plan(inputs)
+            except UsageError as error:
+                raise ModelError(str(error)) from error
+
+    @collecting_rarely()
+    def load_inputs(self, arrays: Sequence[npt.NDArray[Any] | Borrowed], *, with_steps: bool = False) -> Plan:
+        """The plan for these inputs, ready to replay on them."""
+        plan = self._plan([*map(self._describe, self.lowering.inputs, arrays)], with_steps)
+        plan.upload(arrays)
+        if plan.has_steps and not with_steps and len(self._plans) > MAX_TRACED_PLANS:
+            plan.shed_steps()
+        return plan
+
+    def close(self) -> None:
+        while self._plans:
+            self._plans.popitem()[1].close()
+
+    def _describe(self, value: ir.Value, array: npt.NDArray[Any] | Borrowed) -> Tensor:
+        if value not in self.lowering.host_inputs:
+            return Tensor.empty(array.shape, array.dtype)
+        return Tensor.constant(
+            array.download(self._engine.device) if isinstance(array, Borrowed) else array.copy()
+        )
+
+    def _static_inputs(self) -> list[Tensor] | None:
+        if self.lowering.host_inputs:
+            return None
+        inputs = []
+        for value in self.lowering.inputs:
+            if value.dtype is None or (shape := static(dims_of(value))) is None:
+                return None
+            inputs.append(Tensor.empty(shape, value.dtype.numpy()))
+        return inputs
+
+    def _plan(self, inputs: Sequence[Tensor], with_steps: bool = False) -> Plan:
+        key = tuple((each.shape, each.dtype, each.is_constant and each.numpy().tobytes()) for each in inputs)
+        known = self._plans.get(key)
+        # A plan that has shed its steps cannot be recorded again, once the arena has moved.
+        if known is None or not (known.has_steps or (known.is_recorded and not with_steps)):
+            self._keep(key, Plan(self._trace(inputs), self._engine))
+        self._plans.move_to_end(key)
+        return self._plans[key]
+
+    def _keep(self, key: Hashable, plan: Plan) -> None:
+        if key in self._plans or len(self._plans) >= MAX_PLANS:
+            self._plans.pop(key if key in self._plans else next(iter(self._plans))).close()
+            self._engine.trim()
+        self._plans[key] = plan
+
+    def _trace(self, inputs: Sequence[Tensor]) -> Trace:
+        if self._tune:
+            self._tuner.tune(self._problems(inputs))
+        trace = functools.partial(self.lowering.trace, inputs, self._tuner.choose)
+        return self._miopen.take_part(trace) if self._miopen else trace()
+
+    def _problems(self, inputs: Sequence[Tensor]) -> list[ConvProblem]:
+        problems = []
+
+        def note(problem: ConvProblem, built: Collection[Schedule] | None) -> Schedule:
+            problems.append(problem)
+            return self._tuner.choose(problem, built)
+
+        self.lowering.trace(inputs, note)
+        return problems

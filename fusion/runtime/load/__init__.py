@@ -1,0 +1,1 @@
+"""From a model to steps. Nothing here touches a device."""

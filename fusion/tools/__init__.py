@@ -1,0 +1,1 @@
+"""What `fuse bench`, `fuse compile` and `fuse doctor` do."""

@@ -1,0 +1,169 @@
+"""Every path through our convolution kernels, against float64 NumPy."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from fusion.algebra.epilogue import ACTIVATIONS, TENSOR_OPERANDS, Epilogue
+from fusion.algebra.formula import evaluate
+from fusion.algebra.problems import ConvProblem, Window
+from fusion.errors import DeviceError
+from fusion.kernels import conv, depthwise, gemm
+from fusion.kernels.builder import Builder
+from fusion.kernels.conv import Schedule
+from fusion.kernels.kernel import Launch
+from fusion.kernels.steps import Trace
+from fusion.kernels.tensor import Tensor
+from fusion.runtime.execute.engine import Engine
+from fusion.runtime.execute.plan import Plan
+from fusion.runtime.operators.convolution import ConvLayer
+from fusion.targets import Target
+
+TOLERANCES = {"float32": 1e-5, "float16": 2e-3}
+"""On the norm of the error over the norm of the reference."""
+
+_PARAMETERS = {"LeakyRelu": (0.1,), "Clip": (-0.5, 0.75), "HardSigmoid": (0.3, 0.4), "Elu": (1.5,)}
+
+
+@dataclass(frozen=True)
+class Case:
+    problem: ConvProblem
+    schedule: Schedule | None = None
+    """The likely fastest, if none is given."""
+
+    def __str__(self) -> str:
+        return f"{self.problem}; {self.schedule or 'default'}"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    case: Case
+    error: float
+    fault: str | None = None
+    """What the device reported, if the case did not run."""
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= TOLERANCES[self.case.problem.dtype]
+
+
+def run_all(engine: Engine) -> Iterator[Outcome]:
+    target = engine.device.target
+    traced = {case: trace(case, target) for case in cases(target)}
+    steps = (step for each in traced.values() for step in each.steps)
+    engine.load(step.work.kernel for step in steps if isinstance(step.work, Launch))
+    for case in traced:
+        try:
+            yield Outcome(case, error_of(case, engine))
+        except DeviceError as fault:
+            yield Outcome(case, np.nan, str(fault))
+
+
+def cases(target: Target) -> list[Case]:
+    return [
+        case
+        for dtype in conv.DTYPES
+        for case in (*variant_cases(dtype, target), *shape_cases(dtype), *epilogue_cases(dtype))
+    ]
+
+
+def variant_cases(dtype: str, target: Target) -> Iterator[Case]:
+    """Each tile and patch, on sizes that fill none, with and without a split depth."""
+    epilogue = Epilogue(bias=True, z=True, activation="Relu")
+    windowed = ConvProblem(dtype, 2, 40, (13, 11), 136, _window((3, 3), pads=(1, 0, 1, 2)), 1, epilogue)
+    pointwise = replace(windowed, channels=328, window=_window((1, 1)))
+    for variant in gemm.variants(windowed, target):
+        yield Case(windowed, replace(variant, splits=2))
+        yield Case(pointwise, variant)
+    for kernel, strides in (((3, 3), (1, 1)), ((5, 5), (2, 2))):
+        window = _window(kernel, strides, pads=(1, 2, 2, 1))
+        problem = replace(windowed, channels=24, filters=24, groups=24, window=window)
+        yield from (Case(problem, variant) for variant in depthwise.variants(problem, target))
+
+
+def shape_cases(dtype: str) -> Iterator[Case]:
+    """Windows, groups and channel counts that take other branches."""
+    same_upper = replace(_window((3, 3), (2, 2)), auto_pad="SAME_UPPER")
+    for channels, size, filters, window, groups in (
+        (3, (21, 18), 16, _window((7, 7), (2, 2), pads=(3, 3, 3, 3)), 1),
+        (5, (9, 7), 7, _window((2, 3), (1, 2), (2, 1), (0, 1, 2, 0)), 1),
+        (1, (6, 5), 1, _window((3, 3), pads=(4, 4, 4, 4)), 1),
+        (6, (10, 10), 10, same_upper, 1),
+        (16, (7, 9), 24, _window((1, 1), (2, 2)), 1),
+        (24, (1, 1), 40, _window((1, 1)), 1),
+        (32, (6, 7), 48, _window((3, 3), pads=(1, 1, 1, 1)), 2),
+        (7, (8, 9), 14, _window((3, 3), pads=(1, 1, 1, 1)), 7),
+        (7, (10, 9), 7, replace(same_upper, dilations=(2, 1)), 7),
+        (16, (33,), 8, _window((5,), (2,), (3,), (4, 1)), 1),
+        (12, (33,), 12, _window((7,), pads=(3, 3)), 12),
+    ):
+        epilogue = Epilogue(bias=True, z=True, activation="Relu")
+        yield Case(ConvProblem(dtype, 3, channels, size, filters, window, groups, epilogue))
+
+
+def epilogue_cases(dtype: str) -> Iterator[Case]:
+    """Each activation, and in turn each step around it, in both kernels."""
+    extras = itertools.cycle(({"bias": True}, {"z": True, "scale": True, "shift": True}, {"residual": True}))
+    for index, (name, extra) in enumerate(zip((None, *ACTIVATIONS), extras, strict=False)):
+        epilogue = Epilogue(activation=name, parameters=_PARAMETERS.get(name or "", ()), **extra)
+        groups = 16 if index % 2 else 1
+        yield Case(ConvProblem(dtype, 1, 16, (5, 6), 16, _window((3, 3)), groups, epilogue))
+
+
+def trace(case: Case, target: Target) -> Trace:
+    """The case's steps, with every operand given at run time."""
+    tensors = {
+        name: Tensor.empty(shape, case.problem.dtype) for name, shape in case.problem.operand_shapes.items()
+    }
+    builder = Builder(target, lambda problem, _: case.schedule or conv.best(problem, target))
+    inputs = list(tensors.values())
+    y = ConvLayer(case.problem).emit(builder, tensors.pop("x"), tensors.pop("weights"), tensors)
+    return Trace(builder.steps, inputs, [builder.dense(y)])
+
+
+def error_of(case: Case, engine: Engine) -> float:
+    problem, random = case.problem, np.random.default_rng(0)
+    arrays = {name: random.standard_normal(shape) for name, shape in problem.operand_shapes.items()}
+    arrays["weights"] /= np.sqrt(arrays["weights"][0].size)
+    arrays = {name: array.astype(problem.dtype) for name, array in arrays.items()}
+    plan = Plan(trace(case, engine.device.target), engine)
+    try:
+        plan.run(list(arrays.values()))  # the second run shows that the first left its counters at zero
+        (actual,) = plan.run(list(arrays.values()))
+    finally:
+        plan.close()
+    expected = reference(problem, arrays)
+    return float(np.linalg.norm(actual - expected) / np.linalg.norm(expected))
+
+
+def reference(problem: ConvProblem, arrays: Mapping[str, npt.NDArray[Any]]) -> npt.NDArray[np.float64]:
+    """The fused convolution in float64. `arrays` are named as in `operand_shapes`."""
+    wide = {name: array.astype(np.float64) for name, array in arrays.items()}
+    x, weights = wide.pop("x"), wide.pop("weights")
+    window, groups = problem.window.at(x.shape[2:]), problem.groups
+    x = np.pad(x, [(0, 0), (0, 0), *zip(window.pads[: window.rank], window.pads[window.rank :], strict=True)])
+    views = np.lib.stride_tricks.sliding_window_view(x, window.extents, range(2, x.ndim))  # type: ignore[call-overload]
+    views = views[(..., *(slice(None, None, step) for step in (*window.strides, *window.dilations)))]
+    taps = weights[0, 0].size
+    patches = views.reshape(len(x), groups, problem.channels // groups, -1, taps)
+    filters = weights.reshape(groups, problem.filters // groups, -1, taps)
+    y = np.einsum("ngcpt,gfct->ngfp", patches, filters, optimize=True).reshape(problem.output_shape)
+    per_channel = (-1,) + (1,) * window.rank
+    operands = {
+        name: each if name in TENSOR_OPERANDS else each.reshape(per_channel) for name, each in wide.items()
+    }
+    return np.asarray(evaluate(problem.epilogue.formula(), {"x": y, **operands}))
+
+
+def _window(
+    kernel: tuple[int, ...],
+    strides: tuple[int, ...] = (),
+    dilations: tuple[int, ...] = (),
+    pads: tuple[int, ...] = (),
+) -> Window:
+    ones = (1,) * len(kernel)
+    return Window(kernel, strides or ones, dilations or ones, pads or (0,) * 2 * len(kernel))
