@@ -47,7 +47,6 @@ def run_case(name, dtype, batch, with_peer, all_ready, gpu):
     import torch_peer
 
     import fusion
-    from fusion.runtime.session import UnfusedSession
 
     torch.set_num_threads(2)
     net = seeded_models.seeded(name)
@@ -61,7 +60,7 @@ def run_case(name, dtype, batch, with_peer, all_ready, gpu):
     x = x.astype(dtype)
     sessions = {
         "default": lambda: fusion.InferenceSession(model, "cuda"),
-        "unfused": lambda: UnfusedSession(model, "cuda"),
+        "unfused": lambda: fusion.InferenceSession(fusion.unfuse(model), "cuda", skip=["fuse-convs"]),
         "tuned": lambda: fusion.InferenceSession(model, "cuda", tune=True),
     }
     for each in ("default", "unfused"):

@@ -9,15 +9,15 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeGuard
 
-from fusion.algebra.problems import ConvProblem
+from fusion.algebra.problems import ConvProblem, Problem
 from fusion.errors import DeviceError, UnsupportedError, UsageError
-from fusion.kernels import conv
+from fusion.fusions.registry import FUSIONS
 from fusion.miopen.portable.finder import find_rocm
 from fusion.runtime_rules import Runtime, find_runtime
 from fusion.support.progress import Progress, silent
-from fusion.targets import Target
+from fusion.targets import TARGETS, Target
 
 if TYPE_CHECKING:
     from fusion.miopen.portable.question import Question, Row
@@ -101,17 +101,17 @@ class CapabilityTable:
         """Where MIOpen's answers come from, in words. None if it is not consulted."""
         return self._miopen.source.describe() if self._miopen else None
 
-    def prepare(self, problems: Iterable[ConvProblem]) -> None:
+    def prepare(self, problems: Iterable[Problem]) -> None:
         """Announce the problems that will be asked, so that they are probed in one batch."""
         if self._miopen:
             with self._consulting_miopen():
                 self._miopen.prepare(each for each in problems if self._concerns_miopen(each))
 
-    def ask(self, problem: ConvProblem) -> Verdict:
+    def ask(self, problem: Problem) -> Verdict:
         """Where both have a kernel, ours is the one that runs."""
         return self._verdict(problem)
 
-    def _decide(self, problem: ConvProblem) -> Verdict:
+    def _decide(self, problem: Problem) -> Verdict:
         if refusal := self.runtime.refusal(problem):
             return Verdict(reason=refusal)
         self.prepare([problem])
@@ -120,22 +120,26 @@ class CapabilityTable:
             ours = self._ours(problem)
             if ours.supported or miopen is None or not miopen.supported:
                 return replace(ours, miopen=miopen)
-        assert miopen is not None
+        if miopen is None:
+            return Verdict(reason="only MIOpen's kernels count, and it fuses nothing but convolutions")
         if miopen.supported:
             return Verdict("miopen", miopen.solver, miopen=miopen)
         return Verdict(reason=miopen.reason, certain=miopen.certain, miopen=miopen)
 
-    def _ours(self, problem: ConvProblem) -> Verdict:
+    def _ours(self, problem: Problem) -> Verdict:
         """Every target has our kernels; only their names differ."""
         try:
-            conv.check(problem)
+            kernel = (
+                FUSIONS[problem.kind].schedules(problem, self.known_target or TARGETS["gfx1102"])[0].kernel
+            )
         except UnsupportedError as reason:
             return Verdict(reason=str(reason))
-        return Verdict("hip", conv.kernel_name(problem, self.known_target) if self.known_target else None)
+        return Verdict("hip", (kernel.title or kernel.name) if self.known_target else None)
 
-    def _concerns_miopen(self, problem: ConvProblem) -> bool:
-        is_settled = self._on_demand and "hip" in self.providers and self._ours(problem).supported
-        return not is_settled and self.runtime.refusal(problem) is None
+    def _concerns_miopen(self, problem: Problem) -> TypeGuard[ConvProblem]:
+        if not isinstance(problem, ConvProblem) or self.runtime.refusal(problem):
+            return False
+        return not (self._on_demand and "hip" in self.providers and self._ours(problem).supported)
 
     def _miopen_is_installed(self) -> bool:
         return (self.known_target is None or self.known_target.is_amd) and bool(find_rocm().miopen)

@@ -1,6 +1,7 @@
 """The passes, in order, and the functions that run them on a model in place."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,15 +9,22 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from fusion.algebra.problems import ConvProblem
+from fusion.algebra.problems import Problem
 from fusion.capability import CapabilityTable
 from fusion.errors import FusionError, ModelError, UsageError
+from fusion.files.loading import copy_model
+from fusion.graph.domains import OWN_DOMAIN
 from fusion.graph.editing import NodeRewrite, graphs, opset
-from fusion.passes import fuse as fuse_convs
+from fusion.passes import fuse
 from fusion.passes.extra import as_ir_pass, run_in_place
-from fusion.passes.fuse import Decision as Decision
+from fusion.passes.fuse import Decision
 from fusion.passes.inference import shapes
-from fusion.passes.inputs import fix_input_shapes, fix_output_shapes, separate_weights_from_inputs
+from fusion.passes.inputs import (
+    fix_input_shapes,
+    fix_output_shapes,
+    separate_weights_from_inputs,
+    take_defaults_as_constants,
+)
 from fusion.passes.precision.convert import convert_to_half
 from fusion.passes.simplify.dead_code import remove_dead_code
 from fusion.passes.simplify.duplicates import duplicate_merger
@@ -24,7 +32,7 @@ from fusion.passes.simplify.fold_affine import fold_affine
 from fusion.passes.simplify.fold_branches import branch_folder
 from fusion.passes.simplify.fold_constants import constant_folder
 from fusion.passes.simplify.fold_pads import fold_pads
-from fusion.passes.simplify.inline_functions import inline_layers
+from fusion.passes.simplify.inline_functions import inline_functions, inline_layers
 from fusion.passes.simplify.lift_constants import lift_constants
 from fusion.passes.simplify.no_ops import remove_no_op
 from fusion.passes.simplify.shadowing import rename_shadowing_values
@@ -40,9 +48,11 @@ class Options:
     find_overflows: Callable[[ir.Model], Collection[str]] | None = None
     """Names the values of the simplified model that `fp16` must leave in float32."""
     skip: Collection[str] = ()
-    """Names from `PASSES`."""
+    """Names from `summaries()`."""
     extra_passes: Sequence[Any] = ()
     """onnx-ir passes, or onnxscript rewrite rules or rule sets. They see the simplified, unfused graph."""
+    for_session: bool = False
+    """Whether the model is a session's own copy, which also gets the fusions that no file holds."""
 
 
 @dataclass
@@ -52,23 +62,26 @@ class Job:
     model: ir.Model
     options: Options
     table: CapabilityTable | None
-    """None when the candidates are only listed."""
-    decisions: list[Decision] = field(default_factory=list)
+    saved: list[Decision] = field(default_factory=list)
+    loaded: list[Decision] | None = None
+    """If a session finds more in the model than `saved` did: its decisions on those kinds."""
+    at_load: list[Decision] = field(default_factory=list)
     kept_in_float32: list[Float32Node] = field(default_factory=list)
-    inherited: list[ConvProblem] = field(default_factory=list)
-    """When the candidates are listed: those that came fused, which `check` asks about as they are."""
-
-    @property
-    def runtime(self) -> str:
-        return "fusion" if self.table is None else self.table.runtime.name
+    candidates: list[Problem] = field(default_factory=list)
+    """With no table, the problems that it would be asked."""
 
 
 @dataclass(frozen=True)
 class Pass:
     name: str
-    summary: str
+    summary: str | None
+    """None for one that is not listed, and cannot be skipped."""
     run: Callable[[Job], object]
     """Returns something true if it changed the model."""
+    makes_work_for: str | None = None
+    """If it did, the passes from this one on simplify again."""
+    keeps_shapes: bool = False
+    """Whether it gives shape inference nothing to learn."""
 
 
 @dataclass(frozen=True)
@@ -87,8 +100,15 @@ def _on_model(rewrite: Callable[[ir.Model], bool]) -> Callable[[Job], bool]:
 
 def _unfuse(job: Job) -> bool:
     if job.table is None:
-        job.inherited = fused_problems(job.model)
+        job.candidates += fused_problems(job.model)  # `check` asks about them as they are.
     return unfuse_for(job.model, job.table, to_fp16=job.options.fp16)
+
+
+def _run_extras(job: Job) -> bool:
+    for name, extra in map(as_ir_pass, job.options.extra_passes):
+        with _blaming(f"the extra pass {name!r}", UsageError):
+            run_in_place(extra, job.model)
+    return bool(job.options.extra_passes)
 
 
 def _halve(job: Job) -> bool:
@@ -100,84 +120,118 @@ def _halve(job: Job) -> bool:
 
 
 def _fuse(job: Job) -> None:
-    if job.table is not None:
-        job.decisions = fuse_convs.fuse_convs(job.model, job.table, z_needs_bias=job.runtime == "ort-rocm")
+    if job.table is None:
+        job.candidates += fuse.saved_problems(job.model)
+    else:
+        job.saved = fuse.decide_saved(job.model, job.table)
+        fuse.rewrite(job.model, job.saved)
 
 
-_PREPARATION = (
-    Pass("inline-functions", "Inline convolutions and their activations.", _on_model(inline_layers)),
-    Pass("lift-constants", "Turn Constant nodes into initializers.", _on_model(lift_constants)),
-)
-# Each of the next seven makes work for the others, so they repeat until the model stays as it is.
-_FOLDS = (
-    NodePass("fold-constants", "Compute what depends only on constants and sizes.", constant_folder),
-    NodePass("fold-branches", "Replace an If by the branch that it always takes.", branch_folder),
-    NodePass("remove-no-ops", "Remove Identity, Dropout and their like.", lambda _: remove_no_op),
-)
-# Dead readers go before the two folds that want a sole reader. Merging adds readers, and comes after them.
+def _fuse_at_load(job: Job) -> None:
+    if job.table is None or (not job.options.for_session and _rehearse(job, job.table)):
+        return
+    job.at_load = fuse.decide_at_load(job.model, job.table)
+    if job.options.for_session:
+        fuse.rewrite(job.model, job.at_load)
+
+
+def _rehearse(job: Job, table: CapabilityTable) -> bool:
+    """A session inlines every function and takes defaults for constants. If that matters, load a copy."""
+    model = job.model
+    has_calls = any(domain != OWN_DOMAIN for domain, _, _ in model.functions)
+    if "hip" not in table.providers or not (
+        has_calls or any(each.is_initializer() for each in model.graph.inputs)
+    ):
+        return False
+    options = Options(skip=["unfuse", *job.options.skip], for_session=True)
+    take_defaults_as_constants((copy := copy_model(model)).graph)
+    try:
+        session = run(copy, CapabilityTable(table.known_target, kernels="hip"), options)
+    except ModelError:  # The session will say so.
+        return False
+    job.loaded, job.at_load = session.saved, session.at_load
+    return True
+
+
+def _inline(job: Job) -> bool:
+    return (
+        inline_functions(job.model, lambda _: True) if job.options.for_session else inline_layers(job.model)
+    )
+
+
 _DEAD_CODE = Pass("remove-dead-code", "Remove what no output depends on.", _on_model(remove_dead_code))
-_PADS = Pass("fold-pads", "Fold a Pad into the Conv after it.", _on_model(fold_pads))
-_AFFINE = Pass("fold-affine", "Fold BatchNormalization and per-channel arithmetic.", _on_model(fold_affine))
-_MERGING = NodePass(
-    "merge-duplicates", "Merge nodes that compute the same thing.", lambda _: duplicate_merger()
-)
-# After simplifying, since it judges nodes by their shapes.
-_UNFUSION = Pass("unfuse", "Undo the fused nodes that the runtime would not run as one kernel.", _unfuse)
-# After the folds, which are more exact in float32, and before the table is asked, whose rows have a type.
-_HALF_PRECISION = Pass("convert-to-fp16", "Convert to float16, if that is asked for.", _halve)
-_FUSION = Pass("fuse-convs", "Fuse each Conv with its epilogue, where a kernel exists.", _fuse)
 
-PASSES = (*_PREPARATION, *_FOLDS, _DEAD_CODE, _PADS, _AFFINE, _MERGING, _UNFUSION, _HALF_PRECISION, _FUSION)
+PIPELINE: tuple[Pass | tuple[Pass | NodePass, ...], ...] = (
+    Pass("inline-functions", "Inline convolutions and their activations.", _inline),
+    Pass("lift-constants", "Turn Constant nodes into initializers.", _on_model(lift_constants)),
+    # Each of these makes work for the others, so they repeat until the model stays as it is.
+    (
+        NodePass("fold-constants", "Compute what depends only on constants and sizes.", constant_folder),
+        NodePass("fold-branches", "Replace an If by the branch that it always takes.", branch_folder),
+        NodePass("remove-no-ops", "Remove Identity, Dropout and their like.", lambda _: remove_no_op),
+        # Dead readers go before the two folds that want a sole reader. Merging adds readers, so it is last.
+        _DEAD_CODE,
+        Pass("fold-pads", "Fold a Pad into the Conv after it.", _on_model(fold_pads)),
+        Pass(
+            "fold-affine",
+            "Fold BatchNormalization and per-channel arithmetic.",
+            _on_model(fold_affine),
+            keeps_shapes=True,
+        ),
+        NodePass(
+            "merge-duplicates", "Merge nodes that compute the same thing.", lambda _: duplicate_merger()
+        ),
+    ),
+    # After simplifying, since it judges nodes by their shapes.
+    Pass(
+        "unfuse",
+        "Undo the fused nodes that the runtime would not run as one kernel.",
+        _unfuse,
+        "inline-functions",
+    ),
+    Pass("extra", None, _run_extras, "inline-functions"),
+    # After the folds, which are more exact in float32, and before the table is asked, whose rows have a type.
+    Pass("convert-to-fp16", "Convert to float16, if that is asked for.", _halve, "fold-constants"),
+    Pass("fuse-convs", "Fuse each Conv with its epilogue, where a kernel exists.", _fuse),
+    _DEAD_CODE,
+    # Last, since it must find the same in a saved file.
+    Pass(
+        "fuse-at-load",
+        "Fuse products, squeeze-and-excite and elementwise chains, in a session only.",
+        _fuse_at_load,
+    ),
+)
 
 _OLDEST_OPSET = 7
 """Before it, operators broadcast by other rules."""
 
 
-def run(model: ir.Model, table: CapabilityTable, options: Options | None = None) -> list[Decision]:
-    """Simplify and fuse `model` in place. Returns a decision per convolution, in the graph's order."""
+def summaries() -> dict[str, str]:
+    """What each pass does, by its name, in order."""
+    return {each.name: each.summary for stage in PIPELINE for each in _passes_of(stage) if each.summary}
+
+
+def run(model: ir.Model, table: CapabilityTable | None, options: Options | None = None) -> Job:
+    """Simplify and fuse `model` in place. With no table, only list the problems that it would be asked."""
     job = Job(model, options or Options(), table)
-    run_job(job)
-    return job.decisions
-
-
-def candidate_problems(model: ir.Model, options: Options | None = None) -> list[ConvProblem]:
-    """The distinct problems that `run` would ask the table about. Simplifies `model` in place."""
-    job = Job(model, options or Options(), None)
-    run_job(job)
-    with _blaming(f"the pass {_FUSION.name!r}"):
-        return list(dict.fromkeys([*fuse_convs.candidates(model), *job.inherited]))
-
-
-def run_job(job: Job) -> None:
-    """Leaves in `job` what the passes decided."""
     _check(job)
-    extras = [as_ir_pass(each) for each in job.options.extra_passes]
-    separate_weights_from_inputs(job.model)
-    rename_shadowing_values(job.model)
-    fix_input_shapes(job.model, job.options.input_shapes)
-    _apply(job, *_PREPARATION)
-    _simplify(job)
-    if _apply(job, _UNFUSION):
-        _apply(job, *_PREPARATION)
-        _simplify(job)
-    for name, extra in extras:
-        with _blaming(f"the extra pass {name!r}", UsageError):
-            run_in_place(extra, job.model)
-    if extras:
-        _apply(job, *_PREPARATION)
-        _simplify(job)
-    if _apply(job, _HALF_PRECISION):
-        _simplify(job)
-    _apply(job, _FUSION, _DEAD_CODE)
+    separate_weights_from_inputs(model)
+    rename_shadowing_values(model)
+    fix_input_shapes(model, job.options.input_shapes)
+    for stage in PIPELINE:
+        if _run_stage(job, stage) and isinstance(stage, Pass) and stage.makes_work_for:
+            _simplify_again(job, stage.makes_work_for)
     if job.options.input_shapes:
-        fix_output_shapes(job.model)
+        fix_output_shapes(model)
+    return job
 
 
 def _check(job: Job) -> None:
-    names = [each.name for each in PASSES]
+    for extra in job.options.extra_passes:
+        as_ir_pass(extra)
     for name in job.options.skip:
-        if name not in names:
-            raise UsageError(f"there is no pass {name!r}; the passes are {', '.join(names)}")
+        if name not in summaries():
+            raise UsageError(f"there is no pass {name!r}; the passes are {', '.join(summaries())}")
     if 0 < opset(job.model) < _OLDEST_OPSET:
         raise ModelError(
             f"the model has opset {opset(job.model)}, and the oldest supported is {_OLDEST_OPSET}; "
@@ -185,14 +239,34 @@ def _check(job: Job) -> None:
         )
 
 
-def _simplify(job: Job) -> None:
-    """Leaves the shapes up to date. One walk takes a chain of folds to its end, so the rounds are few."""
-    is_stale, changed = _walk(job, *_FOLDS, infer=True), True
+def _passes_of(stage: Pass | tuple[Pass | NodePass, ...]) -> tuple[Pass | NodePass, ...]:
+    return stage if isinstance(stage, tuple) else (stage,)
+
+
+def _simplify_again(job: Job, first: str) -> None:
+    """Up to the end of the passes that repeat."""
+    for stage in itertools.dropwhile(lambda each: _passes_of(each)[0].name != first, PIPELINE):
+        _run_stage(job, stage)
+        if isinstance(stage, tuple):
+            return
+
+
+def _run_stage(job: Job, stage: Pass | tuple[Pass | NodePass, ...]) -> bool:
+    """A repeating one leaves shapes up to date. A walk takes a chain of folds to its end: rounds are few."""
+    if isinstance(stage, Pass):
+        if stage.name in job.options.skip:
+            return False
+        with _blaming(f"the pass {stage.name!r}"):
+            return bool(stage.run(job))
+    by_node = [each for each in stage if isinstance(each, NodePass)]
+    leading = [each for each, other in zip(by_node, stage, strict=False) if each is other]
+    is_stale, changed = _walk(job, *leading, infer=True), True
     while changed:
-        is_stale |= _apply(job, _DEAD_CODE, _PADS)
-        changed = _apply(job, _AFFINE) or is_stale  # Alone, it gives inference nothing to learn.
-        is_stale = _walk(job, *_FOLDS, _MERGING, infer=is_stale)
+        done = [each for each in stage if isinstance(each, Pass) and _run_stage(job, each)]
+        changed = is_stale or bool(done)
+        is_stale = _walk(job, *by_node, infer=is_stale or not all(each.keeps_shapes for each in done))
         changed |= is_stale
+    return False
 
 
 def _walk(job: Job, *passes: NodePass, infer: bool) -> bool:
@@ -219,15 +293,6 @@ def _walk(job: Job, *passes: NodePass, infer: bool) -> bool:
             for graph in graphs(job.model.graph):
                 for node in graph:
                     offer(node)
-    return changed
-
-
-def _apply(job: Job, *passes: Pass) -> bool:
-    changed = False
-    for each in passes:
-        if each.name not in job.options.skip:
-            with _blaming(f"the pass {each.name!r}"):
-                changed |= bool(each.run(job))
     return changed
 
 

@@ -9,14 +9,25 @@ from fusion.errors import UsageError
 
 
 class Family(enum.Enum):
-    """How a chip multiplies fp16 matrices. Each has a branch in `kernels/source/matrix.h`."""
+    """A row for each way to multiply matrices. Each has a branch in `kernels/source/matrix.h`."""
 
-    FMA = "FMA"
-    DOT2 = "packed dot products"
-    WMMA_GFX11 = "WMMA (gfx11)"
-    WMMA_GFX12 = "WMMA (gfx12)"
-    MFMA = "MFMA"
-    MMA = "mma.sync"
+    FMA = "FMA", 1, 64, (32, 64)
+    DOT2 = "packed dot products", 1, 128, (32, 64)
+    WMMA_GFX11 = "WMMA (gfx11)", 2, 256, (32,)
+    WMMA_GFX12 = "WMMA (gfx12)", 2, 512, (32,)
+    MFMA = "MFMA", 4, 512, (64,)
+    MMA = "mma.sync", 2, 1450, (32,)
+
+    chunks: int
+    """The depth of one `Matrix::multiply`, in units of 16 bytes."""
+    products_per_cycle: int
+    """Of one compute unit."""
+    wave_sizes: tuple[int, ...]
+
+    def __new__(cls, title: str, chunks: int, rate: int, wave_sizes: tuple[int, ...]) -> "Family":
+        row = object.__new__(cls)
+        row._value_, row.chunks, row.products_per_cycle, row.wave_sizes = title, chunks, rate, wave_sizes
+        return row
 
 
 @dataclass(frozen=True)
@@ -31,6 +42,14 @@ class Target:
     """Bytes of LDS that the blocks on one compute unit share."""
     features: tuple[str, ...] = ()
     """Such as `xnack-`. They change no decision: our code objects load under any setting."""
+
+    def __post_init__(self) -> None:
+        if self.wave_size not in self.family.wave_sizes:
+            raise UsageError(f"{self.name} cannot use {self.family.value} with waves of {self.wave_size}")
+
+    def family_for(self, dtype: str) -> Family:
+        """fp32 means fp32, which no chip's fp16 matrix instructions give."""
+        return self.family if dtype == "float16" else Family.FMA
 
     @property
     def is_amd(self) -> bool:

@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 import fusion
-from fusion.passes.unfuse.operators import SUPPORT
+from fusion.runtime_rules import RUNTIMES
 from tests.fused_models import fused_conv, parse
 from tests.support import installed
 
@@ -70,4 +70,4 @@ def test_it_rejects_what_check_rejects_and_reads_the_unfused_model(root, build, 
 
 
 def test_it_lists_every_operator_that_check_accepts(root):
-    assert SUPPORT["migraphx"].runs <= set(driver(root, "onnx", "--list").stdout.split())
+    assert RUNTIMES["migraphx"].runs <= set(driver(root, "onnx", "--list").stdout.split())

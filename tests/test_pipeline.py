@@ -10,6 +10,7 @@ import onnx
 import onnx_ir as ir
 import pytest
 
+import fusion
 from fusion import pipeline
 from fusion.capability import CapabilityTable, Verdict
 from fusion.errors import ModelError, UsageError
@@ -28,7 +29,7 @@ class Table(CapabilityTable):
         self.accepts, self.runtime, self.prepared = accepts, find_runtime(runtime), []
 
     def prepare(self, problems):
-        self.prepared = list(problems)
+        self.prepared += problems
 
     def ask(self, problem):
         assert problem in self.prepared
@@ -36,7 +37,7 @@ class Table(CapabilityTable):
 
 
 def only(*epilogues, runtime="fusion"):
-    return Table(lambda problem: str(problem.epilogue) in epilogues, runtime)
+    return Table(lambda problem: problem.chain in epilogues, runtime)
 
 
 def block(**settings):
@@ -144,8 +145,9 @@ def test_fused_nodes_are_kept_and_reported():
 def test_the_candidates_are_what_the_table_hears_of():
     table = only()
     optimize(block()[0], table)
-    assert pipeline.candidate_problems(to_ir(block()[0])) == table.prepared
-    assert len(table.prepared) == 4
+    convolutions = [each for each in table.prepared if each.kind == "conv"]
+    assert pipeline.run(to_ir(block()[0]), None).candidates == convolutions
+    assert len(convolutions) == 4
 
 
 def test_the_format_of_our_own_node():
@@ -226,7 +228,7 @@ class TanhToRelu(ir.passes.FunctionalPass):
 
 
 class TestChoosingPasses:
-    @pytest.mark.parametrize("name", [each.name for each in pipeline.PASSES])
+    @pytest.mark.parametrize("name", fusion.list_passes())
     def test_any_pass_may_be_skipped(self, name):
         net = Net(ir_version=3, opset=9)
         y = net.Mul(net.conv(net.Pad(net.x, pads=[0, 0, 1, 1] * 2)), net.Neg(net.random(4, 1, 1)))

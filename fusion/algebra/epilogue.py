@@ -1,4 +1,4 @@
-"""What a fused convolution does to each result before it stores it."""
+"""What a fused layer does to each result before it stores it."""
 
 from __future__ import annotations
 
@@ -66,7 +66,10 @@ ACTIVATIONS = {
     "HardSigmoid": Activation(lambda x, alpha, beta: call("HardSigmoid", x, alpha, beta), ("alpha", "beta")),
     "Elu": Activation(lambda x, alpha: call("Elu", x, alpha), ("alpha",)),
     "PRelu": Activation(lambda x, slope: call("PRelu", x, slope), has_slope=True, spellings=_LEAKY_SPELLINGS),
-    "SiLU": Activation(lambda x: x * call("Sigmoid", x), spellings=(lambda x: x * _logistic(x),)),
+    "SiLU": Activation(
+        lambda x: x * call("Sigmoid", x),
+        spellings=(lambda x: x * _logistic(x), lambda x: call("Swish", x, 1.0)),
+    ),
     "HardSwish": Activation(
         lambda x: x * call("HardSigmoid", x, 1 / 6, 0.5),
         spellings=(
@@ -135,17 +138,18 @@ class Epilogue:
                 y = call(op, y, Variable(name))
         return y
 
-    def __str__(self) -> str:
-        """Such as `Conv+bias+Z+Relu`."""
+    @property
+    def steps(self) -> list[str]:
+        """Such as `bias`, `Z`, `Relu`."""
         activation = "weights" if self.is_weighted else self.activation
-        if self.parameters:
-            activation = f"{activation}({', '.join(f'{each:g}' for each in self.parameters)})"
-        steps = (
-            self.bias and "bias",
-            self.z and "Z",
-            activation,
-            self.scale and "scale",
-            self.shift and "shift",
-            self.residual and "residual",
-        )
-        return "+".join(["Conv", *(step for step in steps if step)])
+        before = (self.bias and "bias", self.z and "Z", activation)
+        return [
+            *(each for each in before if isinstance(each, str)),
+            *(each for each in ("scale", "shift", "residual") if getattr(self, each)),
+        ]
+
+    def after(self, operator: str) -> str:
+        """Such as `Conv+bias+Clip(0, 6)`."""
+        numbers = f"({', '.join(f'{each:g}' for each in self.parameters)})" if self.parameters else ""
+        steps = (each + numbers * (each in (self.activation, "weights")) for each in self.steps)
+        return "+".join([operator, *steps])

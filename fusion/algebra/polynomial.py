@@ -28,7 +28,7 @@ def normal_form(term: Term) -> Polynomial:
         return _number(term)
     arguments = [normal_form(each) for each in term.arguments]
     match term.op, arguments:
-        case "Add", [left, right]:
+        case (("Add" | "Sum"), [left, right]):
             return _sum(left + right)
         case "Sub", [left, right]:
             return _sum(left + _multiply(right, _number(-1.0)))

@@ -1,11 +1,39 @@
-"""A convolution as a frozen value: what the table, the kernel chooser and the tuner share."""
+"""Problems: frozen values that say what one launch computes. They key the table, the tuner and the report."""
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import ClassVar, Self
 
 from fusion.algebra.epilogue import TENSOR_OPERANDS, Epilogue
+from fusion.errors import UsageError
+
+
+class Problem:
+    """The base of each kind's frozen dataclass. As it stands, it serves any size."""
+
+    kind: ClassVar[str]
+    dtype: str
+    """Of its result, as NumPy spells it."""
+
+    @property
+    def chain(self) -> str:
+        """What it computes, such as `Conv+bias+Relu`."""
+        return self.kind
+
+    @property
+    def is_static(self) -> bool:
+        """Whether it has all the sizes that its schedules depend on."""
+        return True
+
+    def sized(self, shapes: Mapping[str, tuple[int, ...]]) -> Self:
+        """The static problem for operands of these shapes. Raises `UsageError` if they do not fit."""
+        return self
+
+    def __str__(self) -> str:
+        return f"{self.dtype} {self.chain}"
 
 
 @dataclass(frozen=True)
@@ -68,10 +96,15 @@ class Window:
         )
 
 
+POINTWISE = Window((1, 1), (1, 1), (1, 1), (0, 0, 0, 0))
+
+
 @dataclass(frozen=True)
-class ConvProblem:
+class LayerProblem(Problem):
+    """A window that slides over channels. The shapes are a convolution's."""
+
+    operator: ClassVar[str] = "Conv"
     dtype: str
-    """As NumPy spells it: `float32`, `float16`..."""
     batch: int | None
     """None when symbolic, as in `size`."""
     channels: int
@@ -80,6 +113,10 @@ class ConvProblem:
     window: Window
     groups: int = 1
     epilogue: Epilogue = field(default_factory=Epilogue)
+
+    @property
+    def chain(self) -> str:
+        return self.epilogue.after(self.operator)
 
     @property
     def is_static(self) -> bool:
@@ -109,24 +146,63 @@ class ConvProblem:
             for name in self.epilogue.operands
         }
 
-    def as_2d(self) -> ConvProblem:
-        """A static 1-D or 2-D problem in 2-D, with explicit pads."""
-        window = self.window.at(self.input_shape[2:]).as_2d()
-        return replace(self, size=(1, *self.size)[-2:], window=window)
+    def sized(self, shapes: Mapping[str, tuple[int, ...]]) -> Self:
+        x, weights = shapes["x"], shapes["weights"]
+        if weights != self.weight_shape or len(x) != len(weights) or x[1] != self.channels:
+            raise UsageError(f"an input of shape {x} does not fit weights of shape {weights}")
+        sized = replace(self, batch=x[0], size=x[2:])
+        if min(sized.output_shape[2:]) < 1 or 0 in sized.size:
+            raise UsageError(f"an input of shape {x} is smaller than the window {self.window.extents}")
+        for name, expected in sized.operand_shapes.items():
+            if shapes[name] != expected:
+                raise UsageError(f"its {name} has shape {shapes[name]}, not {expected}")
+        return sized
 
     def __str__(self) -> str:
         """Such as `float16 1x64x56x56 -> 64, 3x3 stride 2x2, Conv+bias+Relu`."""
         window = self.window
-        details = [_by(window.kernel)]
+        details = [spell_shape(window.kernel)]
         if set(window.strides) != {1}:
-            details.append(f"stride {_by(window.strides)}")
+            details.append(f"stride {spell_shape(window.strides)}")
         if set(window.dilations) != {1}:
-            details.append(f"dilation {_by(window.dilations)}")
+            details.append(f"dilation {spell_shape(window.dilations)}")
         if self.groups > 1:
             details.append(f"in {self.groups} groups")
-        shape = _by((self.batch, self.channels, *self.size))
-        return f"{self.dtype} {shape} -> {self.filters}, {' '.join(details)}, {self.epilogue}"
+        shape = spell_shape((self.batch, self.channels, *self.size))
+        return f"{self.dtype} {shape} -> {self.filters}, {' '.join(details)}, {self.chain}"
 
 
-def _by(sizes: tuple[int | None, ...]) -> str:
+class ConvProblem(LayerProblem):
+    kind = "conv"
+
+    def as_2d(self) -> Self:
+        """A static 1-D or 2-D problem in 2-D, with explicit pads."""
+        window = self.window.at(self.input_shape[2:]).as_2d()
+        return replace(self, size=(1, *self.size)[-2:], window=window)
+
+
+@dataclass(frozen=True)
+class PhasedProblem(ConvProblem):
+    """The convolution behind a ConvTranspose. A group's filters are [phase down, phase across, filter]."""
+
+    phases: tuple[int, ...] = (1, 1)
+    crops: tuple[tuple[int, int], ...] = ()
+    """Down and across, if the size is known: the first interleaved position kept, and how many are."""
+
+
+@dataclass(frozen=True)
+class ExciteProblem(Problem):
+    """x * gate(hidden(means))"""
+
+    kind = "excite"
+    dtype: str
+    hidden: ConvProblem
+    gate: ConvProblem
+
+    @property
+    def chain(self) -> str:
+        return f"{self.hidden.chain}+{self.gate.chain}+Mul"
+
+
+def spell_shape(sizes: tuple[int | None, ...]) -> str:
     return "x".join("?" if size is None else str(size) for size in sizes)

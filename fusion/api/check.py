@@ -13,11 +13,13 @@ from fusion.api.default_target import target_if_any
 from fusion.capability import CapabilityTable
 from fusion.errors import ModelError, UnsupportedError, UsageError
 from fusion.files import interop
+from fusion.fusions.registry import AT_LOAD
+from fusion.graph.domains import OWN_DOMAIN, fused_kind
 from fusion.graph.editing import label, subgraphs
-from fusion.graph.ops import OWN_DOMAIN
+from fusion.passes.fuse import decide_at_load
 from fusion.passes.inference.shapes import infer_shapes
 from fusion.passes.inputs import fix_input_shapes
-from fusion.passes.unfuse.acceptance import Judgement, Status, judge
+from fusion.passes.unfuse.acceptance import Judgement, Status, by_verdict, judge
 from fusion.passes.unfuse.expansions import discard, expand
 from fusion.passes.unfuse.migraphx_provider import MigraphxProvider
 from fusion.passes.unfuse.nonstandard import (
@@ -28,9 +30,9 @@ from fusion.passes.unfuse.nonstandard import (
     nonstandard_nodes,
     still_hidden,
 )
-from fusion.passes.unfuse.operators import NCHWC_DOMAIN
 from fusion.passes.unfuse.rewrite import NCHWC_REMEDY
 from fusion.results.findings import CheckResult, Finding, NodeName
+from fusion.runtime_rules import NCHWC_DOMAIN
 from fusion.support.progress import Progress, silent
 from fusion.targets import target_id
 
@@ -162,6 +164,12 @@ class Checker:
     ) -> Iterator[_Outcome]:
         """`nodes`, then the calls, and the nodes that inlining did not bring out of their functions."""
         judgements = dict(zip(nodes, judge(nodes, model, table), strict=True))
+        if any(map(fused_kind, nodes)) and "hip" in table.providers:
+            # A session runs these as parts of one launch.
+            for each in decide_at_load(model, table, [kind for kind in AT_LOAD if kind.takes_fused_nodes]):
+                for node in filter(judgements.__contains__, each.nodes):
+                    if each.fused and each.verdict and judgements[node].status is Status.FINE:
+                        judgements[node] = by_verdict(each.verdict)
         provider = MigraphxProvider(judgements, model) if self.runtime.name == "migraphx" else None
         for node, judgement in judgements.items():
             obstacle = None if judgement.status is Status.FINE else obstacle_of(node)

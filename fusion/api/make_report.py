@@ -1,18 +1,24 @@
 """From the pipeline's decisions to a `Report`."""
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any, TypeAlias
 
 import onnx_ir as ir
 
+from fusion.algebra.problems import Problem
 from fusion.capability import Verdict
+from fusion.graph.domains import fused_kind
 from fusion.graph.editing import is_op, walk
-from fusion.graph.ops import is_fused_conv
+from fusion.passes.fuse import Decision
 from fusion.passes.unfuse.acceptance import Status, judge_without_table
 from fusion.passes.unfuse.nonstandard import is_call, nonstandard_nodes
-from fusion.pipeline import Decision, Job
-from fusion.results.report import ConvReport, MiopenAnswer, Report, RuntimeReport
+from fusion.pipeline import Job
+from fusion.results.report import ConvReport, FusionReport, MiopenAnswer, Report, RuntimeReport
 from fusion.runtime_rules import RUNTIMES, Runtime
+
+_Within: TypeAlias = Mapping[str | None, Decision]
+"""The fusions that a session makes, by the names of the values that they keep to themselves."""
 
 
 def count_nodes(model: ir.Model) -> int:
@@ -22,6 +28,7 @@ def count_nodes(model: ir.Model) -> int:
 def make_report(job: Job, nodes_before: int) -> Report:
     model, table = job.model, job.table
     assert table is not None
+    within = {_result(node): each for each in job.at_load if each.fused for node in each.nodes[:-1]}
     return Report(
         target=table.target.name if table.known_target else None,
         runtime=table.runtime.name,
@@ -29,33 +36,62 @@ def make_report(job: Job, nodes_before: int) -> Report:
         miopen_source=table.miopen_source,
         nodes_before=nodes_before,
         nodes_after=count_nodes(model),
-        convolutions=tuple(map(_convolution, job.decisions)),
+        convolutions=tuple(_convolution(each, within) for each in job.saved if each.kind == "conv"),
+        fusions=tuple(_fusions(job, within)),
         runtimes=_runtimes(model, table.runtime),
         kept_in_float32=tuple(job.kept_in_float32),
     )
 
 
-@functools.lru_cache(maxsize=1024)
-def _text(description: Hashable) -> str:
-    """A large model repeats a few layers."""
-    return str(description)
+def _convolution(decision: Decision, within: _Within) -> ConvReport:
+    fields = _fields(decision)
+    if decision.fused and (outer := within.get(_result(decision.nodes[-1]))) and outer.verdict:
+        fields |= {"provider": outer.verdict.provider, "kernel": outer.verdict.kernel}
+    return ConvReport(node=decision.node, **fields)
 
 
-def _convolution(decision: Decision) -> ConvReport:
+def _fusions(job: Job, within: _Within) -> Iterator[FusionReport]:
+    """As a session decides. Where it finds a fused node, `fuse` knows what that absorbed."""
+    saved = {_result(each.nodes[-1]): each for each in job.saved}
+    for found in (*(job.saved if job.loaded is None else job.loaded), *job.at_load):
+        last = found.nodes[-1]
+        decision = saved.get(_result(last), found) if found.fused and not found.absorbed else found
+        fields, cause = _fields(decision), None
+        if outer := within.get(_result(last)):
+            cause = f"it is a part of the {outer.kind} {outer.node!r}"
+        elif found.is_nested and job.table and job.table.runtime.runs_own_nodes:
+            cause = "it is inside a body or a function, which runs on the CPU"
+        if decision.fused and (cause or not fields["provider"]):
+            fields |= {"fused": False, "provider": None, "kernel": None, "reason": cause or fields["reason"]}
+        yield FusionReport(kind=found.kind, node=found.name, **fields)
+
+
+def _result(node: ir.Node) -> str | None:
+    return node.outputs[0].name if node.outputs else None
+
+
+def _fields(decision: Decision) -> dict[str, Any]:
     verdict, problem = decision.verdict or Verdict(), decision.problem
+    chain, description = _describe(problem) if problem else (None, None)
     lacks_kernel = decision.fused and verdict.reason is not None
-    return ConvReport(
-        node=decision.node,
-        fused=decision.fused,
-        chain=_text(problem.epilogue) if problem else None,
-        problem=_text(problem) if problem else None,
-        absorbed=decision.absorbed,
-        provider=verdict.provider,
-        kernel=verdict.kernel,
-        refused=str(decision.refused.epilogue) if decision.refused else None,
-        reason=f"{decision.reason}, and has no kernel: {verdict.reason}" if lacks_kernel else decision.reason,
-        miopen=_miopen_answer(verdict),
-    )
+    return {
+        "fused": decision.fused,
+        "chain": chain,
+        "problem": description,
+        "absorbed": decision.absorbed,
+        "provider": verdict.provider,
+        "kernel": verdict.kernel,
+        "refused": decision.refused.chain if decision.refused else None,
+        "reason": f"{decision.reason}, and has no kernel: {verdict.reason}"
+        if lacks_kernel
+        else decision.reason,
+        "miopen": _miopen_answer(verdict),
+    }
+
+
+@functools.lru_cache(maxsize=1024)  # A large model repeats a few layers.
+def _describe(problem: Problem) -> tuple[str, str]:
+    return problem.chain, str(problem)
 
 
 def _miopen_answer(verdict: Verdict) -> MiopenAnswer | None:
@@ -89,7 +125,7 @@ def _runtime(runtime: Runtime, chosen: Runtime, model: ir.Model, nodes: list[ir.
     notes: dict[Status, str] = {}
     for node in nodes:
         if judgement := judge_without_table(node, model, runtime):
-            subject = "" if is_fused_conv(node) else f"{node.op_type}: "
+            subject = "" if fused_kind(node) else f"{node.op_type}: "
             notes.setdefault(judgement.status, subject + judgement.cause)
     if not runtime.providers and model.functions and any(is_call(node, model) for node in walk(model.graph)):
         notes.setdefault(Status.WILL_NOT_LOAD, f"{runtime.title} loads no function")
@@ -99,6 +135,6 @@ def _runtime(runtime: Runtime, chosen: Runtime, model: ir.Model, nodes: list[ir.
     note = notes.get(Status.NOT_ONE_KERNEL)
     if runtime is chosen:
         note = "; ".join(filter(None, (note, runtime.advice))) or None
-    elif not runtime.runs_own_nodes and any(map(is_fused_conv, nodes)):
+    elif not runtime.runs_own_nodes and any(map(fused_kind, nodes)):
         note = f"but fused nodes may run as separate kernels; see --runtime {runtime.name}"
     return RuntimeReport(name=runtime.name, loads=True, note=note)

@@ -20,7 +20,6 @@ from fusion.files.loading import copy_model
 from fusion.graph.editing import Array
 from fusion.results.report import Report
 from fusion.runtime_rules import find_runtime
-from fusion.support.cycle_collector import collecting_rarely
 from fusion.support.progress import Progress, silent
 from fusion.verify import comparison, execution
 from fusion.verify.overflows import find_overflows
@@ -137,13 +136,10 @@ def optimize(
         skip=[skip] if isinstance(skip, str) else skip,
         extra_passes=extra_passes,
     )
-    with collecting_rarely():
-        optimized = interop.to_ir(model)
-        original = copy_model(optimized) if verify else None
-        nodes_before = count_nodes(optimized)
-        job = pipeline.Job(optimized, options, capabilities)
-        pipeline.run_job(job)
-        report = make_report(job, nodes_before)
+    optimized = interop.to_ir(model)
+    original = copy_model(optimized) if verify else None
+    nodes_before = count_nodes(optimized)
+    report = make_report(pipeline.run(optimized, capabilities, options), nodes_before)
     _log(report)
     if original is not None:
         report = replace(report, verification=comparison.verify(original, optimized, inputs or {}))
@@ -153,11 +149,11 @@ def optimize(
 
 def list_passes() -> dict[str, str]:
     """What each pass does, by its name, in the order in which they run."""
-    return {each.name: each.summary for each in pipeline.PASSES}
+    return pipeline.summaries()
 
 
 def _log(report: Report) -> None:
-    for each in report.convolutions:
+    for each in (*report.convolutions, *(other for other in report.fusions if other.kind != "conv")):
         _logger.debug(
             "%r is %s on %s: %s", each.node, each.chain, each.kernel or "no fused kernel", each.reason
         )

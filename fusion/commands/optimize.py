@@ -43,7 +43,7 @@ def _list_passes(context: click.Context, _parameter: click.Parameter, wanted: bo
 )
 @click.option("--verify", is_flag=True, help="Compare with the original on ONNX Runtime before saving.")
 @options.inputs
-@click.option("--explain", is_flag=True, help="Print each convolution's kernel, and why its chain ends.")
+@click.option("--explain", is_flag=True, help="Print each fusion's kernel, and why its chain ends.")
 @click.option(
     "--report",
     "report_path",

@@ -105,8 +105,9 @@ def _problems_of(
     models: Mapping[Path, ir.Model], input_shapes: Mapping[str, tuple[int, ...]], fp16: bool
 ) -> list[ConvProblem]:
     """Each model takes those of `input_shapes` that name its inputs."""
+    from fusion import pipeline
+    from fusion.algebra.problems import ConvProblem
     from fusion.files.loading import copy_model
-    from fusion.pipeline import Options, candidate_problems
 
     problems: dict[ConvProblem, None] = {}
     unused = set(input_shapes)
@@ -116,7 +117,8 @@ def _problems_of(
         unused -= names
         found = []
         for convert in {False, fp16}:
-            found += candidate_problems(copy_model(model), Options(input_shapes=shapes, fp16=convert))
+            job = pipeline.run(copy_model(model), None, pipeline.Options(input_shapes=shapes, fp16=convert))
+            found += [each for each in job.candidates if isinstance(each, ConvProblem)]
         if not all(problem.is_static for problem in found):
             _logger.warning(
                 "%s has convolutions of symbolic size, which stay unknown: give --input-shape", path

@@ -12,6 +12,7 @@ _PROVIDERS = {"hip": "ours:", "miopen": "MIOpen:", None: "no kernel"}
 _ANSWERS = {True: "yes", False: "no", None: "unknown"}
 _MOST_REASONS = 8
 _MOST_NODES = 16
+_LONGEST_CHAIN = 48
 
 
 def summarize(report: Report) -> list[str]:
@@ -21,6 +22,7 @@ def summarize(report: Report) -> list[str]:
     sections = [
         [_heading(f"{report.nodes_before:,} nodes -> {report.nodes_after:,}, for {target}")],
         _fused(report),
+        _other_kinds(report),
         _reasons("Fused, but not wholly on one kernel", cut_short),
         _reasons("Not fused", left),
         _kept_in_float32(report.kept_in_float32),
@@ -31,8 +33,8 @@ def summarize(report: Report) -> list[str]:
 
 
 def explain(report: Report) -> Iterator[str]:
-    """A paragraph per convolution, and per node that was kept in float32."""
-    for each in report.convolutions:
+    """A paragraph per candidate, and per node that was kept in float32."""
+    for each in (*report.convolutions, *(other for other in report.fusions if other.kind != "conv")):
         yield _heading(each.node) + (f"  {each.problem}" if each.problem else "")
         rows = [("not fused", each.reason)]
         if each.fused:
@@ -65,6 +67,25 @@ def _fused(report: Report) -> Iterator[str]:
     )
     if report.fused and "miopen" in report.providers:
         yield f"  {printable(_miopen_share(report))}"
+
+
+def _other_kinds(report: Report) -> Iterator[str]:
+    """A line for each: its commonest chain and its kernels, or else why most are not fused."""
+    rows = []
+    for kind in dict.fromkeys(each.kind for each in report.fusions if each.kind != "conv"):
+        found = [each for each in report.fusions if each.kind == kind]
+        fused = [each for each in found if each.fused]
+        (text, _), *others = Counter(
+            [str(each.chain) for each in fused] or [each.reason for each in found]
+        ).most_common()
+        text = f"{text[:_LONGEST_CHAIN]}..." if fused and len(text) > _LONGEST_CHAIN else text
+        kernels = ", ".join(sorted({f"{_PROVIDERS[each.provider]} {each.kernel}" for each in fused}))
+        rows.append(
+            (f"{len(fused):4,} of {len(found):,}", kind, text + ", and others" * bool(others), kernels)
+        )
+    if rows:
+        yield _heading("Other fusions, one launch each")
+        yield from _table(rows)
 
 
 def _miopen_share(report: Report) -> str:

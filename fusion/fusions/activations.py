@@ -12,11 +12,13 @@ from functools import lru_cache
 
 import onnx_ir as ir
 
+from fusion.algebra.elementwise import formula
 from fusion.algebra.epilogue import ACTIVATIONS, Activation
-from fusion.algebra.formula import PRIMITIVES, Call, Term, Variable, call, calls_in
+from fusion.algebra.formula import Term, Variable, calls_in
 from fusion.algebra.polynomial import agree, normal_form
+from fusion.errors import ModelError
 from fusion.graph.affine import SWAMPING, Channels
-from fusion.graph.editing import Array, constant_tensor, input_at, scalar
+from fusion.graph.editing import Array, constant_tensor, scalar, settings_of
 
 _X, _SLOPE = Variable("x"), Variable("slope")
 _MAX_NODES = 10
@@ -27,11 +29,11 @@ _MAX_INPUTS = 3
 """Of a node, as Where has. A wide Sum would be read again from each of its inputs."""
 _TOLERANCE = {ir.DataType.FLOAT: 5e-6, ir.DataType.FLOAT16: 1e-3}
 """Allows a constant written to six digits, or rounded to the type."""
-_ARITHMETIC = frozenset({"Add", "Sub", "Neg", "Mul", "Div", "Pow", "Reciprocal"})
+_ARITHMETIC = frozenset({"Add", "Sub", "Neg", "Mul", "Div", "Pow", "Reciprocal", "Sum"})
 
 
 @dataclass(frozen=True)
-class Match:
+class Spelling:
     name: str
     parameters: tuple[float, ...]
     slope: Array | None
@@ -39,15 +41,17 @@ class Match:
     """The last one gives the result."""
 
 
-def match_activation(x: ir.Value, channels: Channels, dtype: ir.DataType) -> Match | None:
+def match_activation(x: ir.Value, channels: Channels, dtype: ir.DataType) -> Spelling | None:
     """The longest activation of `x` whose inner values, and `x` itself, nothing else reads."""
     if x.is_graph_output():
         return None
     region = _Region(x, channels)
     best = None
-    for formula in region.grow():
-        if found := _recognise(formula, _TOLERANCE[dtype]):
-            best = Match(*found, region.slope if ACTIVATIONS[found[0]].has_slope else None, (*region.nodes,))
+    for term in region.grow():
+        if found := _recognise(term, _TOLERANCE[dtype]):
+            best = Spelling(
+                *found, region.slope if ACTIVATIONS[found[0]].has_slope else None, (*region.nodes,)
+            )
     return best
 
 
@@ -87,26 +91,23 @@ class _Region:
                 return node, term
         return None
 
-    def _read(self, node: ir.Node) -> Call | None:
+    def _read(self, node: ir.Node) -> Term | None:
         op = _operator(node)
         if op not in _OPERATORS or len(node.inputs) > _MAX_INPUTS:
             return None
-        arguments: list[Term] = []
-        for value in filter(None, node.inputs):
-            if (argument := self._argument(value)) is None:
+        arguments: list[Term | None] = []
+        for value in node.inputs:
+            arguments.append(self._argument(value) if value else None)
+            if value and arguments[-1] is None:
                 return None
-            arguments.append(argument)
-        if op in ("Add", "Sub") and any(
+        if op in ("Add", "Sub", "Sum") and any(
             isinstance(each, float) and abs(each) >= SWAMPING for each in arguments
         ):
             return None
-        if op == "Clip":
-            return _read_clip(node, arguments[0])
-        if op == "Swish":
-            alpha = node.attributes.get_float("alpha", 1.0)
-            return call("Mul", arguments[0], call("Sigmoid", call("Mul", arguments[0], alpha)))
-        defaults = PRIMITIVES[op].attributes if op in PRIMITIVES else {}
-        return call(op, *arguments, *(node.attributes.get_float(*each) for each in defaults.items()))
+        try:
+            return formula(op, arguments, settings_of(node))
+        except ModelError:
+            return None
 
     def _argument(self, value: ir.Value) -> Term | None:
         if value in self._terms:
@@ -122,24 +123,8 @@ class _Region:
 
 
 def _operator(node: ir.Node) -> str:
-    """The name by which formulas know a node's operator. ONNX Runtime's own have been unfused by now."""
-    if node.domain != "":
-        return ""
-    if node.op_type == "Gelu" and node.attributes.get_string("approximate") == "tanh":
-        return "GeluTanh"
-    return "Add" if node.op_type == "Sum" else node.op_type
-
-
-def _read_clip(node: ir.Node, x: Term) -> Call | None:
-    """Its bounds are attributes up to opset 10 and inputs from 11, and either may be absent."""
-    bounds = []
-    for index, name, default in ((1, "min", -math.inf), (2, "max", math.inf)):
-        value = input_at(node, index)
-        bound = node.attributes.get_float(name, default) if value is None else scalar(value)
-        if bound is None:
-            return None
-        bounds.append(bound)
-    return call("Clip", x, *bounds)
+    """ONNX Runtime's own have been unfused by now."""
+    return node.op_type if node.domain == "" else ""
 
 
 def _spellings(activation: Activation, parameters: tuple[float, ...]) -> Iterator[Term]:
@@ -162,7 +147,7 @@ _FUNCTIONS = {
     for name, activation in ACTIVATIONS.items()
 }
 """What each activation's spellings call, arithmetic aside. A spelling must hold at one of the samples."""
-_NONLINEAR = frozenset({"Swish"}).union(*itertools.chain(*_FUNCTIONS.values()))
+_NONLINEAR = frozenset().union(*itertools.chain(*_FUNCTIONS.values())) - {"GeluTanh"}
 _OPERATORS = _ARITHMETIC | _NONLINEAR
 
 
@@ -176,14 +161,14 @@ def is_nonlinear(node: ir.Node) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def _recognise(formula: Term, tolerance: float) -> tuple[str, tuple[float, ...]] | None:
+def _recognise(term: Term, tolerance: float) -> tuple[str, tuple[float, ...]] | None:
     """The activation that a formula computes, and its parameters."""
-    functions = _functions(formula)
+    functions = _functions(term)
     candidates = [name for name in ACTIVATIONS if functions in _FUNCTIONS[name]]
     if not candidates:
         return None
-    form = normal_form(formula)
-    numbers = [each for step in calls_in(formula) for each in step.arguments if isinstance(each, float)]
+    form = normal_form(term)
+    numbers = [each for step in calls_in(term) for each in step.arguments if isinstance(each, float)]
     for name in candidates:
         activation = ACTIVATIONS[name]
         # A parameter is one of the formula's own numbers, so it needs no tolerance.

@@ -18,10 +18,11 @@ SWAMPING = 1024
 
 @dataclass(frozen=True)
 class Channels:
-    """The layout of a layer's output: `count` channels on axis 1 of `rank` axes."""
+    """The layout of a layer's output: `count` channels on one of `rank` axes."""
 
     count: int
     rank: int
+    axis: int = 1
 
     def read(self, value: ir.Value | None) -> Array | None:
         """A constant as one float64 per channel, if it varies along channels alone and adds no rank."""
@@ -29,7 +30,7 @@ class Channels:
         if tensor is None or len(tensor.shape) > self.rank:
             return None
         aligned = (1,) * (self.rank - len(tensor.shape)) + tuple(tensor.shape.numpy())
-        if aligned[1] not in (1, self.count) or tensor.size != aligned[1]:
+        if aligned[self.axis] not in (1, self.count) or tensor.size != aligned[self.axis]:
             return None
         return np.full(self.count, tensor.numpy().reshape(-1), np.float64)
 
@@ -94,7 +95,7 @@ def _before_rounding(run: list[tuple[ir.Node, Affine]]) -> list[tuple[ir.Node, A
 
 def _read_affine(node: ir.Node, x: ir.Value, channels: Channels) -> Affine | None:
     if is_op(node, "BatchNormalization"):
-        return _read_batch_norm(node, channels)
+        return _read_batch_norm(node, channels) if channels.axis % channels.rank == 1 else None
     if not is_op(node, *_ARITHMETIC) or len(node.inputs) != 2:
         return None
     x_is_first = node.inputs[0] is x

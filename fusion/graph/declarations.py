@@ -5,6 +5,7 @@ when someone edits the inputs, and exporters describe a Loop's body by its first
 """
 
 from collections.abc import Sequence
+from typing import cast
 
 import onnx_ir as ir
 
@@ -44,6 +45,12 @@ def known_lengths(value: ir.Value) -> Lengths | None:
     if (dims := dims_of(value)) is not None or is_inferred(value):
         return lengths(dims)
     return None if value.shape is None else tuple(map(length_of, value.shape))
+
+
+def known_numbers(value: ir.Value) -> tuple[int, ...] | None:
+    """`known_lengths`, if all are numbers."""
+    known = known_lengths(value)
+    return None if known is None or None in known else cast("tuple[int, ...]", known)
 
 
 def correct(value: ir.Value, *, drop_unproven: bool = False) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from typing import Any, TypeAlias
 
+import numpy as np
 import numpy.typing as npt
 import onnx_ir as ir
 
@@ -66,6 +67,11 @@ def input_at(node: ir.Node, index: int) -> ir.Value | None:
     return node.inputs[index] if index < len(node.inputs) else None
 
 
+def settings_of(node: ir.Node) -> dict[str, Any]:
+    """Its attributes as Python's values."""
+    return {name: each.value for name, each in node.attributes.data.items()}
+
+
 def constant_tensor(value: ir.Value | None) -> ir.TensorProtocol | None:
     """The tensor of an initializer that no caller can override, unless it is sparse. Its data is not read."""
     if value is None or not value.is_initializer() or value.is_graph_input():
@@ -91,6 +97,20 @@ def sole_reader(value: ir.Value) -> ir.Node | None:
         return None
     [(reader, _)] = uses
     return reader if reader.graph is value.graph else None
+
+
+def why_shared(value: ir.Value) -> str | None:
+    """Why a node's result has no sole reader; None if it has."""
+    if sole_reader(value):
+        return None
+    if value.is_graph_output():
+        return "its result is an output of the graph"
+    readers = value.consumers()
+    if any(reader.graph is not value.graph for reader in readers):
+        return "its result is read inside an If, Loop or Scan body"
+    if len(readers) != 1:
+        return f"its result has {len(readers)} readers"
+    return f"the {readers[0].op_type} after it reads its result twice"
 
 
 def remove(node: ir.Node) -> None:
@@ -157,9 +177,14 @@ class Names:
         return add_initializer(reader.graph, self.fresh(stem), ir.Tensor(array))
 
 
+def loose_constant(tensor: ir.TensorProtocol | Array, name: str | None = None) -> ir.Value:
+    """A constant that is in no graph yet."""
+    tensor = ir.Tensor(tensor) if isinstance(tensor, np.ndarray) else tensor
+    shape = ir.Shape(tensor.shape.numpy())
+    return ir.Value(name=name, type=ir.TensorType(tensor.dtype), shape=shape, const_value=tensor)
+
+
 def add_initializer(graph: ir.Graph, name: str | None, tensor: ir.TensorProtocol) -> ir.Value:
     tensor.name = name
-    shape = ir.Shape(tensor.shape.numpy())
-    value = ir.Value(name=name, type=ir.TensorType(tensor.dtype), shape=shape, const_value=tensor)
-    graph.register_initializer(value)
+    graph.register_initializer(value := loose_constant(tensor, name))
     return value

@@ -1,4 +1,4 @@
-"""The one gate for every fold and fusion: which layers are rewritten at all."""
+"""The one gate for every fold and saved fusion: which layers are rewritten at all."""
 
 import onnx_ir as ir
 
@@ -6,7 +6,6 @@ from fusion.graph.declarations import known_lengths
 from fusion.graph.editing import input_at, is_op
 
 FLOAT_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
-QUANTIZED_CONVS = ("ConvInteger", "QLinearConv")
 
 
 def why_left_alone(layer: ir.Node) -> str | None:
@@ -32,6 +31,6 @@ def is_quantized(layer: ir.Node) -> bool:
     return any(each is not None and each.op_type == "DequantizeLinear" for each in producers)
 
 
-def is_layer(node: ir.Node, *op_types: str) -> bool:
+def is_rewritable(node: ir.Node, *op_types: str) -> bool:
     """Whether it is one of these operators, and may be rewritten."""
     return is_op(node, *op_types) and why_left_alone(node) is None

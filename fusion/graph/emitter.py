@@ -1,16 +1,14 @@
 """Writing formulas as standard ONNX operators that are valid at a given opset."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 import onnx_ir as ir
 
-from fusion.algebra.epilogue import CHANNEL_OPERANDS
-from fusion.algebra.formula import PRIMITIVES, Call, Term, Variable, calls_in
-from fusion.algebra.problems import ConvProblem
+from fusion.algebra.elementwise import ELEMENTWISE
+from fusion.algebra.formula import Call, Term, Variable, calls_in
 
 _FIRST_OPSET_WITH_AXES_AS_INPUT = {"Unsqueeze": 13, "ReduceMean": 18}
 
@@ -27,7 +25,9 @@ class Emitter:
         self.opset = opset
         self.nodes: list[ir.Node] = []
 
-    def op(self, op_type: str, inputs: Sequence[ir.Value], attributes: Iterable[ir.Attr] = ()) -> ir.Value:
+    def op(
+        self, op_type: str, inputs: Sequence[ir.Value | None], attributes: Iterable[ir.Attr] = ()
+    ) -> ir.Value:
         self.nodes.append(ir.Node("", op_type, inputs, attributes))
         return self.nodes[-1].outputs[0]
 
@@ -60,23 +60,8 @@ class Emitter:
             values[step] = self.op(step.op, [value_of(each) for each in inputs], attributes)
         return value_of(term)
 
-    def convolution(
-        self, problem: ConvProblem, inputs: Mapping[str, ir.Value], window: Iterable[ir.Attr]
-    ) -> ir.Value:
-        """A Conv and its epilogue. `inputs` holds `x`, `weights` and each of the epilogue's operands."""
-        conv_inputs = [inputs[name] for name in ("x", "weights", "bias") if name in inputs]
-        variables = {"x": self.op("Conv", conv_inputs, window)}
-        rest = replace(problem.epilogue, bias=False)
-        spatial_axes = list(range(1, problem.window.rank + 1))
-        for name in rest.operands:
-            variables[name] = inputs[name]
-            if name in CHANNEL_OPERANDS:
-                # [M] as [M, 1, 1], which broadcasts over the output.
-                variables[name] = self.over_axes("Unsqueeze", inputs[name], spatial_axes)
-        return self.formula(rest.formula(), variables, problem.dtype)
-
     def _split_arguments(self, step: Call) -> tuple[Sequence[Term], list[ir.Attr]]:
-        names = list(PRIMITIVES[step.op].attributes) if step.op in PRIMITIVES else []
+        names = list(ELEMENTWISE[step.op].attributes)
         if step.op == "Clip" and self.opset < 11:
             names = ["min", "max"]
         split = len(step.arguments) - len(names)

@@ -5,7 +5,6 @@ move symbolic sizes about. An operator that is not listed here is never folded: 
 and not DequantizeLinear, which would undo a quantization.
 """
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,8 +12,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from fusion.algebra.formula import PRIMITIVES
-from fusion.graph.editing import Array
+from fusion.algebra import elementwise
+from fusion.algebra.formula import Variable
+from fusion.errors import ModelError
+from fusion.graph.editing import Array, settings_of
 
 _T = ir.DataType
 NUMPY_TYPES = frozenset(
@@ -30,7 +31,7 @@ def evaluate(node: ir.Node, inputs: Sequence[Array | None]) -> Array | None:
     try:
         with np.errstate(all="ignore"):
             return np.asarray(OPERATORS[node.op_type](node, *inputs))
-    except (ArithmeticError, LookupError, MemoryError, TypeError, ValueError):
+    except (ArithmeticError, LookupError, MemoryError, ModelError, TypeError, ValueError):
         # It may stand in a branch that never runs. If it does run, the runtime reports it.
         return None
 
@@ -89,26 +90,6 @@ def _cast(node: ir.Node, x: Array, *_like: Array) -> Array:
     return result
 
 
-def _divide(_node: ir.Node, a: Array, b: Array) -> Any:
-    if a.dtype.kind == "f":
-        return a / b
-    with np.errstate(divide="raise"):
-        return (a - np.fmod(a, b)) // b  # Towards zero.
-
-
-def _modulo(node: ir.Node, a: Array, b: Array) -> Any:
-    with np.errstate(divide="raise"):
-        return np.fmod(a, b) if node.attributes.get_int("fmod") else np.mod(a, b)
-
-
-def _clip(node: ir.Node, x: Array, low: Array | None = None, high: Array | None = None) -> Any:
-    """Its bounds are attributes up to opset 10."""
-    for name, given, limit in (("min", low, np.maximum), ("max", high, np.minimum)):
-        if (bound := node.attributes.get_float(name) if given is None else given.item()) is not None:
-            x = limit(x, bound)
-    return x
-
-
 def _cumulative_sum(node: ir.Node, x: Array, axis: Array) -> Array:
     backwards = (axis.item(),) if node.attributes.get_int("reverse") else ()
     terms = np.flip(x.astype(np.float64) if x.dtype.kind == "f" else x, backwards)
@@ -145,12 +126,10 @@ def _reduction(reduce: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def _elementwise(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda _node, *inputs: function(*map(_widened, inputs))
-
-
-def _variadic(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda _node, *inputs: functools.reduce(function, map(_widened, inputs))
+def _elementwise(node: ir.Node, *inputs: Array | None) -> Any:
+    arrays = {str(index): _widened(each) for index, each in enumerate(inputs) if each is not None}
+    variables = [Variable(name) if name in arrays else None for name in map(str, range(len(inputs)))]
+    return elementwise.evaluate(elementwise.formula(node.op_type, variables, settings_of(node)), arrays)
 
 
 def _widened(x: Array) -> Array:
@@ -172,45 +151,19 @@ _MOVES: dict[str, Callable[..., Any]] = {
     "Unsqueeze": lambda node, x, axes=None: np.expand_dims(x, _axes(node, axes) or ()),
 }
 
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{name: PRIMITIVES[name].reference for name in ("Add", "Sub", "Mul", "Relu", "Sigmoid", "Tanh")},
-    "Abs": np.abs,
-    "And": np.logical_and,
-    "Ceil": np.ceil,
-    "Cos": np.cos,
-    "Equal": np.equal,
-    "Exp": np.exp,
-    "Floor": np.floor,
-    "Greater": np.greater,
-    "GreaterOrEqual": np.greater_equal,
-    "Less": np.less,
-    "LessOrEqual": np.less_equal,
-    "Log": np.log,
-    "Neg": np.negative,
-    "Not": np.logical_not,
-    "Or": np.logical_or,
-    "Pow": np.power,
-    "Reciprocal": np.reciprocal,
-    "Round": np.rint,
-    "Sign": np.sign,
-    "Sin": np.sin,
-    "Sqrt": np.sqrt,
-    "Where": np.where,
-    "Xor": np.logical_xor,
-}
-
+_LEFT_IN_FILES = ("Elu", "Erf", "HardSigmoid", "LeakyRelu", "PRelu", "Softplus")
+"""Activations, which exporters do not leave on constants."""
 OPERATORS: dict[str, Callable[..., Any]] = {
     **_MOVES,
-    **{name: _elementwise(function) for name, function in _FUNCTIONS.items()},
+    **{
+        name: _elementwise
+        for name, row in elementwise.ELEMENTWISE.items()
+        if row.numpy and name not in _LEFT_IN_FILES
+    },
     "Cast": _cast,
     "CastLike": _cast,
-    "Clip": _clip,
     "ConstantOfShape": _fill,
     "CumSum": _cumulative_sum,
-    "Div": _divide,
-    "Max": _variadic(np.maximum),
-    "Min": _variadic(np.minimum),
-    "Mod": _modulo,
     "Range": _range,
     "ReduceL2": _reduction(lambda x, **how: np.sqrt(np.sum(x * x, **how))),
     "ReduceMax": _reduction(np.max),
@@ -218,5 +171,4 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "ReduceMin": _reduction(np.min),
     "ReduceProd": _reduction(np.prod),
     "ReduceSum": _reduction(np.sum),
-    "Sum": _variadic(np.add),
 }

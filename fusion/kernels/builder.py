@@ -1,36 +1,42 @@
 """What operators emit their launches into, and the changes of layout that they ask for."""
 
 import weakref
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
-from fusion.algebra.problems import ConvProblem
-from fusion.kernels import copy
-from fusion.kernels.conv import Schedule
+from fusion.kernels import copy, lookups
 from fusion.kernels.kernel import Launch
 from fusion.kernels.steps import Step
 from fusion.kernels.tensor import VECTOR_BYTES, Storage, Tensor, channels_last
-from fusion.runtime.load.slots import Slot
 from fusion.targets import Target
-
-Chooser: TypeAlias = Callable[[ConvProblem, Collection[Schedule] | None], Schedule]
-"""Picks the schedule of a static problem, among the given variants if there are any."""
-ConvLibrary: TypeAlias = Callable[
-    ["Builder", ConvProblem, Tensor, Tensor, Mapping[str, Tensor]], Tensor | None
-]
-"""Emits a static problem's steps for x, the weights and the operands; or leaves it to us, with None."""
 
 _packed: weakref.WeakKeyDictionary[Storage, dict[Hashable, Tensor]] = weakref.WeakKeyDictionary()
 """The layouts made of each constant. They last as long as it does, so weights are packed once."""
 
 
+@dataclass(frozen=True, eq=False)
+class Joined:
+    """A tensor that several values share. Its other lengths are theirs."""
+
+    channels: int
+
+
+@dataclass(frozen=True)
+class Slot:
+    joined: Joined
+    start: int
+    channels: int
+
+
 class Builder:
     """Collects the steps of one run at one input shape."""
 
-    def __init__(self, target: Target, choose: Chooser, library: ConvLibrary | None = None) -> None:
-        self.target, self.choose, self.library = target, choose, library
+    def __init__(self, target: Target) -> None:
+        self.target = target
         self.steps: list[Step] = []
         self.node = ""
         """The name of the node that is being emitted."""
@@ -82,6 +88,28 @@ class Builder:
             made[key] = make()
         return made[key]
 
+    def remapped(
+        self,
+        x: Tensor,
+        tables: Mapping[int, npt.NDArray[Any]],
+        fill: Tensor | None = None,
+        *,
+        is_result: bool = True,
+    ) -> Tensor:
+        """`x` at the positions that each axis's table lists, and `fill`, or zero, at negative ones."""
+        if not tables:
+            return x
+        if x.is_constant and (fill is None or fill.is_constant):
+            values, number = x.numpy(), fill.numpy().item() if fill else 0
+            for axis, table in tables.items():
+                filler = np.full((*values.shape[:axis], 1, *values.shape[axis + 1 :]), number, x.dtype)
+                values = np.concatenate([values, filler], axis).take(np.maximum(table, -1), axis)
+            return Tensor.constant(values)
+        shape = [len(tables[axis]) if axis in tables else length for axis, length in enumerate(x.shape)]
+        y = (self.result if is_result else Tensor.empty)(shape, x.dtype, order_like([x], x.rank))
+        self.launch(lookups.remap(x, tables, y, fill))
+        return y
+
     def reshape(self, tensor: Tensor, shape: Sequence[int]) -> Tensor:
         """A view where the layout allows one."""
         if view := tensor.reshape(shape):
@@ -96,9 +124,9 @@ class Builder:
 
     def pixels(self, tensor: Tensor, vector: int = 1) -> Tensor:
         """An [N, C, ...] tensor as [pixel, channel], where each `vector` channels are one access."""
-        rows = as_pixels(tensor)
+        rows = _as_pixels(tensor)
         if rows is None or not rows.moves_in_vectors(1, vector):
-            rows = as_pixels(self.dense(tensor, channels_last(tensor.rank)))
+            rows = _as_pixels(self.dense(tensor, channels_last(tensor.rank)))
         assert rows is not None
         return rows
 
@@ -143,7 +171,7 @@ def _long(order: Sequence[int], shape: Sequence[int]) -> list[int]:
     return [axis for axis in order if shape[axis] != 1]
 
 
-def as_pixels(tensor: Tensor) -> Tensor | None:
+def _as_pixels(tensor: Tensor) -> Tensor | None:
     """An [N, C, ...] tensor as [pixel, channel], if its pixels are evenly spaced."""
     channels = tensor.shape[1]
     return tensor.permute(channels_last(tensor.rank)).reshape((tensor.size // max(channels, 1), channels))

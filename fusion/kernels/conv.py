@@ -1,31 +1,96 @@
-"""The kernel chooser: which convolutions our kernels accept, and how each is best run.
+"""Which convolutions our kernels accept, and how each is best run. Other GEMMs come here too."""
 
-The capability table and the runtime both come here, so they cannot disagree.
-"""
+from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Collection
-from dataclasses import replace
-from typing import TypeAlias
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
+from fusion.algebra.epilogue import TENSOR_OPERANDS
 from fusion.algebra.problems import ConvProblem
-from fusion.errors import UnsupportedError
+from fusion.algebra.types import FLOATS
+from fusion.errors import UnsupportedError, UsageError
 from fusion.kernels import depthwise, gemm
 from fusion.kernels.arguments import INDEX_LIMIT
-from fusion.kernels.tiles import matrix_family
+from fusion.kernels.builder import Builder
+from fusion.kernels.kernel import Kernel, Launch
+from fusion.kernels.tensor import Tensor, channels_last
 from fusion.targets import Target
 
-Schedule: TypeAlias = gemm.Gemm | depthwise.Depthwise
-
-DTYPES = ("float32", "float16")
 _TYPICAL_SIDES = (8, 32, 256)
 """Output sizes that stand for small, middling and large when the real one is not known yet."""
 
 
-def check(problem: ConvProblem) -> None:
-    """Raises `UnsupportedError`, with the reason, unless one launch of ours computes `problem`."""
-    if problem.dtype not in DTYPES:
+@dataclass(frozen=True, eq=False)
+class ConvSchedule:
+    problem: ConvProblem
+    """As `_computed` gives it."""
+    target: Target
+    division: gemm.Tiling | depthwise.Patch
+    built: ConvSchedule | None = None
+    """One for another size, whose kernel it uses."""
+
+    @functools.cached_property
+    def kernel(self) -> Kernel:
+        return self.built.kernel if self.built else self.division.kernel(self.problem, self.target)
+
+    def launch(self, x: Tensor, weights: Tensor, operands: Mapping[str, Tensor], y: Tensor) -> Launch:
+        return self.division.launch(self.problem, self.kernel, x, weights, operands, y)
+
+    def emit(self, builder: Builder, tensors: Mapping[str, Tensor], y: Tensor) -> Tensor:
+        """The tensors have ONNX's shapes, in any layout. `y` has its channels last, and is returned."""
+        problem, operands = self.problem, dict(tensors)
+        if types := {each.dtype.name for each in tensors.values()} - {problem.dtype}:
+            raise UsageError(f"it mixes {problem.dtype} with {', '.join(sorted(types))}")
+        if not y.size:
+            return y
+
+        def grouped(tensor: Tensor, vector: int = 1) -> Tensor:
+            rows = builder.pixels(tensor, vector)
+            return rows.view((rows.shape[0], problem.groups, rows.shape[1] // problem.groups))
+
+        x, weights = operands.pop("x"), operands.pop("weights")
+        order, (input_vector, output_vector) = channels_last(x.rank), self.division.vectors(problem)
+        if problem.channels != x.shape[1]:
+            x, weights = (builder.dense(each, order, padded_to=problem.channels) for each in (x, weights))
+        if isinstance(self.division, depthwise.Patch):
+            weights = builder.dense(weights, (*range(1, x.rank), 0))
+        else:
+            shape = (problem.groups, problem.filters // problem.groups, weights.size // problem.filters)
+            weights = builder.dense(weights, order).permute(order).view(shape)
+        for name, each in operands.items():
+            operands[name] = grouped(each, output_vector) if name in TENSOR_OPERANDS else builder.dense(each)
+        builder.launch(self.launch(grouped(x, input_vector), weights, operands, grouped(y)))
+        return y
+
+    def __str__(self) -> str:
+        return str(self.division)
+
+
+def schedules(
+    problem: ConvProblem, target: Target, among: Collection[ConvSchedule] = ()
+) -> Sequence[ConvSchedule]:
+    """As `Fusion.schedules`."""
+    _check(problem)
+    if among:
+        return _ranked(_computed(problem), target, [(each.division, each) for each in among])
+    return _all_schedules(problem, target) if problem.is_static else shortlist(_samples(problem), target)
+
+
+def shortlist(samples: Iterable[ConvProblem], target: Target) -> list[ConvSchedule]:
+    """The best schedule of each static problem, once for each kernel."""
+    best = (_all_schedules(each, target)[0] for each in samples)
+    return list({each.kernel: each for each in best}.values())
+
+
+def _computed(problem: ConvProblem) -> ConvProblem:
+    """A static problem in 2-D. A picture gains a fourth channel of zeros, which makes each pixel one load."""
+    return (replace(problem, channels=4) if (problem.channels, problem.groups) == (3, 1) else problem).as_2d()
+
+
+def _check(problem: ConvProblem) -> None:
+    if problem.dtype not in FLOATS:
         raise UnsupportedError(f"no kernel computes in {problem.dtype}")
     if problem.window.rank > 2:
         raise UnsupportedError(f"no kernel computes a {problem.window.rank}-D convolution")
@@ -42,51 +107,31 @@ def check(problem: ConvProblem) -> None:
         raise UnsupportedError("a tensor has 2^31 elements or more, beyond the kernels' 32-bit indices")
 
 
-def kernel_name(problem: ConvProblem, target: Target) -> str:
-    """The kernel that executes `problem` in one launch. Raises as `check` does."""
-    check(problem)
-    if depthwise.accepts(problem):
-        return "depthwise"
-    return f"implicit GEMM on {matrix_family(problem.dtype, target).value}"
-
-
 @functools.lru_cache(maxsize=1024)
-def ranked(problem: ConvProblem, target: Target) -> tuple[Schedule, ...]:
-    """Every way to run a static 2-D problem, the likely fastest first."""
+def _all_schedules(problem: ConvProblem, target: Target) -> Sequence[ConvSchedule]:
+    problem = _computed(problem)
     variants = (depthwise if depthwise.accepts(problem) else gemm).variants(problem, target)
-    found = (each for variant in variants for each in variant.schedules(problem, target))
-    return tuple(sorted(found, key=lambda schedule: schedule.cost(problem, target)))
+    return _ranked(problem, target, [(each, None) for each in variants])
 
 
-def best(problem: ConvProblem, target: Target, built: Collection[Schedule] | None = None) -> Schedule:
-    """The likely fastest way to run a static 2-D problem, among the `built` variants if those are given."""
-    if built is None:
-        return ranked(problem, target)[0]
-    candidates = (each for variant in built for each in variant.schedules(problem, target))
-    return min(candidates, key=lambda schedule: schedule.cost(problem, target))
+def _ranked(
+    problem: ConvProblem,
+    target: Target,
+    variants: Iterable[tuple[gemm.Tiling | depthwise.Patch, ConvSchedule | None]],
+) -> list[ConvSchedule]:
+    found = (
+        ConvSchedule(problem, target, each, built)
+        for variant, built in variants
+        for each in variant.schedules(problem, target)
+    )
+    return sorted(found, key=lambda each: each.division.cost(problem, target))
 
 
-def typical(problem: ConvProblem) -> list[ConvProblem]:
-    """Static 2-D problems that need the same variants as `problem`, whatever its batch and size."""
+def _samples(problem: ConvProblem) -> list[ConvProblem]:
+    """Static problems that need the same kernels as one whose batch or size is open."""
+    if None not in problem.size:
+        return [replace(problem, batch=batch) for batch in (1, 8, 64)]
     window = problem.window.as_2d()
-    sizes = [
-        tuple(
-            (side - 1) * stride + extent
-            for stride, extent in zip(window.strides, window.extents, strict=True)
-        )
-        for side in _TYPICAL_SIDES
-    ]
-    return [replace(problem, batch=1, size=size, window=window).as_2d() for size in sizes]
-
-
-@functools.lru_cache(maxsize=1024)
-def shortlist(problem: ConvProblem, target: Target) -> tuple[Schedule, ...]:
-    """The few variants that a node with symbolic sizes is built with."""
-    known = [length for length in problem.size if length is not None]
-    if problem.is_static:  # in a model whose other sizes are not
-        samples = [problem.as_2d()]
-    elif len(known) < problem.window.rank:
-        samples = typical(problem)
-    else:
-        samples = [replace(problem, batch=batch).as_2d() for batch in (1, 8, 64)]
-    return tuple(dict.fromkeys(best(sample, target).variant for sample in samples))
+    axes = list(zip(window.strides, window.extents, strict=True))
+    sizes = (tuple((side - 1) * stride + extent for stride, extent in axes) for side in _TYPICAL_SIDES)
+    return [replace(problem, batch=1, size=size, window=window) for size in sizes]

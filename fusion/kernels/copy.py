@@ -6,12 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from fusion.algebra.types import MAX_RANK
 from fusion.errors import UnsupportedError
 from fusion.kernels.kernel import Kernel, Launch, define
 from fusion.kernels.tensor import VECTOR_BYTES, Tensor
-
-MAX_RANK = 8
-"""After neighbouring axes are merged."""
 
 
 def kernels(source: np.dtype[Any], destination: np.dtype[Any]) -> list[Kernel]:

@@ -9,18 +9,9 @@ import math
 import numpy as np
 
 from fusion.kernels.tensor import VECTOR_BYTES, ceil_div
-from fusion.kernels.tiles import Tile, matrix_family
+from fusion.kernels.tiles import Tile
 from fusion.targets import Family, Target
 
-_PRODUCTS_PER_CYCLE = {
-    Family.FMA: 64,
-    Family.DOT2: 128,
-    Family.WMMA_GFX11: 256,
-    Family.WMMA_GFX12: 512,
-    Family.MFMA: 512,
-    Family.MMA: 1450,
-}
-"""Of one compute unit."""
 _NVIDIA_FMAS_PER_CYCLE = 117
 _REGISTERS_PER_UNIT = 2**16
 _WAVES_TO_FILL_A_UNIT = 4
@@ -51,9 +42,9 @@ def gemm_cycles(tile: Tile, dtype: str, target: Target, tiles: int, steps: int, 
 
 
 def _step_cycles(tile: Tile, dtype: str, target: Target) -> float:
-    family, row_bytes = matrix_family(dtype, target), tile.chunks * VECTOR_BYTES
+    family, row_bytes = target.family_for(dtype), tile.chunks * VECTOR_BYTES
     is_nvidia_fma = family is Family.FMA and not target.is_amd
-    rate = _NVIDIA_FMAS_PER_CYCLE if is_nvidia_fma else _PRODUCTS_PER_CYCLE[family]
+    rate = _NVIDIA_FMAS_PER_CYCLE if is_nvidia_fma else family.products_per_cycle
     multiplying = tile.pixels * tile.filters * row_bytes / np.dtype(dtype).itemsize / rate
     reading = (tile.pixels * tile.waves[1] + tile.filters * tile.waves[0]) * row_bytes / _LDS_READ_RATE
     return max(multiplying + reading + tile.stage_bytes / _LDS_FILL_RATE, tile.stage_bytes / _CACHE_RATE)

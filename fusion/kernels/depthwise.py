@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fusion.algebra.epilogue import Epilogue
-from fusion.algebra.problems import ConvProblem, Window
+from fusion.algebra.problems import ConvProblem, PhasedProblem, Window
 from fusion.kernels import epilogue
 from fusion.kernels.costs import depthwise_cycles
 from fusion.kernels.image import image_arguments
@@ -25,7 +25,7 @@ _AMD_REGISTERS, _NVIDIA_REGISTERS, _UNROLLED_LOADS = 80, 128, 80
 
 
 @dataclass(frozen=True)
-class Depthwise:
+class Patch:
     """What one thread computes."""
 
     rows: int
@@ -34,11 +34,7 @@ class Depthwise:
     is_unrolled: bool = True
     """Whether all its rows are loaded at once, which is quickest but takes many registers."""
 
-    @property
-    def variant(self) -> Depthwise:
-        return self
-
-    def schedules(self, problem: ConvProblem, target: Target) -> Iterator[Depthwise]:
+    def schedules(self, problem: ConvProblem, target: Target) -> Iterator[Patch]:
         yield self
 
     def vectors(self, problem: ConvProblem) -> tuple[int, int]:
@@ -78,7 +74,7 @@ class Depthwise:
     def launch(
         self,
         problem: ConvProblem,
-        target: Target,
+        kernel: Kernel,
         x: Tensor,
         weights: Tensor,
         operands: Mapping[str, Tensor],
@@ -98,22 +94,22 @@ class Depthwise:
             **image_arguments(problem),
         }
         operations = 2 * y.size * math.prod(problem.window.kernel)
-        return Launch.per_item(self.kernel(problem, target), math.prod(counts), arguments, operations)
+        return Launch.per_item(kernel, math.prod(counts), arguments, operations)
 
     def __str__(self) -> str:
         return f"patch {self.rows}x{self.columns}x{self.channels}{'' if self.is_unrolled else ' by rows'}"
 
 
 _PATCHES = (
-    Depthwise(1, 1, 4),
-    Depthwise(1, 1, 8),
-    Depthwise(1, 2, 2),
-    Depthwise(2, 2, 2),
-    Depthwise(2, 4, 2),
-    Depthwise(2, 7, 2),
-    Depthwise(1, 7, 4, is_unrolled=False),
-    Depthwise(1, 4, 4, is_unrolled=False),
-    Depthwise(1, 1, 1, is_unrolled=False),
+    Patch(1, 1, 4),
+    Patch(1, 1, 8),
+    Patch(1, 2, 2),
+    Patch(2, 2, 2),
+    Patch(2, 4, 2),
+    Patch(2, 7, 2),
+    Patch(1, 7, 4, is_unrolled=False),
+    Patch(1, 4, 4, is_unrolled=False),
+    Patch(1, 1, 1, is_unrolled=False),
 )
 
 
@@ -121,20 +117,21 @@ def accepts(problem: ConvProblem) -> bool:
     window = problem.window
     return (
         problem.groups == problem.channels == problem.filters > 1
+        and not isinstance(problem, PhasedProblem)
         and math.prod(window.kernel) <= MAX_TAPS
         and max(window.extents) <= MAX_EXTENT
         and max(window.strides) <= MAX_STRIDE
     )
 
 
-def variants(problem: ConvProblem, target: Target) -> list[Depthwise]:
+def variants(problem: ConvProblem, target: Target) -> list[Patch]:
     widest = widest_vector(problem.channels, problem.dtype)
     patches = dict.fromkeys(replace(patch, channels=min(patch.channels, widest)) for patch in _PATCHES)
     return [patch for patch in patches if patch.fits_registers(problem.window, target)]
 
 
 @functools.cache
-def _kernel(patch: Depthwise, dtype: str, window: Window, variant: Epilogue) -> Kernel:
+def _kernel(patch: Patch, dtype: str, window: Window, variant: Epilogue) -> Kernel:
     constants = define(
         Element=np.dtype(dtype),
         ROWS=patch.rows,

@@ -16,7 +16,7 @@ MAX_PARAMETERS = 16
 
 
 @dataclass(frozen=True)
-class Chain:
+class ElementwiseKernel:
     """Steps are C++ expressions over the operands `x0`..., the floats `p[0]`... and earlier steps `v0`..."""
 
     label: str

@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+from fusion.algebra.elementwise import device_code
 from fusion.algebra.epilogue import TENSOR_OPERANDS, Epilogue
-from fusion.algebra.formula import Variable, device_code
+from fusion.algebra.formula import Variable
 from fusion.kernels.kernel import Argument, define
 from fusion.kernels.tensor import Tensor
 
@@ -15,7 +16,7 @@ def variant_of(epilogue: Epilogue) -> Epilogue:
 
 
 def label(variant: Epilogue) -> str:
-    return str(replace(variant, parameters=()))
+    return "+".join(["Conv", *variant.steps])
 
 
 def definitions(variant: Epilogue) -> str:
@@ -33,7 +34,7 @@ def function(name: str, variant: Epilogue, operands: tuple[str, ...]) -> str:
     parameters = ("parameter0", "parameter1")
     formula = variant.formula(tuple(map(Variable, parameters[: len(variant.parameters)])))
     signature = ", ".join(f"float {each}" for each in ("x", *operands, *parameters))
-    return f"DEVICE float {name}({signature}) {{ {device_code(formula)} }}"
+    return f"DEVICE float {name}({signature}) {{ return {device_code(formula)}; }}"
 
 
 def arguments(epilogue: Epilogue, operands: Mapping[str, Tensor], y: Tensor) -> dict[str, Argument]:

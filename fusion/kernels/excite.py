@@ -2,11 +2,12 @@
 
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 import numpy as np
 
-from fusion.algebra.problems import ConvProblem, Window
+from fusion.algebra.problems import POINTWISE, ConvProblem, ExciteProblem
+from fusion.algebra.types import FLOATS
+from fusion.errors import UnsupportedError
 from fusion.kernels import epilogue
 from fusion.kernels.kernel import Argument, Kernel, Launch, define
 from fusion.kernels.tensor import Tensor, ceil_div, widest_vector
@@ -17,28 +18,31 @@ MAX_CHANNELS, MAX_HIDDEN, MAX_SLICE = 2048, 128, 256
 MAX_WEIGHTS = 2**16
 """Of one layer. Every block reads the first whole; beyond this, separate GEMMs are quicker."""
 _BLOCKS_PER_UNIT = 2
-_POINTWISE = Window((1, 1), (1, 1), (1, 1), (0, 0, 0, 0))
 
 
-@dataclass(frozen=True)
-class Excite:
-    hidden: ConvProblem
-    gate: ConvProblem
+class ExciteKernel:
+    """Raises `UnsupportedError` if it cannot run the problem."""
 
-    @property
-    def is_supported(self) -> bool:
+    def __init__(self, problem: ExciteProblem) -> None:
+        self.hidden, self.gate = problem.hidden, problem.gate
         channels, hidden = self.hidden.channels, self.hidden.filters
-        return (
-            all(
-                (layer.window, layer.groups, layer.size) == (_POINTWISE, 1, (1, 1))
-                and set(layer.epilogue.operands) <= {"bias"}
-                for layer in (self.hidden, self.gate)
-            )
-            and (self.gate.channels, self.gate.filters) == (hidden, channels)
-            and channels <= MAX_CHANNELS
-            and hidden <= MAX_HIDDEN
-            and channels * hidden <= MAX_WEIGHTS
-        )
+        for layer in self._layers().values():
+            if (layer.window, layer.groups, layer.size) != (
+                POINTWISE,
+                1,
+                (1, 1),
+            ) or layer.dtype not in FLOATS:
+                raise UnsupportedError("its layers must be 1x1 in one group, and in float32 or float16")
+            if not set(layer.epilogue.operands) <= {"bias"}:
+                raise UnsupportedError("its layers may have a bias and an activation, and no more")
+        if (self.gate.channels, self.gate.filters) != (hidden, channels):
+            raise UnsupportedError("it has not one gate for each channel")
+        if (
+            channels > MAX_CHANNELS
+            or not 0 < hidden <= MAX_HIDDEN
+            or not 0 < channels * hidden <= MAX_WEIGHTS
+        ):
+            raise UnsupportedError("its layers are too wide for one block to compute")
 
     @property
     def vector(self) -> int:

@@ -10,49 +10,53 @@ from dataclasses import dataclass
 import numpy as np
 
 from fusion.algebra.epilogue import Epilogue
-from fusion.algebra.problems import ConvProblem
+from fusion.algebra.problems import ConvProblem, PhasedProblem
 from fusion.kernels import epilogue
 from fusion.kernels.costs import gemm_cycles
 from fusion.kernels.image import image_arguments
 from fusion.kernels.kernel import Argument, Kernel, Launch, define
 from fusion.kernels.tensor import VECTOR_BYTES, Tensor, ceil_div, widest_vector
-from fusion.kernels.tiles import Tile, matrix_family, tiles_for
+from fusion.kernels.tiles import Tile, tiles_for
 from fusion.targets import Target
 
 SPLITS = (2, 3, 4, 6, 8, 12, 16)
 
 
 @dataclass(frozen=True)
-class Gemm:
+class Tiling:
     """One way to run a convolution as a GEMM."""
 
     tile: Tile
     splits: int = 1
     """Blocks that share the depth of one tile. An argument, not part of the variant."""
 
-    @property
-    def variant(self) -> Gemm:
-        return Gemm(self.tile)
-
-    def schedules(self, problem: ConvProblem, target: Target) -> Iterator[Gemm]:
+    def schedules(self, problem: ConvProblem, target: Target) -> Iterator[Tiling]:
         """This tile with each split that gives every block work, and that the chip has room for."""
         pixel_tiles, filter_tiles, steps = self.blocks(problem)
-        yield Gemm(self.tile)
+        yield Tiling(self.tile)
         for splits in SPLITS:
             if pixel_tiles * filter_tiles * problem.groups * splits > 4 * target.compute_units:
                 break
             if (splits - 1) * ceil_div(steps, splits) < steps:
-                yield Gemm(self.tile, splits)
+                yield Tiling(self.tile, splits)
 
     def vectors(self, problem: ConvProblem) -> tuple[int, int]:
         """The channels per access that it needs of the input and of the output."""
-        channels, filters = problem.channels // problem.groups, problem.filters // problem.groups
-        return widest_vector(channels, problem.dtype), widest_vector(filters, problem.dtype)
+        channels = problem.channels // problem.groups
+        return widest_vector(channels, problem.dtype), widest_vector(
+            _filters_per_phase(problem), problem.dtype
+        )
 
     def kernel(self, problem: ConvProblem, target: Target) -> Kernel:
         variant = epilogue.variant_of(problem.epilogue)
         return _kernel(
-            self.tile, problem.dtype, self.vectors(problem), _is_pointwise(problem), variant, target
+            self.tile,
+            problem.dtype,
+            self.vectors(problem),
+            _is_pointwise(problem),
+            isinstance(problem, PhasedProblem),
+            variant,
+            target,
         )
 
     def blocks(self, problem: ConvProblem) -> tuple[int, int, int]:
@@ -70,7 +74,7 @@ class Gemm:
     def launch(
         self,
         problem: ConvProblem,
-        target: Target,
+        kernel: Kernel,
         x: Tensor,
         weights: Tensor,
         operands: Mapping[str, Tensor],
@@ -102,20 +106,28 @@ class Gemm:
             **dict(zip(("dilation_y", "dilation_x"), problem.window.dilations, strict=True)),
             **image_arguments(problem),
         }
+        if isinstance(problem, PhasedProblem):
+            (top, height), (left, width), (down, across) = *problem.crops, problem.phases
+            arguments |= {"kept_top": top, "kept_left": left, "kept_height": height, "kept_width": width}
+            arguments |= {
+                "phases_down": down,
+                "phases_across": across,
+                "phase_filters": _filters_per_phase(problem),
+            }
         if self.splits > 1:
             shape = (tiles, self.splits, self.tile.pixels, self.tile.filters)
             arguments |= {"partial_sums": Tensor.empty(shape, np.float32), "arrivals": Tensor.counters(tiles)}
         operations = 2 * pixels * problem.filters * depth
-        return Launch(self.kernel(problem, target), (tiles, self.splits), arguments, operations)
+        return Launch(kernel, (tiles, self.splits), arguments, operations)
 
     def __str__(self) -> str:
         return f"gemm {self.tile} splits {self.splits}"
 
 
-def variants(problem: ConvProblem, target: Target) -> list[Gemm]:
+def variants(problem: ConvProblem, target: Target) -> list[Tiling]:
     vector = widest_vector(problem.channels // problem.groups, problem.dtype)
     load_bytes = vector * np.dtype(problem.dtype).itemsize
-    return [Gemm(tile) for tile in tiles_for(problem.dtype, load_bytes, target)]
+    return [Tiling(tile) for tile in tiles_for(problem.dtype, load_bytes, target)]
 
 
 @functools.lru_cache(maxsize=256)
@@ -125,6 +137,14 @@ def gemm_shape(problem: ConvProblem) -> tuple[int, int, int]:
     return batch * math.prod(size), filters // problem.groups, math.prod(problem.weight_shape[1:])
 
 
+def _filters_per_phase(problem: ConvProblem) -> int:
+    return (
+        problem.filters
+        // problem.groups
+        // (math.prod(problem.phases) if isinstance(problem, PhasedProblem) else 1)
+    )
+
+
 def _is_pointwise(problem: ConvProblem) -> bool:
     window = problem.window
     return {*window.kernel, *window.strides} == {1} and not any(window.pads)
@@ -132,7 +152,13 @@ def _is_pointwise(problem: ConvProblem) -> bool:
 
 @functools.cache
 def _kernel(
-    tile: Tile, dtype: str, vectors: tuple[int, int], pointwise: bool, variant: Epilogue, target: Target
+    tile: Tile,
+    dtype: str,
+    vectors: tuple[int, int],
+    pointwise: bool,
+    phased: bool,
+    variant: Epilogue,
+    target: Target,
 ) -> Kernel:
     constants = define(
         Element=np.dtype(dtype),
@@ -146,13 +172,16 @@ def _kernel(
         VECTOR=vectors[0],
         OUTPUT_VECTOR=vectors[1],
         POINTWISE=pointwise,
+        PHASED=phased,
     )
-    filter_kind = "pointwise" if pointwise else "windowed"
+    filter_kind = ("pointwise" if pointwise else "windowed") + " in phases" * phased
+    family = target.family_for(dtype)
     return Kernel(
         "gemm",
         f"{constants}\n{epilogue.definitions(variant)}",
         f"{dtype} {tile} {filter_kind} x{vectors[0]} to x{vectors[1]} {epilogue.label(variant)}",
         tile.threads(target),
         tile.lds_bytes,
-        matrix_family(dtype, target),
+        family,
+        f"implicit GEMM on {family.value}",
     )

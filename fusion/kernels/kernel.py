@@ -48,12 +48,15 @@ class Kernel:
     lds_bytes: int = 0
     family: Family = Family.FMA
     """The branch of matrix.h that it takes."""
+    title: str = ""
+    """What reports call it, if not by its name."""
 
     def source(self, target: Target, extra_headers: Path | None = None) -> str:
         """One self-contained text. Includes of headers that are in neither folder stay as they are."""
         macros = {
             "VENDOR_AMD" if target.is_amd else "VENDOR_NVIDIA": 1,
             f"MATRIX_{self.family.name}": 1,
+            "MATRIX_CHUNKS": self.family.chunks,
             "WAVE_SIZE": target.wave_size,
             "THREADS": self.threads,
             "LDS_BYTES": self.lds_bytes,

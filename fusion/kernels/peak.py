@@ -4,7 +4,6 @@ import numpy as np
 
 from fusion.kernels.kernel import THREADS, Kernel, Launch, define
 from fusion.kernels.tensor import VECTOR_BYTES, Tensor
-from fusion.kernels.tiles import INSTRUCTION_CHUNKS, matrix_family
 from fusion.targets import Target
 
 _BLOCKS = 2
@@ -12,9 +11,9 @@ _BLOCKS = 2
 
 
 def launch(dtype: str, target: Target, blocks: int, rounds: int) -> Launch:
-    family, element = matrix_family(dtype, target), np.dtype(dtype)
+    family, element = target.family_for(dtype), np.dtype(dtype)
     kernel = Kernel("peak", define(Element=element, BLOCKS=_BLOCKS), dtype, family=family)
-    depth = INSTRUCTION_CHUNKS[family] * VECTOR_BYTES // element.itemsize
+    depth = family.chunks * VECTOR_BYTES // element.itemsize
     products = blocks * THREADS // target.wave_size * rounds * _BLOCKS
     arguments = {"result": Tensor.empty((blocks, THREADS), np.float32)}
     return Launch(kernel, (blocks, 1), {**arguments, "rounds": rounds}, products * 2 * 16 * 32 * depth)

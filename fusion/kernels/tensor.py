@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from fusion.errors import UsageError
+
 VECTOR_BYTES = 16
 """The widest access of one thread."""
 
@@ -161,3 +163,19 @@ def widest_vector(length: int, dtype: npt.DTypeLike) -> int:
 
 def ceil_div(dividend: int, divisor: int) -> int:
     return -(-dividend // divisor)
+
+
+def broadcast_shape(*shapes: Sequence[int]) -> tuple[int, ...]:
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        raise UsageError(
+            f"the shapes {' and '.join(str(tuple(each)) for each in shapes)} do not broadcast"
+        ) from None
+
+
+def stretched(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """`tensor`, broadcast to exactly `shape`."""
+    if broadcast_shape(tensor.shape, shape) != tuple(shape):
+        raise UsageError(f"the shape {tensor.shape} does not broadcast to {tuple(shape)}")
+    return tensor.broadcast_to(shape)

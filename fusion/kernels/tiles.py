@@ -6,16 +6,6 @@ from dataclasses import dataclass
 from fusion.kernels.tensor import VECTOR_BYTES
 from fusion.targets import Family, Target
 
-INSTRUCTION_CHUNKS = {
-    Family.FMA: 1,
-    Family.DOT2: 1,
-    Family.WMMA_GFX11: 2,
-    Family.WMMA_GFX12: 2,
-    Family.MFMA: 4,
-    Family.MMA: 2,
-}
-"""The depth that one `Matrix::multiply` of matrix.h takes, in units of 16 bytes."""
-
 
 @dataclass(frozen=True)
 class Tile:
@@ -104,15 +94,10 @@ _AMD_TILES = (
 )
 
 
-def matrix_family(dtype: str, target: Target) -> Family:
-    """fp32 means fp32, which no chip's fp16 matrix instructions give."""
-    return target.family if dtype == "float16" else Family.FMA
-
-
 @functools.cache
 def tiles_for(dtype: str, load_bytes: int, target: Target) -> tuple[Tile, ...]:
     """The tiles that the chip holds two of, with no register spilled, when a load is `load_bytes` wide."""
-    family = matrix_family(dtype, target)
+    family = target.family_for(dtype)
     tiles: tuple[Tile, ...] = _AMD_TILES
     if not target.is_amd:
         tiles = _NVIDIA_MATRIX_TILES if family is Family.MMA else _NVIDIA_REGISTER_TILES
@@ -132,14 +117,14 @@ def _divides(tile: Tile, family: Family, target: Target) -> bool:
     rows_per_copy = tile.threads(target) // tile.chunks
     return (
         tile.pixels % rows_per_copy == tile.filters % rows_per_copy == 0
-        and tile.chunks // tile.waves[2] % INSTRUCTION_CHUNKS[family] == 0
+        and tile.chunks // tile.waves[2] % family.chunks == 0
     )
 
 
 def _most_sums(dtype: str, target: Target) -> int:
     if not target.is_amd:
         return 128
-    if target.wave_size == 32 or matrix_family(dtype, target) is Family.MFMA:
+    if target.wave_size == 32 or target.family_for(dtype) is Family.MFMA:
         return 64
     # GCN has half the registers, and without packed products it widens its fp16 operands into them.
     return 16 if (dtype, target.family) == ("float16", Family.FMA) else 32

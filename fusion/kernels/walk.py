@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from fusion.algebra.types import MAX_RANK
 from fusion.errors import UsageError
-from fusion.kernels.copy import MAX_RANK
 from fusion.kernels.kernel import DEVICE_TYPES, Argument
 from fusion.kernels.tensor import VECTOR_BYTES, Tensor
 

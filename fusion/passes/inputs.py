@@ -19,10 +19,14 @@ def separate_weights_from_inputs(model: ir.Model) -> None:
     if model.ir_version >= _FIRST_IR_WITH_OVERRIDES:
         return
     for graph in graphs(model.graph):
-        supplied = [value for value in graph.inputs if not value.is_initializer()]
-        graph.inputs.clear()
-        graph.inputs.extend(supplied)
+        take_defaults_as_constants(graph)
     model.ir_version = _FIRST_IR_WITH_OVERRIDES
+
+
+def take_defaults_as_constants(graph: ir.Graph) -> None:
+    supplied = [value for value in graph.inputs if not value.is_initializer()]
+    graph.inputs.clear()
+    graph.inputs.extend(supplied)
 
 
 def fix_input_shapes(model: ir.Model, shapes: Mapping[str, Sequence[int]]) -> None:

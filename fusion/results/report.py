@@ -48,6 +48,13 @@ class ConvReport:
 
 
 @dataclass(frozen=True, kw_only=True)
+class FusionReport(ConvReport):
+    """A candidate of any kind. One that is `fused` is one launch, which has the same `node`."""
+
+    kind: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class RuntimeReport:
     """Whether a runtime can execute the optimized model."""
 
@@ -100,6 +107,7 @@ class Report:
     runtimes: tuple[RuntimeReport, ...]
     kept_in_float32: tuple[Float32Node, ...] = ()
     verification: Verification | None = None
+    fusions: tuple[FusionReport, ...] = ()
 
     @property
     def fused(self) -> tuple[ConvReport, ...]:

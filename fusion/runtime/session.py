@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import functools
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -25,9 +24,9 @@ from fusion.runtime.execute.program import Program
 from fusion.runtime.execute.runner import CLOSED, Runner
 from fusion.runtime.execute.sharing import SharedDevice
 from fusion.runtime.execute.tuning import Tuner
-from fusion.runtime.load.loader import Assumptions, Rewrite, fuse_for_our_kernels, prepare, take_apart
+from fusion.runtime.load.loader import Assumptions, Loader
 from fusion.runtime.load.lowering import Lowering
-from fusion.runtime.miopen import fuse_for_miopen, open_miopen
+from fusion.runtime.miopen import open_miopen
 from fusion.runtime.signature import ModelMetadata, NodeArg, Signature
 from fusion.support.progress import Progress, silent
 
@@ -59,14 +58,13 @@ class InferenceSession:
         cpu_fallback: Whether nodes that have no kernel may run on ONNX Runtime's CPU provider.
         kernels: For the convolutions: `hip` (ours), `miopen`, or `all` for whichever tuning chose.
         tune: Time the candidates for each convolution at each new size, and keep the results on disk.
+        skip: Names from `list_passes()`, such as to find whether a fusion is at fault.
         progress: Told of compiling and tuning.
 
     Raises:
         ModelError: The model is malformed, or needs the CPU and may not use it.
         DeviceError: The GPU or its compiler is absent, or fails.
     """
-
-    _fuses = True
 
     def __init__(
         self,
@@ -76,6 +74,7 @@ class InferenceSession:
         cpu_fallback: bool = True,
         kernels: str = "all",
         tune: bool = False,
+        skip: Collection[str] = (),
         progress: Progress = silent,
     ) -> None:
         if not isinstance(device, str) and not hasattr(device, "compiler"):
@@ -92,12 +91,13 @@ class InferenceSession:
         opened = open_device(device) if isinstance(device, str) else device
         self._shared = SharedDevice.of(opened, owned=isinstance(device, str))
         self._engine = Engine(opened, progress)
+        self._loader = Loader(opened.target, kernels, [skip] if isinstance(skip, str) else skip, progress)
         self._cleanup = contextlib.ExitStack()
         self._cleanup.callback(self._engine.close)
         try:
             with self._shared.turn():
                 self._release = self._shared.hold(self, self._cleanup.close)
-                self._start(kernels, progress)
+                self._start(kernels)
         except BaseException:
             self.close()
             raise
@@ -156,14 +156,11 @@ class InferenceSession:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _start(self, kernels: str, progress: Progress) -> None:
+    def _start(self, kernels: str) -> None:
         self._tuner = Tuner(self._engine)
         self._miopen = open_miopen(self._engine, self._tuner, kernels, tune=self._tune)
         if self._miopen:
             self._cleanup.callback(self._miopen.close)
-        self._rewrite: Rewrite = fuse_for_our_kernels if self._fuses else take_apart
-        if self._fuses and kernels == "miopen":
-            self._rewrite = functools.partial(fuse_for_miopen, progress=progress)
         self._runner(Assumptions())
 
     def _runner(self, assumptions: Assumptions) -> Runner:
@@ -172,7 +169,7 @@ class InferenceSession:
         assert self._source is not None
         # The passes work in place, so they get a copy if a later run may need the original.
         model = to_ir(self._source) if self._signature.allows_exceptions else self._source
-        prepared = prepare(model, self._engine.device.target, assumptions, self._rewrite)
+        prepared = self._loader.prepare(model, assumptions)
         if prepared.refusals and not self._cpu_fallback:
             raise ModelError(
                 f"the CPU is forbidden, and no kernel runs {fallback.summarize(prepared.refusals)}"
@@ -215,18 +212,14 @@ class InferenceSession:
             overrides = any(each.name in feed for each in signature.overridable)
             return self._runner(Assumptions(not overrides, signature.symbols_agree(feed))), feed
 
-    def _loaded_plan(self, input_feed: Mapping[str, Any]) -> tuple[Engine, Plan] | None:
-        """For benchmarks: the plan, with these inputs uploaded. None unless the model is one device piece."""
-        runner, feed = self._admit(input_feed)
-        if len(runner.stages) != 1 or not runner.programs:
-            return None
-        [(piece, _)], values = runner.stages, runner.known_values(feed)
-        with self._shared.turn():
-            arrays = [values[value] for value in piece.inputs]
-            return self._engine, runner.programs[0].load_inputs(arrays, with_steps=True)
 
-
-class UnfusedSession(InferenceSession):
-    """For benchmarks: each convolution apart from its epilogue, even if the model came fused."""
-
-    _fuses = False
+def loaded_plan(session: InferenceSession, input_feed: Mapping[str, Any]) -> tuple[Engine, Plan] | None:
+    """For benchmarks: the plan, with these inputs uploaded. None unless the model is one device piece."""
+    runner, feed = session._admit(input_feed)
+    if len(runner.stages) != 1 or not runner.programs:
+        return None
+    [(piece, _)], values = runner.stages, runner.known_values(feed)
+    with session._shared.turn():
+        return session._engine, runner.programs[0].load_inputs(
+            [values[each] for each in piece.inputs], with_steps=True
+        )

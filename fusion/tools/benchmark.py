@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fusion.runtime.session import InferenceSession
+from fusion.runtime.session import InferenceSession, loaded_plan
 from fusion.tools.profile import Ceilings, StepTime, profile
 
 
@@ -40,7 +40,7 @@ def benchmark(
     numpy_ms = _median(run_ms, repeats)
     stats, shapes = session.stats, {name: np.shape(each) for name, each in feed.items()}
     result = Benchmark(stats.device, shapes, repeats, stats.launches, stats.cpu_nodes, numpy_ms)
-    if (loaded := session._loaded_plan(feed)) is None:
+    if (loaded := loaded_plan(session, feed)) is None:
         return result
     engine, plan = loaded
     device_ms = _median(lambda: engine.device.time(plan.replay), repeats)

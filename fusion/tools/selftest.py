@@ -8,19 +8,19 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from fusion.algebra.elementwise import evaluate
 from fusion.algebra.epilogue import ACTIVATIONS, TENSOR_OPERANDS, Epilogue
-from fusion.algebra.formula import evaluate
 from fusion.algebra.problems import ConvProblem, Window
+from fusion.algebra.types import FLOATS
 from fusion.errors import DeviceError
 from fusion.kernels import conv, depthwise, gemm
 from fusion.kernels.builder import Builder
-from fusion.kernels.conv import Schedule
+from fusion.kernels.conv import ConvSchedule
 from fusion.kernels.kernel import Launch
 from fusion.kernels.steps import Trace
 from fusion.kernels.tensor import Tensor
 from fusion.runtime.execute.engine import Engine
 from fusion.runtime.execute.plan import Plan
-from fusion.runtime.operators.convolution import ConvLayer
 from fusion.targets import Target
 
 TOLERANCES = {"float32": 1e-5, "float16": 2e-3}
@@ -32,11 +32,11 @@ _PARAMETERS = {"LeakyRelu": (0.1,), "Clip": (-0.5, 0.75), "HardSigmoid": (0.3, 0
 @dataclass(frozen=True)
 class Case:
     problem: ConvProblem
-    schedule: Schedule | None = None
+    division: gemm.Tiling | depthwise.Patch | None = None
     """The likely fastest, if none is given."""
 
     def __str__(self) -> str:
-        return f"{self.problem}; {self.schedule or 'default'}"
+        return f"{self.problem}; {self.division or 'default'}"
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ def run_all(engine: Engine) -> Iterator[Outcome]:
 def cases(target: Target) -> list[Case]:
     return [
         case
-        for dtype in conv.DTYPES
+        for dtype in FLOATS
         for case in (*variant_cases(dtype, target), *shape_cases(dtype), *epilogue_cases(dtype))
     ]
 
@@ -119,10 +119,10 @@ def trace(case: Case, target: Target) -> Trace:
     tensors = {
         name: Tensor.empty(shape, case.problem.dtype) for name, shape in case.problem.operand_shapes.items()
     }
-    builder = Builder(target, lambda problem, _: case.schedule or conv.best(problem, target))
-    inputs = list(tensors.values())
-    y = ConvLayer(case.problem).emit(builder, tensors.pop("x"), tensors.pop("weights"), tensors)
-    return Trace(builder.steps, inputs, [builder.dense(y)])
+    builder, schedule = Builder(target), conv.schedules(case.problem, target)[0]
+    schedule = ConvSchedule(schedule.problem, target, case.division or schedule.division)
+    y = schedule.emit(builder, tensors, builder.result(case.problem.output_shape, tensors["x"].dtype))
+    return Trace(builder.steps, list(tensors.values()), [builder.dense(y)])
 
 
 def error_of(case: Case, engine: Engine) -> float:

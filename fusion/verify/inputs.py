@@ -10,8 +10,8 @@ import onnx_ir as ir
 
 from fusion.errors import UsageError
 from fusion.graph.declarations import fits, length_of, symbol_of
+from fusion.graph.domains import is_conv
 from fusion.graph.editing import Array
-from fusion.graph.ops import is_fused_conv, is_plain_conv
 
 _MAX_ELEMENTS = 1 << 28
 
@@ -107,7 +107,7 @@ def _shape(value: ir.Value, guess: Guess, symbols: dict[str, int]) -> tuple[int,
 
 def _channels_read(value: ir.Value) -> int | None:
     for node in value.consumers():
-        weights = node.inputs[1] if is_plain_conv(node) or is_fused_conv(node) else None
+        weights = node.inputs[1] if is_conv(node) else None
         if weights is not None and weights.const_value is not None and len(weights.const_value.shape) > 2:
             return weights.const_value.shape.numpy()[1] * node.attributes.get_int("group", 1)
     return None

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import onnx_ir as ir
 
-from fusion.graph.ops import MICROSOFT_DOMAIN
+from fusion.graph.domains import MICROSOFT_DOMAIN
 from fusion.passes.precision.operators import is_layer
 from fusion.verify.execution import values_by_name
 from fusion.verify.rounding import widen

@@ -8,8 +8,8 @@ import numpy as np
 import onnx_ir as ir
 
 from fusion.graph import wiring
+from fusion.graph.domains import OWN_DOMAIN
 from fusion.graph.editing import Names, is_op, take_over, walk
-from fusion.graph.ops import OWN_DOMAIN
 from fusion.passes.inference.shapes import infer_shapes
 from fusion.passes.precision.operators import is_layer
 from fusion.passes.simplify.inline_functions import inline_functions

@@ -30,7 +30,7 @@ def model(tmp_path):
 def table(tmp_path):
     """MIOpen's answers for `two_layers`: it fuses Relu, and nothing with Z."""
     rows = {}
-    for problem in pipeline.candidate_problems(to_ir(two_layers())):
+    for problem in pipeline.run(to_ir(two_layers()), None).candidates:
         for layout in ("NCHW", "NHWC"):
             refused = problem.epilogue.z or layout == "NHWC"
             row = (

@@ -10,10 +10,10 @@ from click.testing import CliRunner
 import fusion
 from fusion.commands import main
 from fusion.errors import DeviceError, MissingDependencyError
-from fusion.kernels.tensor import Tensor
 from fusion.runtime.devices import open_device
 from fusion.targets import find_target
 from fusion.tools import precompile
+from tests.devices import Dry, zeros_for
 from tests.runtime.models import assert_matches, noise, parse, two_convs
 
 X = noise(1, 8, 5, 6)
@@ -121,10 +121,9 @@ def test_what_is_compiled_serves_any_count_of_compute_units(echo, model, shapes)
     onnx.save(model, "model.onnx")
     assert fuse("compile model.onnx --target gfx1100").exit_code == 0
     for units in (2, 12, 48, 84, 96):
-        device = precompile.Collector(replace(find_target("gfx1100"), compute_units=units))
-        session = fusion.InferenceSession(model, device)
-        [runner] = session._runners.values()
-        runner.programs[0]._plan([Tensor.empty(shape, np.float32) for shape in shapes])
+        target = replace(find_target("gfx1100"), compute_units=units)
+        session = fusion.InferenceSession(model, Dry(target, precompile.compiler_for(target)))
+        session.run(None, zeros_for(session, shapes))
         assert session.stats.compiles == 0
 
 

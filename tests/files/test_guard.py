@@ -36,7 +36,7 @@ def project(tmp_path, monkeypatch):
 @pytest.fixture
 def refused(monkeypatch):
     """Asserts that a command line is refused before any pass runs, and changes no file."""
-    for work in ("fusion.pipeline.run_job", "fusion.passes.unfuse.rewrite.unfuse"):
+    for work in ("fusion.pipeline.run", "fusion.passes.unfuse.rewrite.unfuse"):
         monkeypatch.setattr(work, lambda *_: pytest.fail("the work began"))
 
     def assert_it(line):

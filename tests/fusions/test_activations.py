@@ -5,8 +5,9 @@ import math
 import numpy as np
 import pytest
 
+from fusion.algebra.elementwise import evaluate
 from fusion.algebra.epilogue import ACTIVATIONS
-from fusion.algebra.formula import Variable, evaluate
+from fusion.algebra.formula import Variable
 from tests.passes.support import Cases, Net, assert_equivalent, optimize
 from tests.support import relative_error, run_on_onnxruntime
 
@@ -159,7 +160,7 @@ def test_the_spellings_in_an_entry_compute_its_formula(name):
     parameters = (0.25, 0.75)[: len(activation.parameters)] if name != "Clip" else (0.0, 0.75)
     arguments = (Variable("x"), *[0.25] * activation.has_slope, *parameters)
     for spell in activation.spellings:
-        net = Net(opset=20)
+        net = Net(opset=24)
         model = net.model(_as_nodes(net, spell(*arguments)))
         expected = evaluate(activation.formula(*arguments), {"x": net.feeds[net.x] * 3.0})
         assert relative_error(run_on_onnxruntime(model, {net.x: net.feeds[net.x] * 3})[0], expected) < 1e-6
@@ -168,6 +169,8 @@ def test_the_spellings_in_an_entry_compute_its_formula(name):
 def _as_nodes(net, term):
     if isinstance(term, Variable | float):
         return term if isinstance(term, float) else net.x
+    if term.op == "Swish":
+        return net.Swish(net.x, alpha=term.arguments[1])
     if term.op == "GeluTanh":
         return net.Gelu(net.x, approximate="tanh")
     return getattr(net, term.op)(*(_as_nodes(net, each) for each in term.arguments))

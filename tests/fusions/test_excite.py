@@ -8,6 +8,7 @@ import pytest
 from onnx import numpy_helper
 
 import fusion
+from tests.devices import Logged
 from tests.support import KERNEL_TOLERANCE, relative_error, run_on_onnxruntime
 
 DEVICE = os.environ.get("FUSE_TEST_DEVICE", "emulator")
@@ -43,13 +44,12 @@ def run(shape, hidden, dtype="float32", **changes):
     """The largest error of an output, and the kernels launched apart from changes of layout."""
     random = np.random.default_rng(1)
     x = (random.standard_normal(shape) + random.standard_normal((*shape[:2], 1, 1))).astype(dtype)
-    session = fusion.InferenceSession(block(shape[1], hidden, dtype, **changes), DEVICE)
+    session = fusion.InferenceSession(block(shape[1], hidden, dtype, **changes), device := Logged(DEVICE))
     expected = run_on_onnxruntime(block(shape[1], hidden, "float32", **changes), {"x": x.astype(np.float32)})
     error = np.max(
         [relative_error(*pair) for pair in zip(session.run(None, {"x": x}), expected, strict=True)]
     )
-    kernels = [step.work.kernel.name for step in session._loaded_plan({"x": x})[1].trace.steps]
-    return error, [name for name in kernels if name != "copy"]
+    return error, [call.kernel.name for call in device.launched if call.kernel.name != "copy"]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])

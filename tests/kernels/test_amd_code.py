@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 
 from fusion.algebra.epilogue import Epilogue
-from fusion.algebra.problems import ConvProblem, Window
+from fusion.algebra.problems import ConvProblem, ExciteProblem, PhasedProblem, Window
+from fusion.algebra.types import FLOATS
 from fusion.errors import DeviceError
-from fusion.kernels import conv, copy, depthwise, gemm, peak, reductions
-from fusion.kernels.excite import Excite
+from fusion.kernels import copy, depthwise, gemm, peak, reductions
+from fusion.kernels.excite import ExciteKernel
 from fusion.kernels.pool import Pool
 from fusion.kernels.reduce import Reduce
 from fusion.runtime.compilers import hiprtc
@@ -54,7 +55,7 @@ def window(kernel, stride=1, dilation=1):
 
 def variants(target):
     """Each tile and patch, in the settings hardest on its registers, and whether it is aligned."""
-    for dtype in conv.DTYPES:
+    for dtype in FLOATS:
         base = ConvProblem(dtype, 1, 64, (64, 64), 64, window((3, 3)))
         for channels, filters, kernel, epilogue in (
             (64, 64, (1, 1), MOST_OPERANDS),
@@ -68,6 +69,9 @@ def variants(target):
             yield from (
                 (each.kernel(problem, target), channels == 64) for each in gemm.variants(problem, target)
             )
+        for filters in (256, 4):
+            problem = PhasedProblem(dtype, 1, 64, (64, 64), filters, window((2, 2)), 1, MOST_OPERANDS, (2, 2))
+            yield from ((each.kernel(problem, target), True) for each in gemm.variants(problem, target))
         windows = (
             window((3, 3)),
             window((3, 3), 2),
@@ -82,10 +86,10 @@ def variants(target):
 
 def companions(target):
     """The other kernels that a classifier runs, and the one that measures the ceiling."""
-    for dtype in conv.DTYPES:
+    for dtype in FLOATS:
         element = np.dtype(dtype)
         layer = ConvProblem(dtype, 1, 64, (1, 1), 64, window((1, 1)), epilogue=Epilogue(activation="SiLU"))
-        yield Excite(layer, layer).kernel
+        yield ExciteKernel(ExciteProblem(dtype, layer, layer)).kernel
         yield Pool(reductions.MAX, element, window((3, 3), 2)).kernel
         yield Reduce(reductions.MEAN, element, element).kernel
         yield peak.launch(dtype, target, 1, 1).kernel
@@ -164,7 +168,7 @@ def test_every_variant_is_fit_for_the_chip(name, build):
 
 def splitting_kernels(target):
     """Those whose blocks hand partial results to the last of them."""
-    for dtype in conv.DTYPES:
+    for dtype in FLOATS:
         problem = ConvProblem(dtype, 1, 512, (9, 9), 512, window((3, 3)), epilogue=RELU)
         yield from (each.kernel(problem, target) for each in gemm.variants(problem, target))
         yield Reduce(reductions.MEAN, np.dtype(dtype), np.dtype(dtype)).kernel

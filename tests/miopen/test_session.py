@@ -9,6 +9,7 @@ import pytest
 
 import fusion
 from fusion.kernels.steps import LibraryCall
+from fusion.runtime.session import loaded_plan
 from tests.miopen.support import EmulatedGpu, Filters, build_rocm
 from tests.runtime import hip_double
 from tests.support import MODEL_TOLERANCE, relative_error, run_on_onnxruntime
@@ -45,7 +46,8 @@ def miopen_steps(session, model, shape=(1, 8, 6, 7)):
     feed = {"x": np.random.default_rng(1).standard_normal(shape, np.float32)}
     (actual,), (expected,) = session.run(None, feed), run_on_onnxruntime(model, feed)
     assert relative_error(actual, expected) < MODEL_TOLERANCE["float32"]
-    works = [step.work for step in session._loaded_plan(feed)[1].trace.steps]
+    _, plan = loaded_plan(session, feed)
+    works = [step.work for step in plan.trace.steps]
     return [" ".join(work.label.split()[-2:]) for work in works if isinstance(work, LibraryCall)]
 
 

@@ -14,8 +14,10 @@ from fusion import pipeline
 from fusion.capability import CapabilityTable
 from fusion.files.interop import to_ir
 from fusion.files.saving import to_proto
+from fusion.fusions.nodes import read_fused
+from fusion.graph.domains import is_fused_conv
 from fusion.graph.editing import walk
-from fusion.graph.ops import is_fused_conv, read_epilogue
+from fusion.passes.fuse import Decision
 from fusion.targets import find_target
 from tests.support import MODEL_TOLERANCE, relative_error, run_on_onnxruntime
 
@@ -149,7 +151,7 @@ class Net:
 @dataclass
 class Outcome:
     model: ir.Model
-    decisions: list[pipeline.Decision]
+    decisions: list[Decision]
 
     @property
     def proto(self):
@@ -159,7 +161,7 @@ class Outcome:
     def nodes(self):
         """Such as `Conv+bias+Relu Add`. A node comes after its bodies, and `else` before `then`."""
         return " ".join(
-            str(read_epilogue(node)[0]) if is_fused_conv(node) else node.op_type
+            read_fused(node).problem.chain if is_fused_conv(node) else node.op_type
             for node in walk(self.model.graph)
         )
 
@@ -170,7 +172,7 @@ def our_kernels():
 
 def optimize(model, table=None, **options):
     private = to_ir(model)
-    return Outcome(private, pipeline.run(private, table or our_kernels(), pipeline.Options(**options)))
+    return Outcome(private, pipeline.run(private, table or our_kernels(), pipeline.Options(**options)).saved)
 
 
 def without_negatives(described):

@@ -8,10 +8,10 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 import fusion
+from fusion.algebra.elementwise import evaluate
 from fusion.algebra.epilogue import ACTIVATIONS, CHANNEL_OPERANDS, Epilogue
-from fusion.algebra.formula import evaluate
-from fusion.fusions.saved import make_fused_node
-from fusion.graph.ops import read_conv
+from fusion.fusions.conv_nodes import read_conv
+from fusion.fusions.nodes import write_fused
 from tests.fused_models import (
     assert_same_results,
     assert_standard,
@@ -200,7 +200,8 @@ def test_every_epilogue_unfuses_to_its_formula(activation, opset, size):
     epilogues = list(every_epilogue(activation))
     for index, epilogue in enumerate(epilogues):
         operands = {name: values[name] for name in ("x", "weights", *epilogue.operands)}
-        node = make_fused_node(model, conv, replace(read_conv(conv).problem, epilogue=epilogue), operands)
+        node, problem = ir.node("", []), replace(read_conv(conv).problem, epilogue=epilogue)
+        write_fused(node, replace(read_conv(conv), problem=problem, operands=operands), model)
         [output] = node.outputs
         output.name, output.type, output.shape = f"y{index}", values["y"].type, values["y"].shape
         model.graph.append(node)

@@ -12,6 +12,7 @@ from fusion.errors import DeviceError, UsageError
 from fusion.runtime.devices import open_device, present_target
 from fusion.runtime.devices.protocol import Call
 from fusion.runtime.execute import dlpack
+from tests.devices import Logged
 from tests.runtime.hip_double import plugged_in
 from tests.runtime.hip_double.foreign import ForeignTensor
 from tests.runtime.models import assert_matches, noise, parse, two_convs
@@ -132,9 +133,9 @@ def test_it_survives_running_out_of_memory(gpu, session):
 def test_a_launch_that_is_refused_ends_its_recording(gpu):
     with (
         contextlib.closing(open_device("hip")) as device,
-        fusion.InferenceSession(two_convs(), device) as session,
+        fusion.InferenceSession(two_convs(), logged := Logged(device)) as session,
     ):
-        kernel, function = next(iter(session._engine.functions.items()))
+        kernel, function = next(iter(logged.loaded.items()))
         with pytest.raises(DeviceError, match="hipErrorInvalidConfiguration"):
             device.record([Call(kernel, function, (0, 1), bytes(8), ())])
         check(session)

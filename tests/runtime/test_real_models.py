@@ -8,6 +8,7 @@ import pytest
 from PIL import Image, ImageDraw, ImageFont
 
 import fusion
+from tests.devices import Logged
 from tests.runtime.models import assert_matches, noise
 from tests.support import REPOSITORY, installed
 
@@ -43,8 +44,8 @@ def test_models_with_nodes_that_have_no_kernel_match():
     cases = [(classifier, {"x": noise(2, 3, 48, 32)})]
     cases += [(path, SPEECH) for path in corpus.glob("piper_*.onnx")]
     for model, feed in cases:
-        with fusion.InferenceSession(model, "emulator") as session:
-            at_load = len(session._engine.functions)
+        with fusion.InferenceSession(model, device := Logged()) as session:
+            at_load = len(device.loaded)
             assert_matches(session.run(None, feed), model, feed)
             assert session.stats.cpu_nodes and session.stats.launches > len(session.stats.cpu_nodes)
-            assert len(session._engine.functions) == at_load
+            assert len(device.loaded) == at_load

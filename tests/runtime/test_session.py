@@ -14,8 +14,9 @@ import fusion
 from fusion.errors import DeviceError, ModelError, UsageError
 from fusion.runtime.devices.emulator import Emulator
 from fusion.runtime.execute import program
-from fusion.runtime.session import UnfusedSession
 from fusion.targets import find_target
+from fusion.tools.benchmark import benchmark
+from tests.devices import Logged
 from tests.runtime.models import assert_matches, noise, parse, two_convs, weights
 
 X = noise(1, 8, 5, 6)
@@ -83,16 +84,19 @@ def test_it_describes_a_model_as_onnx_runtime_does():
         assert value == getattr(theirs.get_modelmeta(), field)
 
 
-def test_a_model_is_fused_on_load(session, device):
-    check(session)
-    unfused = UnfusedSession(fusion.optimize(two_convs(), target="gfx1102").model, device)
-    check(unfused)
-    gemms = [
-        step for step in session._loaded_plan({"x": X})[1].trace.steps if step.work.kernel.name == "gemm"
-    ]
-    assert ["Relu" in step.work.kernel.label for step in gemms] == [True, True]
-    assert session.stats.cpu_nodes == []
-    assert unfused.stats.launches > session.stats.launches
+@pytest.mark.parametrize(
+    ("skip", "kernels"),
+    [((), ["gemm"] * 2), ("fuse-convs", ["gemm", "elementwise"] * 2)],
+)
+def test_a_model_is_fused_on_load_unless_that_is_skipped(skip, kernels):
+    device = Logged()
+    check(fusion.InferenceSession(two_convs(), device, cpu_fallback=False, skip=skip))
+    assert [call.kernel.name for call in device.launched if call.kernel.name != "copy"] == kernels
+
+
+def test_an_unknown_pass_is_refused():
+    with pytest.raises(UsageError, match="there is no pass 'fuse'"):
+        fusion.InferenceSession(two_convs(), "emulator", skip=["fuse"])
 
 
 def test_onnx_runtimes_fused_operators_are_taken_apart(device):
@@ -121,31 +125,35 @@ def test_an_output_that_is_an_input_or_a_weight_is_a_copy():
     assert_matches(session.run(None, {"x": x}), model, {"x": noise(2)})
 
 
-def test_new_sizes_compile_and_load_nothing(session, device):
-    loaded = len(session._engine.functions)
+def test_new_sizes_compile_and_load_nothing(device):
+    session = fusion.InferenceSession(two_convs(), logged := Logged(device))
+    loaded = len(logged.loaded)
     for shape in ((1, 8, 1, 1), (3, 8, 2, 9), (1, 8, 70, 61), (1, 8, 1, 1), (3, 8, 2, 9)):
         check(session, noise(*shape))
-    assert len(session._engine.functions) == loaded
+    assert len(logged.loaded) == loaded
     recordings = device.recordings
     check(session, noise(1, 8, 1, 1))
     check(session, noise(3, 8, 2, 9))
     assert device.recordings == recordings
 
 
-def test_plans_and_memory_are_bounded(session, monkeypatch):
+def test_plans_and_memory_are_bounded(session, device, monkeypatch):
     monkeypatch.setattr(program, "MAX_PLANS", 3)
     check(session, noise(1, 8, 64, 64))
     peak = session.stats.device_bytes
     for width in range(1, 8):
         check(session, noise(1, 8, 2, width))
-    assert len(session._engine.demands) == 3
     assert session.stats.device_bytes < peak / 10
+    for width, is_kept in ((5, True), (4, False)):
+        recordings = device.recordings
+        check(session, noise(1, 8, 2, width))
+        assert (device.recordings == recordings) == is_kept
 
 
 def test_many_sizes_stay_right_when_the_arena_moves(session):
     for width in (*range(1, 9), 50, *range(1, 9), 200, 7):
         check(session, noise(1, 8, 3, width))
-    assert len(session._loaded_plan({"x": noise(1, 8, 3, 7)})[1].trace.steps) == session.stats.launches
+    assert len(benchmark(session, {"x": noise(1, 8, 3, 7)}, 1, by_step=True).steps) == session.stats.launches
 
 
 def test_an_initializer_that_is_an_input_can_be_overridden(device):

@@ -7,6 +7,7 @@ DEVICE float infinity() { return bit_cast<float>(0x7f800000u); }
 // A NaN on either side wins.
 template <class T> DEVICE T maximum(T a, T b) { return b > a || b != b ? b : a; }
 template <class T> DEVICE T minimum(T a, T b) { return b < a || b != b ? b : a; }
+template <class T> DEVICE T relu(T x) { return x < 0 ? 0 : x; }
 template <class T> DEVICE T magnitude(T x) { return x < 0 ? -x : x; }
 DEVICE float magnitude(float x) { return fabsf(x); }
 template <class T> DEVICE T sign_of(T x) { return x > 0 ? 1 : x < 0 ? -1 : x; }
@@ -16,9 +17,9 @@ template <class T> DEVICE T quotient(T a, T b) { return b == 0 ? 0 : b < 0 && b 
 DEVICE float quotient(float a, float b) { return a / b; }
 template <class T> DEVICE T remainder_like_dividend(T a, T b) { return b == 0 ? 0 : a - quotient(a, b) * b; }
 DEVICE float remainder_like_dividend(float a, float b) { return fmodf(a, b); }
-template <class T> DEVICE T remainder_like_divisor(T a, T b) {
+template <class T> DEVICE T modulo(T a, T b, bool is_like_dividend) {
     const T rest = remainder_like_dividend(a, b);
-    return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+    return !is_like_dividend && rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
 }
 
 DEVICE float log_add_exp(float a, float b) {

@@ -13,9 +13,6 @@ struct alignas(8) Epilogue {
 // Where N neighbouring results belong: `column` in y, Z and the residual, `channel` in the rest.
 struct Place { int pixel, column, channel; };
 
-template <int N> DEVICE void add_to(float* sums, const Pack<float, N>& addends) {
-    UNROLL for (int i = 0; i < N; ++i) sums[i] += addends[i];
-}
 template <int N> DEVICE void add_bias(const Epilogue& e, Place at, float* sums) {
     add_to(sums, e.bias.read<N>(at.channel));
 }

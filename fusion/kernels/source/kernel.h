@@ -25,6 +25,10 @@ template <class To, class From, int N> DEVICE Pack<To, N> convert(const Pack<Fro
     }
 }
 
+template <int N> DEVICE void add_to(float* sums, const Pack<float, N>& addends) {
+    UNROLL for (int i = 0; i < N; ++i) sums[i] += addends[i];
+}
+
 // Global memory is reached only through these two, so the emulator can check every access.
 // A pack must be aligned to its size, or to 16 bytes. An absent buffer is false.
 template <class T> struct Input {

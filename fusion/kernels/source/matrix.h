@@ -30,7 +30,7 @@ template <int N> struct Fragment { Chunk chunks[N]; };
 #if defined(MATRIX_WMMA_GFX11)
 // A lane holds all 16 terms of a row; lanes 16-31 repeat 0-15.
 struct Matrix {
-    static constexpr int CHUNKS = 2, STEP_UNROLL = 8;
+    static constexpr int STEP_UNROLL = 8;
     using Pixels = Fragment<2>;
     struct Filters { Pixels halves[2]; };
 
@@ -55,7 +55,7 @@ struct Matrix {
 #elif defined(MATRIX_WMMA_GFX12)
 // Each half of the wave holds half of a row's 16 terms.
 struct Matrix {
-    static constexpr int CHUNKS = 2, STEP_UNROLL = 8;
+    static constexpr int STEP_UNROLL = 8;
     using Pixels = Chunk;
     using Filters = Fragment<2>;
 
@@ -80,7 +80,7 @@ struct Matrix {
 #elif defined(MATRIX_MFMA)
 // Each quarter of the wave holds 4 of a row's 16 terms, so one chunk feeds two instructions.
 struct Matrix {
-    static constexpr int CHUNKS = 4, STEP_UNROLL = 8;
+    static constexpr int STEP_UNROLL = 8;
     using Pixels = Chunk;
     using Filters = Fragment<2>;
 
@@ -108,7 +108,7 @@ struct Matrix {
 #elif defined(MATRIX_MMA)
 // Four instructions of 8 filters each; a lane gets two filters of two pixels from each.
 struct Matrix {
-    static constexpr int CHUNKS = 2, STEP_UNROLL = 8;
+    static constexpr int STEP_UNROLL = 8;
     using Pixels = Chunk;
     using Filters = Fragment<2>;
 
@@ -136,7 +136,7 @@ struct Matrix {
 #else
 // No matrix instruction: a lane multiplies its own pixels by its own 8 filters.
 struct Matrix {
-    static constexpr int CHUNKS = 1, STEP_UNROLL = REGISTER_TILE_UNROLL;
+    static constexpr int STEP_UNROLL = REGISTER_TILE_UNROLL;
     static constexpr int LANE_PIXELS = 64 / WAVE_SIZE, PIXEL_RUNS = 8 / RUN;
     using Pixels = Fragment<LANE_PIXELS>;
     using Filters = Fragment<8>;

@@ -16,23 +16,17 @@ import onnx_ir as ir
 from fusion.algebra.problems import Window
 from fusion.errors import ModelError
 from fusion.graph.contents import contents_of, numbers_of
+from fusion.graph.domains import MICROSOFT_DOMAIN, is_conv, is_fused_conv
 from fusion.graph.editing import input_at, is_foreign
 from fusion.graph.evaluation import read_slices
-from fusion.graph.ops import (
-    MICROSOFT_DOMAIN,
-    OWN_DOMAIN,
-    is_fused_conv,
-    is_plain_conv,
-    read_pool,
-    read_window,
-)
 from fusion.graph.sizes import Dim, Dims, Size, dims_of, nominal, set_dims, slide, static
+from fusion.graph.windows import read_pool, read_window
 
 _Rule: TypeAlias = Callable[[ir.Node], Dims | None]
 
 
 def apply_rule(node: ir.Node) -> Dims | None:
-    rule = _convolution if node.domain == OWN_DOMAIN else _RULES.get(node.domain, {}).get(node.op_type)
+    rule = _convolution if is_fused_conv(node) else _RULES.get(node.domain, {}).get(node.op_type)
     if rule is None:
         return None
     fits = len(node.outputs) == 1 or node.op_type == "MaxPool"  # Whose indices have the same shape.
@@ -52,7 +46,7 @@ def result_type(node: ir.Node) -> ir.TypeProtocol | None:
     x = node.inputs[0]
     if x is not None and x.type is not None:
         return x.type
-    weights = input_at(node, 1) if is_plain_conv(node) or is_fused_conv(node) else None
+    weights = input_at(node, 1) if is_conv(node) else None
     return None if weights is None else weights.type
 
 
@@ -330,8 +324,5 @@ _STANDARD_RULES: dict[str, _Rule] = {
     "Slice": _slice,
     "Squeeze": _squeeze,
 }
-_MICROSOFT_RULES: dict[str, _Rule] = {
-    **dict.fromkeys(("Gelu", "FastGelu", "BiasGelu", "QuickGelu"), _unchanged),
-    "FusedConv": _convolution,
-}
+_MICROSOFT_RULES: dict[str, _Rule] = dict.fromkeys(("Gelu", "FastGelu", "BiasGelu", "QuickGelu"), _unchanged)
 _RULES = {"": _STANDARD_RULES, MICROSOFT_DOMAIN: _MICROSOFT_RULES}

@@ -12,9 +12,10 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from fusion.fusions.saved import make_fused_node
+from fusion.fusions.conv_nodes import read_conv
+from fusion.fusions.nodes import write_fused
+from fusion.graph.domains import OWN_DOMAIN, is_fused_conv
 from fusion.graph.editing import Names, constant, constant_tensor, label, opset, remove, take_over, walk
-from fusion.graph.ops import OWN_DOMAIN, is_fused_conv, read_conv
 from fusion.passes.inference.onnx_inference import find_schema
 from fusion.passes.inference.shapes import infer_shapes
 from fusion.passes.precision.operators import is_layer
@@ -71,7 +72,9 @@ def _plan(model: ir.Model, policy: Policy) -> tuple[list[_Step], list[Float32Nod
         if (step := _step_for(node, opset(model))) is None:
             continue
         computed = [value for value in step.inputs.values() if constant_tensor(value) is None]
-        is_at_hand = all(value in results or (node.graph, value) in copied for value in computed)
+        is_at_hand = node in policy.protected or all(
+            value in results or (node.graph, value) in copied for value in computed
+        )
         if not is_layer(node) and not (is_at_hand and not results.isdisjoint(computed)):
             continue
         if (reason := policy.why_full(node, step.inputs, step.outputs)) is None:
@@ -140,9 +143,14 @@ class _Rewriter:
     def _twin(self, node: ir.Node, inputs: list[ir.Value | None]) -> ir.Node:
         if node.domain == OWN_DOMAIN:
             # Its function is written for one type.
-            problem = replace(read_conv(node).problem, dtype="float16")
-            roles = zip(("x", "weights", *problem.epilogue.operands), inputs, strict=True)
-            return make_fused_node(self._model, node, problem, {role: each for role, each in roles if each})
+            conv, twin = read_conv(node), ir.Node("", "", [])
+            operands = dict(zip(conv.operands, filter(None, inputs), strict=True))
+            write_fused(
+                twin,
+                replace(conv, problem=replace(conv.problem, dtype="float16"), operands=operands),
+                self._model,
+            )
+            return twin
         return ir.Node(
             node.domain,
             node.op_type,

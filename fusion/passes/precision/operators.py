@@ -2,8 +2,8 @@
 
 import onnx_ir as ir
 
+from fusion.graph.domains import is_fused_conv
 from fusion.graph.editing import is_op
-from fusion.graph.ops import is_fused_conv
 
 LAYERS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
 

@@ -1,21 +1,25 @@
 """Why a node that half precision has reached must stay in float32."""
 
-from collections.abc import Collection, Mapping
+import contextlib
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import onnx_ir as ir
 
-from fusion.errors import ModelError
-from fusion.fusions.epilogues import follow
+from fusion.errors import ModelError, UnsupportedError
+from fusion.fusions.protocol import Scope
+from fusion.fusions.registry import FUSIONS
 from fusion.graph import eligibility
 from fusion.graph.affine import SWAMPING
-from fusion.graph.editing import Array, is_op, label, walk
-from fusion.graph.ops import is_fused_conv, read_conv
+from fusion.graph.domains import is_fused_conv
+from fusion.graph.editing import Array, constant_tensor, is_op, label, walk
+from fusion.graph.reading import checking_attributes
 from fusion.passes.precision import operators
 from fusion.passes.precision.constants import has_tiny, loses_variance, peaks_of_filters, stored
 from fusion.passes.precision.extent import LARGEST, SMALLEST
 from fusion.passes.precision.needs import Needs
 from fusion.passes.precision.operators import is_layer
 from fusion.passes.precision.ranges import Ranges
+from fusion.runtime_rules import RUNTIMES
 
 OVERFLOWS = "it overflows float16 on the given input"
 
@@ -27,7 +31,11 @@ class Policy:
         self._overflowing = overflowing
         self._ranges = Ranges(model)
         self._needs = Needs(model, self._ranges)
-        self._in_activations = self._find_activations(model)
+        groups = list(self._protected_groups(model))
+        self.protected = {node for nodes in groups for node in nodes}
+        """Those that follow their layer into float16, so that no Cast breaks a fusion."""
+        # Their kernel computes them in float32 anyway, whatever a Pow or an Exp on the way may give.
+        self._in_activations = {node for nodes in groups if _reads_one_value(nodes) for node in nodes}
 
     def why_full(self, node: ir.Node, inputs: Mapping[int, ir.Value], outputs: list[ir.Value]) -> str | None:
         """`inputs`, by position, and `outputs` are those that would become float16."""
@@ -99,21 +107,19 @@ class Policy:
             return f"it adds {addend.name!r}, which may be a mask"
         return None
 
-    def _find_activations(self, model: ir.Model) -> set[ir.Node]:
-        """A fused node computes them in float32 anyway, so no Pow or Exp may part them with Casts."""
-        needed = self._needs.magnified | self._needs.exact
-        activations = (_activation(node) for node in walk(model.graph) if eligibility.is_layer(node, "Conv"))
-        return {
-            node for nodes in activations if nodes and nodes[-1].outputs[0] not in needed for node in nodes
-        }
+    def _protected_groups(self, model: ir.Model) -> Iterator[Sequence[ir.Node]]:
+        needed, scope = self._needs.magnified | self._needs.exact, Scope(model, RUNTIMES["fusion"])
+        for node in walk(model.graph):
+            for fusion in FUSIONS.values():
+                if node.domain == "" and node.op_type in fusion.anchors:
+                    with contextlib.suppress(ModelError, UnsupportedError), checking_attributes():
+                        if (nodes := fusion.protected(node, scope)) and nodes[-1].outputs[0] not in needed:
+                            yield nodes
 
 
-def _activation(conv: ir.Node) -> tuple[ir.Node, ...]:
-    try:
-        links = follow(conv, read_conv(conv)).links
-    except ModelError:
-        return ()
-    return next((link.nodes for link in links if link.problem.epilogue.activation), ())
+def _reads_one_value(nodes: Sequence[ir.Node]) -> bool:
+    read = {value for node in nodes for value in node.inputs if value and not constant_tensor(value)}
+    return sum(value.producer() not in nodes for value in read) == 1
 
 
 def _may_be_mask(node: ir.Node, index: int) -> bool:

@@ -18,7 +18,7 @@ from fusion.graph.editing import (
     take_over,
     walk,
 )
-from fusion.graph.eligibility import FLOAT_TYPES, is_layer
+from fusion.graph.eligibility import FLOAT_TYPES, is_rewritable
 from fusion.graph.sizes import dims_of, static
 from fusion.passes.simplify.budget import MAX_WEIGHT_GROWTH, Budget
 
@@ -38,7 +38,7 @@ def fold_affine(model: ir.Model) -> bool:
 
 
 def _may_fold(node: ir.Node) -> bool:
-    return is_op(node, *_LAYERS) and any(map(may_start_run, node.outputs)) and is_layer(node, *_LAYERS)
+    return is_op(node, *_LAYERS) and any(map(may_start_run, node.outputs)) and is_rewritable(node, *_LAYERS)
 
 
 def _fold_into(layer: ir.Node, names: Names, budget: Budget) -> bool:

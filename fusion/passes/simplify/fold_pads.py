@@ -3,16 +3,16 @@
 import onnx_ir as ir
 
 from fusion.errors import ModelError
+from fusion.fusions.conv_nodes import read_conv
 from fusion.graph.editing import input_at, is_op, remove, scalar, sole_reader, walk
-from fusion.graph.eligibility import is_layer
-from fusion.graph.ops import read_conv
+from fusion.graph.eligibility import is_rewritable
 from fusion.passes.inference.shape_rules import read_pads
 
 
 def fold_pads(model: ir.Model) -> bool:
     changed = False
     for node in walk(model.graph):
-        while _reads_a_pad(node) and is_layer(node, "Conv") and _fold(node):
+        while _reads_a_pad(node) and is_rewritable(node, "Conv") and _fold(node):
             changed = True
     return changed
 

@@ -11,13 +11,13 @@ import onnx_ir as ir
 
 from fusion.files.tensors import alias
 from fusion.fusions.activations import is_arithmetic, is_nonlinear
+from fusion.graph.domains import fused_kind, is_conv
 from fusion.graph.editing import Names, add_initializer, graphs, is_op, remove, take_over, walk
-from fusion.graph.ops import is_fused_conv, is_plain_conv
 from fusion.passes.inference.onnx_inference import find_schema
 
 
 def inline_layers(model: ir.Model) -> bool:
-    return inline_functions(model, _is_convolution) | _inline_activations(model)
+    return inline_functions(model, is_conv) | _inline_activations(model)
 
 
 def inline_functions(model: ir.Model, holding: Callable[[ir.Node], bool]) -> bool:
@@ -44,15 +44,11 @@ def _inline_activations(model: ir.Model) -> bool:
 
     def is_wanted(node: ir.Node) -> bool:
         follows = not reached.isdisjoint(node.predecessors())
-        if _is_convolution(node) or (follows and _may_be_absorbed(node)):
+        if is_conv(node) or (follows and _may_be_absorbed(node)):
             reached.add(node)
         return follows and is_activation(node.op_identifier())
 
     return _inline_calls(model, is_wanted)
-
-
-def _is_convolution(node: ir.Node) -> bool:
-    return is_plain_conv(node) or is_fused_conv(node)
 
 
 def _is_layer_of_its_own(node: ir.Node) -> bool:
@@ -73,7 +69,7 @@ def _inline_calls(model: ir.Model, is_wanted: Callable[[ir.Node], bool]) -> bool
     for graph in graphs(model.graph):
         # The copies go after the call, so this loop comes to the calls among them too.
         for node in graph:
-            if is_wanted(node) and not is_fused_conv(node):
+            if is_wanted(node) and not fused_kind(node):
                 inlined.add(node.op_identifier())
                 _inline(node, model, names)
     remove_uncalled(model, inlined)

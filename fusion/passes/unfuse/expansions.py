@@ -12,19 +12,13 @@ import onnx_ir as ir
 from fusion.algebra.epilogue import ACTIVATIONS
 from fusion.algebra.formula import Term, Variable, call
 from fusion.errors import FusionError, ModelError, UnsupportedError
-from fusion.fusions.saved import CONV_ATTRIBUTES
+from fusion.fusions.nodes import read_fused
+from fusion.fusions.registry import FUSIONS
+from fusion.graph.domains import MICROSOFT_DOMAIN, fused_kind
 from fusion.graph.editing import opset, walk
 from fusion.graph.emitter import Emitter, at_least_single
-from fusion.graph.ops import MICROSOFT_DOMAIN, is_fused_conv
+from fusion.graph.reading import checking_attributes, float_dtype_of, known_dims, read_inputs
 from fusion.passes.unfuse import normalization
-from fusion.passes.unfuse.reading import (
-    check_own_version,
-    checking_attributes,
-    dtype_of,
-    rank_of,
-    read_fused_conv,
-    read_inputs,
-)
 
 Rule: TypeAlias = Callable[[ir.Node, Emitter], Sequence[ir.Value | None]]
 """Gives a value for each of the node's outputs that it can compute."""
@@ -62,16 +56,10 @@ class Expansion:
     """By the output of the fused node that each replaces."""
 
 
-def _fused_conv(node: ir.Node, emit: Emitter) -> list[ir.Value]:
-    conv = read_fused_conv(node)
-    window = [each for name, each in node.attributes.items() if name in CONV_ATTRIBUTES]
-    return [emit.convolution(conv.problem, {"x": conv.x, "weights": conv.weights, **conv.operands}, window)]
-
-
 def _fused_gemm(node: ir.Node, emit: Emitter) -> list[ir.Value]:
     inputs = list(read_inputs(node, "A B", "C").values())
     if len(inputs) == 2 and emit.opset < _FIRST_OPSET_WITH_OPTIONAL_C:
-        inputs.append(emit.constant([0], dtype_of(*inputs)))
+        inputs.append(emit.constant([0], float_dtype_of(*inputs)))
     attributes = [
         *(ir.AttrFloat32(name, node.attributes.get_float(name, 1.0)) for name in ("alpha", "beta")),
         *(ir.AttrInt64(name, node.attributes.get_int(name, 0)) for name in ("transA", "transB")),
@@ -90,7 +78,7 @@ def _named_activation(node: ir.Node, emit: Emitter, x: ir.Value) -> ir.Value:
         parameters[name] = number
     if activation in _SCALED_ACTIVATIONS:
         formula = call(_SCALED_ACTIVATIONS[activation], _X * parameters["beta"]) * parameters["alpha"]
-        return _with_attribute(emit, formula, x, dtype_of(*node.inputs))
+        return _with_attribute(emit, formula, x, float_dtype_of(*node.inputs))
     return emit.op(activation, [x], [ir.AttrFloat32(name, number) for name, number in parameters.items()])
 
 
@@ -100,7 +88,7 @@ def _fused_matmul(node: ir.Node, emit: Emitter) -> list[ir.Value]:
     if alpha == 1:
         return [emit.op("MatMul", factors)]
     # The product may overflow float16 where alpha times it does not.
-    dtype = dtype_of(*node.inputs)
+    dtype = float_dtype_of(*node.inputs)
     precise = at_least_single(dtype)
     product = emit.op("MatMul", [emit.cast(each, dtype, precise) for each in factors])
     return [emit.cast(emit.formula(_X * alpha, {"x": product}, precise), precise, dtype)]
@@ -111,7 +99,7 @@ def _transposed(node: ir.Node, emit: Emitter, name: str, factor: ir.Value) -> ir
     swap, rotate = node.attributes.get_int(f"trans{name}"), node.attributes.get_int(f"transBatch{name}")
     if not (swap or rotate):
         return factor
-    order = list(range(rank_of(factor)))
+    order = list(range(len(known_dims(factor))))
     if rotate:
         if len(order) < 3:
             raise ModelError(f"transBatch{name} needs an input of rank 3 or more")
@@ -124,7 +112,7 @@ def _transposed(node: ir.Node, emit: Emitter, name: str, factor: ir.Value) -> ir
 
 
 def _quick_gelu(node: ir.Node, emit: Emitter) -> list[ir.Value]:
-    inputs, dtype = read_inputs(node, "x"), dtype_of(*node.inputs, *node.outputs)
+    inputs, dtype = read_inputs(node, "x"), float_dtype_of(*node.inputs, *node.outputs)
     alpha = node.attributes.get_float("alpha", 1.702)
     if alpha == 1:
         return [emit.formula(ACTIVATIONS["SiLU"].formula(_X), inputs, dtype)]
@@ -143,7 +131,9 @@ def _gelu(activation: str, required: str, optional: str, node: ir.Node, emit: Em
     if "W" in inputs:
         inputs["x"] = emit.op("MatMul", [inputs["x"], inputs["W"]])
     x: Term = _X + Variable("bias") if "bias" in inputs else _X
-    return [emit.formula(ACTIVATIONS[activation].formula(x), inputs, dtype_of(*node.inputs, *node.outputs))]
+    return [
+        emit.formula(ACTIVATIONS[activation].formula(x), inputs, float_dtype_of(*node.inputs, *node.outputs))
+    ]
 
 
 _RULES: dict[tuple[str, str], Rule] = {
@@ -164,24 +154,29 @@ _RULES: dict[tuple[str, str], Rule] = {
 
 
 def has_rule(node: ir.Node) -> bool:
-    return is_fused_conv(node) or (node.domain, node.op_type) in _RULES
+    return bool(fused_kind(node)) or (node.domain, node.op_type) in _RULES
 
 
 def expand(node: ir.Node, model: ir.Model) -> Expansion:
     """Raises `ModelError` if the node is malformed, and `UnsupportedError` if it has no standard form."""
     if not has_rule(node):
         raise UnsupportedError("fuse knows no standard operators for it")
-    check_own_version(node, model)
-    rule = _fused_conv if is_fused_conv(node) else _RULES[node.domain, node.op_type]
     emit = Emitter(opset(model) or DEFAULT_OPSET)
     try:
         with checking_attributes():
-            values = dict(enumerate(rule(node, emit)))
+            values = dict(enumerate(_apply_rule(node, model, emit)))
         _check_opset(emit)
         return Expansion(emit.nodes, _match_outputs(node, values))
     except FusionError:
         discard(emit.nodes)
         raise
+
+
+def _apply_rule(node: ir.Node, model: ir.Model, emit: Emitter) -> Sequence[ir.Value | None]:
+    if not fused_kind(node):
+        return _RULES[node.domain, node.op_type](node, emit)
+    operation = read_fused(node, model)
+    return FUSIONS[operation.problem.kind].reference(emit, operation)
 
 
 def discard(nodes: Sequence[ir.Node]) -> None:

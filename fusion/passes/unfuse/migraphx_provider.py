@@ -8,9 +8,7 @@ from collections.abc import Mapping
 import onnx_ir as ir
 
 from fusion.passes.unfuse.acceptance import Judgement, Status
-
-MOST_UNKNOWN_NODES = 10
-"""With more in the main graph, the provider takes no node at all."""
+from fusion.runtime_rules import MOST_UNKNOWN_NODES
 
 
 class MigraphxProvider:

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 import onnx_ir as ir
 
+from fusion.graph.domains import fused_kind
 from fusion.graph.editing import opset, walk
-from fusion.graph.ops import is_fused_conv
 from fusion.passes.inference.onnx_inference import find_schema
 from fusion.passes.simplify.inline_functions import inline_functions
 
@@ -19,8 +19,8 @@ def is_standard(node: ir.Node, model: ir.Model) -> bool:
 
 
 def is_call(node: ir.Node, model: ir.Model) -> bool:
-    """Whether it calls a model-local function, other than one that defines a fused convolution."""
-    return node.op_identifier() in model.functions and not is_fused_conv(node)
+    """Whether it calls a model-local function, other than one that defines a fused node."""
+    return node.op_identifier() in model.functions and not fused_kind(node)
 
 
 def nonstandard_nodes(graph: Iterable[ir.Node], model: ir.Model) -> list[ir.Node]:

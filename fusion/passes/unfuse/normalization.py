@@ -4,7 +4,7 @@ import onnx_ir as ir
 
 from fusion.errors import ModelError
 from fusion.graph.emitter import Emitter, at_least_single
-from fusion.passes.unfuse.reading import dtype_of, rank_of, read_inputs
+from fusion.graph.reading import float_dtype_of, known_dims, read_inputs
 
 _FIRST_OPSET_WITH_NEGATIVE_AXES = 11
 _FIRST_OPSET_WITH_LAYER_NORM = 17
@@ -50,7 +50,7 @@ def _normalize(
         return emit.op("LayerNormalization", operands, [ir.AttrFloat32("epsilon", epsilon)])
     axes = _axes(node, emit.opset)
     # Squares overflow in float16, and epsilon vanishes there.
-    given, wanted = dtype_of(node.inputs[0], scale), dtype_of(scale, node.inputs[0])
+    given, wanted = float_dtype_of(node.inputs[0], scale), float_dtype_of(scale, node.inputs[0])
     precise = at_least_single(given)
     y = emit.cast(x, given, precise)
     if centred:
@@ -66,8 +66,7 @@ def _axes(node: ir.Node, opset: int) -> list[int]:
     axis = node.attributes.get_int("axis", -1)
     if axis == -1 and opset >= _FIRST_OPSET_WITH_NEGATIVE_AXES:
         return [-1]
-    assert node.inputs[0] is not None
-    rank = rank_of(node.inputs[0])
+    rank = len(known_dims(node.inputs[0]))
     if not -rank <= axis < rank:
         raise ModelError(f"its axis is {axis}, for an input of rank {rank}")
     return list(range(axis % rank, rank))

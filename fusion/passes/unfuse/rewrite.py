@@ -8,15 +8,15 @@ import onnx_ir as ir
 
 from fusion.capability import CapabilityTable
 from fusion.errors import ModelError, UnsupportedError
+from fusion.graph.domains import OWN_DOMAIN, fused_kind
 from fusion.graph.editing import Names, add_initializer, is_op, label, remove, take_over, walk
-from fusion.graph.ops import OWN_DOMAIN, is_fused_conv
 from fusion.passes.inference.shapes import infer_shapes
 from fusion.passes.inputs import separate_weights_from_inputs
 from fusion.passes.simplify.inline_functions import remove_uncalled
 from fusion.passes.unfuse.acceptance import Status, judge
 from fusion.passes.unfuse.expansions import DEFAULT_OPSET, Expansion, expand
 from fusion.passes.unfuse.nonstandard import OTHER_OPSET, expose, nonstandard_nodes, still_hidden
-from fusion.passes.unfuse.operators import NCHWC_DOMAIN
+from fusion.runtime_rules import NCHWC_DOMAIN
 
 _logger = logging.getLogger(__name__)
 
@@ -56,13 +56,13 @@ def unfuse_for(model: ir.Model, table: CapabilityTable | None, *, to_fp16: bool 
 
 def _fine_among(nodes: list[ir.Node], model: ir.Model, table: CapabilityTable, to_fp16: bool) -> set[ir.Node]:
     # What the table says of a float32 node does not hold once it is float16.
-    settled = [node for node in nodes if not (to_fp16 and _is_float32_conv(node))]
+    settled = [node for node in nodes if not (to_fp16 and _is_fused_in_float32(node))]
     judgements = zip(settled, judge(settled, model, table), strict=True)
     return {node for node, judgement in judgements if judgement.status is Status.FINE}
 
 
-def _is_float32_conv(node: ir.Node) -> bool:
-    return is_fused_conv(node) and any(each and each.dtype == ir.DataType.FLOAT for each in node.inputs)
+def _is_fused_in_float32(node: ir.Node) -> bool:
+    return bool(fused_kind(node)) and any(each and each.dtype == ir.DataType.FLOAT for each in node.inputs)
 
 
 def _undo(nodes: Iterable[ir.Node], model: ir.Model, *, hidden: Iterable[ir.Node]) -> Counter[str]:

@@ -11,7 +11,7 @@ from fusion.errors import ModelError, UsageError
 from fusion.files import limits, skeleton
 from fusion.graph.declarations import known_lengths
 from fusion.graph.editing import label
-from fusion.runtime.load.partition import Piece
+from fusion.runtime.load.partition import Partition
 from fusion.support import extras
 from fusion.support.extras import FATAL_ONLY, gist
 
@@ -35,7 +35,7 @@ def summarize(refusals: Mapping[ir.Node, str]) -> str:
 class CpuProgram:
     """One piece. Safe to run from several threads."""
 
-    def __init__(self, piece: Piece, model: ir.Model, cpu_pieces: int) -> None:
+    def __init__(self, piece: Partition, model: ir.Model, cpu_pieces: int) -> None:
         onnxruntime = extras.require("onnxruntime", f"running {piece.nodes[0].op_type}, which has no kernel,")
         options = onnxruntime.SessionOptions()
         # Its folds would take ONNX's word for sizes on which its own kernels disagree.
@@ -66,7 +66,7 @@ class CpuProgram:
             raise UsageError(f"a node on the CPU failed on these inputs: {gist(error)}") from error
 
 
-def _serialize(piece: Piece, model: ir.Model) -> bytes:
+def _serialize(piece: Partition, model: ir.Model) -> bytes:
     if (
         sum(value.const_value.nbytes for value in piece.weights if value.const_value)
         > limits.MAX_MESSAGE_BYTES

@@ -1,18 +1,15 @@
 """A stretch of a model that runs on the device, with a plan for each recent input shape."""
 
-import functools
 from collections import OrderedDict
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy.typing as npt
 import onnx_ir as ir
 
-from fusion.algebra.problems import ConvProblem
 from fusion.errors import ModelError, UsageError
 from fusion.graph.sizes import dims_of, static
 from fusion.kernels import copy
-from fusion.kernels.conv import Schedule
 from fusion.kernels.kernel import DEVICE_TYPES, Kernel
 from fusion.kernels.steps import Trace
 from fusion.kernels.tensor import Tensor
@@ -22,7 +19,6 @@ from fusion.runtime.execute.engine import Engine
 from fusion.runtime.execute.plan import Plan
 from fusion.runtime.execute.tuning import Tuner
 from fusion.runtime.load.lowering import Lowering
-from fusion.support.cycle_collector import collecting_rarely
 
 if TYPE_CHECKING:
     from fusion.runtime.miopen.choice import MiopenConvolutions
@@ -74,7 +70,6 @@ class Program:
             except UsageError as error:
                 raise ModelError(str(error)) from error
 
-    @collecting_rarely()
     def load_inputs(self, arrays: Sequence[npt.NDArray[Any] | Borrowed], *, with_steps: bool = False) -> Plan:
         """The plan for these inputs, ready to replay on them."""
         plan = self._plan([*map(self._describe, self.lowering.inputs, arrays)], with_steps)
@@ -120,17 +115,9 @@ class Program:
         self._plans[key] = plan
 
     def _trace(self, inputs: Sequence[Tensor]) -> Trace:
-        if self._tune:
-            self._tuner.tune(self._problems(inputs))
-        trace = functools.partial(self.lowering.trace, inputs, self._tuner.choose)
-        return self._miopen.take_part(trace) if self._miopen else trace()
-
-    def _problems(self, inputs: Sequence[Tensor]) -> list[ConvProblem]:
-        problems = []
-
-        def note(problem: ConvProblem, built: Collection[Schedule] | None) -> Schedule:
-            problems.append(problem)
-            return self._tuner.choose(problem, built)
-
-        self.lowering.trace(inputs, note)
-        return problems
+        """Again if it met problems on which tuning or MIOpen then had something to say."""
+        solve = (self._miopen or self._tuner).solve
+        trace, tasks = self.lowering.trace(inputs, solve)
+        is_outdated = self._tune and self._tuner.tune(tasks)
+        is_outdated |= self._miopen is not None and self._miopen.consider(tasks)
+        return self.lowering.trace(inputs, solve)[0] if is_outdated else trace

@@ -15,7 +15,7 @@ from fusion.runtime.execute.program import Program
 from fusion.runtime.execute.sharing import SharedDevice
 from fusion.runtime.load.loader import Prepared
 from fusion.runtime.load.lowering import Lowering
-from fusion.runtime.load.partition import Piece
+from fusion.runtime.load.partition import Partition
 
 CLOSED = "the session is closed"
 
@@ -36,7 +36,7 @@ class Runner:
             if value.is_initializer() and value.const_value is not None
         }
         cpu_pieces = sum(piece.on_cpu for piece, _ in prepared.pieces)
-        self.stages: list[tuple[Piece, Program | CpuProgram]] = [
+        self.stages: list[tuple[Partition, Program | CpuProgram]] = [
             (
                 piece,
                 CpuProgram(piece, prepared.model, cpu_pieces) if lowering is None else program_for(lowering),
@@ -74,7 +74,7 @@ class Runner:
 
     def _schedule(
         self, outputs: Collection[ir.Value]
-    ) -> list[tuple[Piece, Program | CpuProgram, frozenset[ir.Value]]]:
+    ) -> list[tuple[Partition, Program | CpuProgram, frozenset[ir.Value]]]:
         """The stages that `outputs` depend on, each with what those after it read of it or before it."""
         schedule, read_later = [], frozenset[ir.Value]()
         for piece, program in reversed(self.stages):
@@ -85,7 +85,7 @@ class Runner:
 
     def _run_on_device(
         self,
-        piece: Piece,
+        piece: Partition,
         program: Program,
         given: Sequence[Any],
         values: dict[ir.Value, Any],

@@ -1,22 +1,21 @@
-"""Chooses each convolution's schedule: the one timed fastest on this GPU, else the likely fastest."""
+"""Chooses each task's schedule: the one timed fastest on this GPU, else the likely fastest."""
 
 import contextlib
 import functools
 import hashlib
 import statistics
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
-from fusion.algebra.problems import ConvProblem
-from fusion.kernels import conv
+from fusion.algebra.problems import Problem
+from fusion.fusions.protocol import Schedule
 from fusion.kernels.builder import Builder
-from fusion.kernels.conv import Schedule
 from fusion.kernels.sources import SOURCE_FOLDER
 from fusion.kernels.steps import Step, Trace
-from fusion.kernels.tensor import Tensor, channels_last
+from fusion.kernels.tensor import Tensor
 from fusion.runtime.disk_cache import DiskCache
 from fusion.runtime.execute.engine import Engine
 from fusion.runtime.execute.plan import Plan
-from fusion.runtime.operators.convolution import ConvLayer
+from fusion.runtime.operators.fused import Task
 
 FOLDER = "tuning-v1"
 CANDIDATES = 10
@@ -32,57 +31,57 @@ class Tuner:
         self._nominal = engine.device.target.nominal
         self._cache = DiskCache(FOLDER)
         self._is_untuned = self._cache.is_empty()  # which spares each new shape a look at the disk
-        self._measured: dict[ConvProblem, Schedule] = {}
+        self._measured: dict[Problem, Schedule] = {}
 
-    def choose(self, problem: ConvProblem, built: Collection[Schedule] | None) -> Schedule:
-        """A `Chooser`. What `tune` timed in this session is built, whatever `built` says."""
-        if problem in self._measured:
-            return self._measured[problem]
-        stored = self._stored(problem)
-        if stored is not None and (built is None or stored.variant in built):
-            return stored
-        schedule, target = conv.best(problem, self._nominal, built), self._engine.device.target
-        # The split is an argument of the launch, so it can follow the device's own size.
-        return schedule if target == self._nominal else conv.best(problem, target, [schedule.variant])
+    def solve(self, builder: Builder, task: Task) -> Sequence[Tensor]:
+        return task.emit(builder, self._measured.get(task.problem) or self._choose(task))
 
-    def tune(self, problems: Iterable[ConvProblem]) -> None:
-        """Time the candidates of each static problem that has no stored result."""
-        engine, target = self._engine, self._engine.device.target
-        pending = {}
-        for problem in problems:
-            if stored := self._measured.get(problem) or self._stored(problem):
+    def tune(self, tasks: Iterable[Task]) -> bool:
+        """Time the candidates of each problem that has no stored result. Returns whether any was new."""
+        engine, known, pending = self._engine, len(self._measured), []
+        for problem, task in {
+            each.problem: each for each in tasks if each.problem not in self._measured
+        }.items():
+            ranked = task.schedules(engine.device.target)
+            if stored := self._stored(task):
                 self._measured[problem] = stored
-            else:
-                pending[problem] = conv.ranked(problem, target)[:CANDIDATES]
-        engine.load(
-            each.kernel(problem, target) for problem, candidates in pending.items() for each in candidates
-        )
-        for done, (problem, candidates) in enumerate(pending.items(), 1):
-            fastest = min(candidates, key=functools.partial(time_schedule, engine, problem))
-            self._measured[problem] = fastest
-            self._cache.put(self.key(problem), str(fastest).encode())
+            elif len(ranked) > 1 and all(each.size for each in task.tensors.values()):
+                pending.append((task, ranked[:CANDIDATES]))
+        engine.load(each.kernel for _, candidates in pending for each in candidates)
+        for done, (task, candidates) in enumerate(pending, 1):
+            fastest = min(candidates, key=functools.partial(time_schedule, engine, task))
+            self._measured[task.problem] = fastest
+            self._cache.put(self.key(task.problem), str(fastest).encode())
             engine.progress("Tuning", done, len(pending))
+        return len(self._measured) > known
 
-    def key(self, problem: ConvProblem) -> str:
+    def key(self, problem: Problem) -> str:
         device = self._engine.device
         gpu = (device.name, device.target.compute_units, device.compiler.identity)
         return repr((*gpu, _source_digest(), problem))
 
-    def _stored(self, problem: ConvProblem) -> Schedule | None:
-        if self._is_untuned or (name := self._cache.get(self.key(problem))) is None:
+    def _choose(self, task: Task) -> Schedule:
+        """One whose kernel is built, since a new size must not compile."""
+        stored = self._stored(task)
+        if stored is not None and (
+            not task.built or any(each.kernel == stored.kernel for each in task.built)
+        ):
+            return stored
+        schedule, target = task.schedules(self._nominal, task.built)[0], self._engine.device.target
+        # What is an argument of the launch, as a split is, can follow the device's own size.
+        return schedule if target == self._nominal else task.schedules(target, [schedule])[0]
+
+    def _stored(self, task: Task) -> Schedule | None:
+        if self._is_untuned or (name := self._cache.get(self.key(task.problem))) is None:
             return None
-        ranked = conv.ranked(problem, self._engine.device.target)
-        return next((each for each in ranked if str(each).encode() == name), None)
+        return next(
+            (each for each in task.schedules(self._engine.device.target) if str(each).encode() == name), None
+        )
 
 
-def time_schedule(engine: Engine, problem: ConvProblem, schedule: Schedule) -> float:
-    """Milliseconds for one launch."""
-    shapes = problem.operand_shapes
-    tensors = {
-        name: Tensor.empty(shape, problem.dtype, channels_last(len(shape))) for name, shape in shapes.items()
-    }
-    builder = Builder(engine.device.target, lambda *_: schedule)
-    ConvLayer(problem).emit(builder, tensors.pop("x"), tensors.pop("weights"), tensors)
+def time_schedule(engine: Engine, task: Task, schedule: Schedule) -> float:
+    """Milliseconds for its launch, without the changes of layout before it."""
+    task.emit(builder := Builder(engine.device.target), schedule)
     return time_steps(engine, builder.steps[-1:])
 
 

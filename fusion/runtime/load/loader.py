@@ -1,24 +1,20 @@
-"""From a model to the pieces that run it. Nothing here touches a device."""
+"""From a model to the pieces that run it."""
 
-from collections.abc import Callable
+from collections.abc import Collection
 from dataclasses import dataclass
-from typing import TypeAlias
 
 import onnx_ir as ir
 
 from fusion import pipeline
 from fusion.capability import CapabilityTable
-from fusion.graph.editing import opset
-from fusion.passes.simplify.inline_functions import inline_functions
-from fusion.passes.unfuse.rewrite import unfuse
+from fusion.fusions.registry import AT_LOAD
+from fusion.passes import fuse
+from fusion.passes.inputs import take_defaults_as_constants
 from fusion.runtime.load.lowering import Lowering
-from fusion.runtime.load.partition import Piece, partition
-from fusion.runtime.load.placement import Survey
-from fusion.support.cycle_collector import collecting_rarely
+from fusion.runtime.load.partition import Partition, partition
+from fusion.runtime.load.placement import Placement
+from fusion.support.progress import Progress
 from fusion.targets import Target
-
-Rewrite: TypeAlias = Callable[[ir.Model, Target], object]
-"""Runs the passes."""
 
 
 @dataclass(frozen=True)
@@ -34,43 +30,52 @@ class Assumptions:
 @dataclass(frozen=True)
 class Prepared:
     model: ir.Model
-    pieces: list[tuple[Piece, Lowering | None]]
+    pieces: list[tuple[Partition, Lowering | None]]
     """With no lowering if it is for the CPU."""
     refusals: dict[ir.Node, str]
     """Why each node on the CPU has no kernel."""
 
 
-def fuse_for_our_kernels(model: ir.Model, target: Target) -> None:
-    pipeline.run(model, CapabilityTable(target, kernels="hip"))
+@dataclass(frozen=True)
+class Loader:
+    target: Target
+    kernels: str
+    skip: Collection[str]
+    progress: Progress
 
+    def prepare(self, model: ir.Model, assumptions: Assumptions) -> Prepared:
+        """Changes `model` in place."""
+        _assume(model, assumptions)
+        self._fuse(model)
+        placement = Placement(model, self.target.nominal)
+        pieces = [
+            (piece, None if piece.on_cpu else placement.lower(piece.nodes, piece.inputs, piece.outputs))
+            for piece in partition(model.graph, placement)
+        ]
+        return Prepared(model, pieces, placement.refusals)
 
-def take_apart(model: ir.Model, target: Target) -> None:
-    unfuse(model)
-    pipeline.run(model, CapabilityTable(target, kernels="hip"), pipeline.Options(skip=("fuse-convs",)))
+    def _fuse(self, model: ir.Model) -> None:
+        def run(table: CapabilityTable, *skip: str) -> None:
+            pipeline.run(model, table, pipeline.Options(skip=[*self.skip, *skip], for_session=True))
 
-
-@collecting_rarely()
-def prepare(model: ir.Model, target: Target, assumptions: Assumptions, rewrite: Rewrite) -> Prepared:
-    """Changes `model` in place."""
-    _assume(model, assumptions)
-    inline_functions(model, holding=lambda _node: True)
-    rewrite(model, target)
-    survey = Survey(model.graph, opset(model), merges_convolutions=rewrite is fuse_for_our_kernels)
-    chip = target.nominal
-    pieces = [
-        (piece, None if piece.on_cpu else survey.lower(piece.nodes, piece.inputs, piece.outputs, chip))
-        for piece in partition(model.graph, survey)
-    ]
-    return Prepared(model, pieces, survey.refusals)
+        ours = CapabilityTable(self.target, kernels="hip")
+        if self.kernels != "miopen":
+            run(ours)
+            return
+        # What came fused stays so, since our kernel can stand in for MIOpen's. The convolutions stay apart.
+        run(ours, "fuse-convs", "fuse-at-load")
+        run(CapabilityTable(self.target, kernels="miopen", progress=self.progress), "unfuse", "fuse-at-load")
+        if "fuse-at-load" not in self.skip:
+            fuse.rewrite(
+                model,
+                fuse.decide_at_load(model, ours, [each for each in AT_LOAD if not each.takes_fused_nodes]),
+            )
 
 
 def _assume(model: ir.Model, assumptions: Assumptions) -> None:
-    inputs = model.graph.inputs
     if assumptions.default_weights:
-        supplied = [value for value in inputs if not value.is_initializer()]
-        inputs.clear()
-        inputs.extend(supplied)
+        take_defaults_as_constants(model.graph)
     if not assumptions.symbols_agree:
-        for value in inputs:
+        for value in model.graph.inputs:
             if value.shape is not None:
                 value.shape = ir.Shape(dim if isinstance(dim, int) else None for dim in value.shape)

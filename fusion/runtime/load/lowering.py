@@ -1,20 +1,26 @@
-"""From operators to steps. Nothing here touches a device."""
+"""From operators to steps. It decides no fusion: each node is one operator."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from typing import TypeAlias
 
 import onnx_ir as ir
 
 from fusion.errors import UsageError
+from fusion.graph.editing import label
 from fusion.kernels import copy
-from fusion.kernels.builder import Builder, Chooser, ConvLibrary
+from fusion.kernels.builder import Builder
 from fusion.kernels.kernel import DEVICE_TYPES, Kernel
 from fusion.kernels.steps import Trace
 from fusion.kernels.tensor import Tensor
 from fusion.runtime.load.slots import assign_slots
 from fusion.runtime.operators import is_view
 from fusion.runtime.operators.base import Operator
+from fusion.runtime.operators.fused import Fused, Task
 from fusion.runtime.operators.host import OnHost
 from fusion.targets import Target
+
+Solver: TypeAlias = Callable[[Builder, Task], Sequence[Tensor]]
+"""Emits a task's steps, and returns its results."""
 
 
 class Lowering:
@@ -22,7 +28,7 @@ class Lowering:
 
     def __init__(
         self,
-        operators: Sequence[Operator],
+        operators: Sequence[Operator | Fused],
         inputs: Sequence[ir.Value],
         outputs: Sequence[ir.Value],
         target: Target,
@@ -53,18 +59,22 @@ class Lowering:
         kernels += [kernel for operator in self.operators for kernel in operator.kernels(self.target)]
         return list(dict.fromkeys(kernels))
 
-    def trace(self, inputs: Sequence[Tensor], choose: Chooser, library: ConvLibrary | None = None) -> Trace:
-        builder = Builder(self.target, choose, library)
+    def trace(self, inputs: Sequence[Tensor], solve: Solver) -> tuple[Trace, list[Task]]:
+        """The steps at one size, and the tasks that `solve` was given."""
+        builder, tasks = Builder(self.target), []
         tensors = self._constants | dict(zip(self.inputs, inputs, strict=True))
         for operator in self.operators:
-            builder.node = operator.node.name or operator.node.op_type
-            builder.slot = self._slots.get(operator.outputs[0]) if operator.fills_result else None
+            builder.node, builder.slot = label(operator.node), self._slots.get(operator.outputs[0])
             given = [None if value is None else tensors[value] for value in operator.inputs]
             try:
-                results = operator.emit(builder, given)
+                if isinstance(operator, Fused):
+                    tasks.append(operator.task(self.target, given))
+                    results = solve(builder, tasks[-1])
+                else:
+                    results = operator.emit(builder, given)
             except UsageError as error:
                 raise UsageError(f"node {builder.node!r}: {error}") from error
             tensors.update(zip(operator.outputs, results, strict=False))
         builder.node = "outputs"
         outputs = [builder.dense(tensors[value]) for value in self.outputs]
-        return Trace(builder.steps, list(inputs), outputs)
+        return Trace(builder.steps, list(inputs), outputs), tasks

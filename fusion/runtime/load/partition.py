@@ -11,7 +11,7 @@ from fusion.graph.editing import walk
 
 
 @dataclass(frozen=True)
-class Piece:
+class Partition:
     on_cpu: bool
     nodes: list[ir.Node]
     inputs: list[ir.Value]
@@ -22,7 +22,7 @@ class Piece:
 
 
 class Needs(Protocol):
-    """Where nodes must run, as `Survey` tells."""
+    """Where nodes must run, as `Placement` tells."""
 
     @property
     def refusals(self) -> Collection[ir.Node]:
@@ -37,7 +37,7 @@ class Needs(Protocol):
         """In a later piece than these values."""
 
 
-def partition(graph: ir.Graph, needs: Needs) -> list[Piece]:
+def partition(graph: ir.Graph, needs: Needs) -> list[Partition]:
     """The pieces, in an order in which they can run.
 
     The sides take turns, and each node joins the first turn of its side that follows all it reads. No
@@ -52,7 +52,7 @@ def partition(graph: ir.Graph, needs: Needs) -> list[Piece]:
         inputs = [value for value in needed if value.is_graph_input() or not value.is_initializer()]
         weights = [value for value in needed if value.is_initializer() and not value.is_graph_input()]
         outputs = [value for value in made if value in wanted]
-        pieces.append(Piece(on_cpu, nodes, inputs, outputs, weights))
+        pieces.append(Partition(on_cpu, nodes, inputs, outputs, weights))
         wanted.update(inputs)
     return pieces[::-1]
 

@@ -5,27 +5,13 @@ A slot is only a wish. Whatever does not end up in its place, the Concat copies 
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import onnx_ir as ir
 
 from fusion.graph.editing import is_op
 from fusion.graph.sizes import dims_of
+from fusion.kernels.builder import Joined, Slot
 from fusion.kernels.tensor import VECTOR_BYTES
-
-
-@dataclass(frozen=True, eq=False)
-class Joined:
-    """A tensor that several values share. Its other lengths are theirs."""
-
-    channels: int
-
-
-@dataclass(frozen=True)
-class Slot:
-    joined: Joined
-    start: int
-    channels: int
 
 
 def assign_slots(nodes: Sequence[ir.Node]) -> dict[ir.Value, Slot]:

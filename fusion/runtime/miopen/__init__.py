@@ -4,16 +4,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Protocol, SupportsInt, runtime_checkable
 
-import onnx_ir as ir
-
-from fusion import pipeline
-from fusion.capability import CapabilityTable, check_kernels
+from fusion.capability import check_kernels
 from fusion.errors import UsageError
 from fusion.miopen.portable.finder import find_rocm
 from fusion.runtime.execute.engine import Engine
 from fusion.runtime.execute.tuning import Tuner
-from fusion.support.progress import Progress
-from fusion.targets import Target
 
 if TYPE_CHECKING:
     from fusion.runtime.miopen.choice import MiopenConvolutions
@@ -41,10 +36,3 @@ def open_miopen(engine: Engine, tuner: Tuner, kernels: str, *, tune: bool) -> Mi
     from fusion.runtime.miopen.choice import MiopenConvolutions
 
     return MiopenConvolutions(engine, device, tuner, only_if_faster=kernels == "all", tune=tune)
-
-
-def fuse_for_miopen(model: ir.Model, target: Target, progress: Progress) -> None:
-    """Fuse only what MIOpen fuses. What came fused stays so, since our kernel can stand in for MIOpen's."""
-    miopen = CapabilityTable(target, kernels="miopen", progress=progress)
-    pipeline.run(model, CapabilityTable(target, kernels="hip"), pipeline.Options(skip=["fuse-convs"]))
-    pipeline.run(model, miopen, pipeline.Options(skip=["unfuse"]))

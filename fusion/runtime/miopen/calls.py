@@ -45,9 +45,12 @@ class MiopenCalls:
     def emit(
         self, builder: Builder, problem: ConvProblem, question: Question, given: Mapping[str, Tensor]
     ) -> Tensor:
-        """`given` is keyed as `Buffers` is. The output stays in MIOpen's layout until a reader minds."""
+        """The output stays in MIOpen's layout until a reader minds."""
         order = channels_last(given["x"].rank) if question.layout == "NHWC" else None
-        reads = {name: builder.dense(each, None if name == "bias" else order) for name, each in given.items()}
+        reads = {
+            "w" if name == "weights" else name: builder.dense(each, None if name == "bias" else order)
+            for name, each in given.items()
+        }
         if question.bias and "bias" not in reads:
             reads["bias"] = Tensor.constant(np.zeros(problem.filters, problem.dtype))
         writes = {"y": Tensor.empty(problem.output_shape, problem.dtype, order)}

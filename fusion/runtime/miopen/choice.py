@@ -2,14 +2,13 @@
 
 import functools
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from fusion.algebra.problems import ConvProblem
 from fusion.errors import DeviceError
-from fusion.kernels.builder import Builder, ConvLibrary
-from fusion.kernels.steps import Trace
+from fusion.kernels.builder import Builder
 from fusion.kernels.tensor import Tensor, channels_last
 from fusion.miopen.portable.binding import CallError
 from fusion.miopen.portable.finder import find_rocm, identity
@@ -21,7 +20,7 @@ from fusion.runtime.execute.engine import Engine
 from fusion.runtime.execute.tuning import FOLDER, Tuner, time_steps
 from fusion.runtime.miopen import HasStream
 from fusion.runtime.miopen.calls import MiopenCalls
-from fusion.runtime.operators.convolution import ConvLayer
+from fusion.runtime.operators.fused import Task
 from fusion.runtime_rules import RUNTIMES
 
 _logger = logging.getLogger(__name__)
@@ -39,32 +38,18 @@ class MiopenConvolutions:
         self._chosen: dict[ConvProblem, Question | None] = {}
         self._is_broken = self._has_warned = False
 
-    def take_part(self, trace: Callable[[ConvLibrary], Trace]) -> Trace:
-        """What `trace` gives with MIOpen as its library."""
-        if self._tune or not self._only_if_faster:  # Then there is probing to do, best in one batch.
-            problems: list[ConvProblem] = []
-            trace(lambda _builder, problem, *_: problems.append(problem))
-            self._decide(problems)
-        return trace(self._emit)
+    def solve(self, builder: Builder, task: Task) -> Sequence[Tensor]:
+        if isinstance(task.problem, ConvProblem) and (question := self._chosen.get(task.problem)):
+            return [self._calls.emit(builder, task.problem, question, task.tensors)]
+        return self._tuner.solve(builder, task)
 
     def close(self) -> None:
         """The handle goes with the last plan that uses it."""
         vars(self).pop("_calls", None)
 
-    def _emit(
-        self,
-        builder: Builder,
-        problem: ConvProblem,
-        x: Tensor,
-        weights: Tensor,
-        operands: Mapping[str, Tensor],
-    ) -> Tensor | None:
-        self._decide([problem])
-        if (question := self._chosen.get(problem)) is None:
-            return None
-        return self._calls.emit(builder, problem, question, {"x": x, "w": weights, **operands})
-
-    def _decide(self, problems: list[ConvProblem]) -> None:
+    def consider(self, tasks: Iterable[Task]) -> bool:
+        """Probes in one batch. Returns whether MIOpen takes a problem that it had not met."""
+        problems = (each.problem for each in tasks if isinstance(each.problem, ConvProblem))
         new = [each for each in dict.fromkeys(problems) if each not in self._chosen]
         wanted = [each for each in new if self._is_worth_asking(each)]
         try:
@@ -77,6 +62,7 @@ class MiopenConvolutions:
                 raise
             self._is_broken = True
             _logger.warning("going on without MIOpen: %s", error)
+        return any(map(self._chosen.get, wanted))
 
     def _is_worth_asking(self, problem: ConvProblem) -> bool:
         if not self._only_if_faster:
@@ -108,10 +94,9 @@ class MiopenConvolutions:
         """Both start and end channels last, as they would between two kernels of ours."""
         if (winner := self._timings.get(self._key(problem))) is None:
             tensors = {name: _sample(name, problem) for name in problem.operand_shapes}
-            x, weights = tensors.pop("x"), tensors.pop("weights")
-            ours, theirs = (Builder(self._engine.device.target, self._tuner.choose) for _ in range(2))
-            ConvLayer(problem).emit(ours, x, weights, tensors)
-            y = self._calls.emit(theirs, problem, question, {"x": x, "w": weights, **tensors})
+            ours, theirs = (Builder(self._engine.device.target) for _ in range(2))
+            self._tuner.solve(ours, Task(problem, tensors))
+            y = self._calls.emit(theirs, problem, question, tensors)
             theirs.dense(y, channels_last(y.rank))
             is_faster = time_steps(self._engine, theirs.steps) < time_steps(self._engine, ours.steps)
             winner = b"miopen" if is_faster else b"hip"

@@ -1,14 +1,11 @@
 """The contract of an operator: a node, as launches."""
 
 import abc
-from collections.abc import Collection, Iterable, Sequence
-from typing import Any, ClassVar
+from collections.abc import Iterable, Sequence
 
-import numpy as np
 import onnx_ir as ir
 
-from fusion.errors import UnsupportedError, UsageError
-from fusion.graph.sizes import Lengths, dims_of, lengths
+from fusion.errors import UsageError
 from fusion.kernels.arguments import INDEX_LIMIT
 from fusion.kernels.builder import Builder
 from fusion.kernels.kernel import Kernel
@@ -18,9 +15,6 @@ from fusion.targets import Target
 
 class Operator(abc.ABC):
     """Made once per node, when the model loads. Raises `UnsupportedError` then if it cannot run it."""
-
-    fills_result: ClassVar[bool] = True
-    """Whether what it takes from `Builder.result` is its output, which may then lie inside a Concat's."""
 
     def __init__(self, node: ir.Node, opset: int) -> None:
         self.node, self.opset = node, opset
@@ -33,10 +27,6 @@ class Operator(abc.ABC):
     def outputs(self) -> Sequence[ir.Value]:
         return self.node.outputs
 
-    def absorb(self, available: Collection[ir.Node]) -> Sequence[ir.Node]:
-        """Takes over nodes that follow it, and returns them in order. Its inputs and outputs change."""
-        return ()
-
     def kernels(self, target: Target) -> Iterable[Kernel]:
         """All that `emit` may launch at any size, apart from the builder's copies."""
         return ()
@@ -44,27 +34,6 @@ class Operator(abc.ABC):
     @abc.abstractmethod
     def emit(self, builder: Builder, inputs: Sequence[Tensor | None]) -> Sequence[Tensor]:
         """Runs once per input shape. Raises `UsageError` if the shapes do not fit the node."""
-
-
-def dtype_of(value: ir.Value | None) -> np.dtype[Any]:
-    """Of a value that the catalog has checked."""
-    assert value is not None and value.dtype is not None
-    return value.dtype.numpy()
-
-
-def shared_dtype(node: ir.Node) -> np.dtype[Any]:
-    """The type of all its inputs."""
-    dtypes = {dtype_of(value) for value in node.inputs if value is not None}
-    if len(dtypes) > 1:
-        raise UnsupportedError(f"it mixes {' with '.join(sorted(each.name for each in dtypes))}")
-    return dtypes.pop()
-
-
-def dims_at_load(value: ir.Value | None) -> Lengths:
-    dims = lengths(dims_of(value))
-    if dims is None:
-        raise UnsupportedError("the rank of its input is unknown")
-    return dims
 
 
 def required(inputs: Sequence[Tensor | None], count: int) -> list[Tensor]:
@@ -102,25 +71,3 @@ def check_length(length: int) -> int:
     if not 0 <= length < INDEX_LIMIT:
         raise UsageError(f"its result would have a length of {length}, beyond what 32-bit indices allow")
     return length
-
-
-def broadcast_shape(*shapes: Sequence[int]) -> tuple[int, ...]:
-    try:
-        return np.broadcast_shapes(*shapes)
-    except ValueError:
-        raise UsageError(
-            f"the shapes {' and '.join(str(tuple(each)) for each in shapes)} do not broadcast"
-        ) from None
-
-
-def stretched(tensor: Tensor, shape: Sequence[int]) -> Tensor:
-    """`tensor`, broadcast to exactly `shape`."""
-    if broadcast_shape(tensor.shape, shape) != tuple(shape):
-        raise UsageError(f"the shape {tensor.shape} does not broadcast to {tuple(shape)}")
-    return tensor.broadcast_to(shape)
-
-
-def synthetic(array: np.ndarray[Any, Any]) -> ir.Value:
-    """A constant that an operator derives at load and lists among its inputs. It is in no graph."""
-    tensor = ir.Tensor(array)
-    return ir.Value(type=ir.TensorType(tensor.dtype), shape=ir.Shape(array.shape), const_value=tensor)

@@ -9,15 +9,11 @@ import onnx_ir as ir
 
 from fusion.errors import UsageError
 from fusion.graph import evaluation
-from fusion.graph.editing import Array, is_op
+from fusion.graph.editing import Array
+from fusion.graph.reading import dtype_of
 from fusion.kernels.builder import Builder
 from fusion.kernels.tensor import Tensor
-from fusion.runtime.operators.base import Operator, check_length, dtype_of, required
-
-
-def can_evaluate(node: ir.Node) -> bool:
-    is_known = is_op(node, "Shape", "Size", *evaluation.OPERATORS)
-    return is_known and len(node.outputs) == 1 and node.outputs[0].dtype in evaluation.NUMPY_TYPES
+from fusion.runtime.operators.base import Operator, check_length, required
 
 
 class OnHost(Operator):

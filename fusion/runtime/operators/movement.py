@@ -1,7 +1,7 @@
 """Operators that move elements about: Concat, Slice, Pad, Tile, the Gathers and the pixel shuffles."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -9,6 +9,7 @@ import onnx_ir as ir
 from fusion.errors import UnsupportedError, UsageError
 from fusion.graph.editing import Array, constant, input_at
 from fusion.graph.evaluation import as_python_slice
+from fusion.graph.reading import dtype_of
 from fusion.kernels import lookups
 from fusion.kernels.builder import Builder, long_axes, order_like
 from fusion.kernels.kernel import Kernel
@@ -17,33 +18,12 @@ from fusion.runtime.operators.base import (
     Operator,
     axis_of,
     check_length,
-    dtype_of,
     integers,
     optional,
     required,
     resolve_axes,
 )
 from fusion.targets import Target
-
-
-def remapped(builder: Builder, x: Tensor, tables: Mapping[int, Array], fill: Tensor | None = None) -> Tensor:
-    """`x` at the positions that each axis's table lists, and `fill`, or zero, at negative ones."""
-    if not tables:
-        return x
-    if x.is_constant and (fill is None or fill.is_constant):
-        values = x.numpy()
-        for axis, table in tables.items():
-            filler = np.full(
-                (*values.shape[:axis], 1, *values.shape[axis + 1 :]),
-                fill.numpy().item() if fill else 0,
-                x.dtype,
-            )
-            values = np.concatenate([values, filler], axis).take(np.maximum(table, -1), axis)
-        return Tensor.constant(values)
-    shape = [len(tables[axis]) if axis in tables else length for axis, length in enumerate(x.shape)]
-    y = builder.result(shape, x.dtype, order_like([x], x.rank))
-    builder.launch(lookups.remap(x, tables, y, fill))
-    return y
 
 
 class _Remapping(Operator):
@@ -101,7 +81,7 @@ class Slice(_Remapping):
                 tables[axis] = np.array(taken)
             else:
                 x = x.narrow(axis, taken.start if taken else 0, len(taken), step if len(taken) > 1 else 1)
-        return [remapped(builder, x, tables)]
+        return [builder.remapped(x, tables)]
 
 
 class Pad(_Remapping):
@@ -123,7 +103,7 @@ class Pad(_Remapping):
         for axis, before, after in zip(axes, pads, pads[len(axes) :], strict=False):
             if before or after:
                 tables[axis] = self._positions(x.shape[axis], before, after)
-        return [remapped(builder, x, tables, fill if fill and fill.size else None)]
+        return [builder.remapped(x, tables, fill if fill and fill.size else None)]
 
     def _positions(self, length: int, before: int, after: int) -> Array:
         """Negative pads crop first."""
@@ -147,7 +127,7 @@ class Tile(_Remapping):
             for axis, (count, length) in enumerate(zip(repeats.numpy().tolist(), x.shape, strict=True))
             if count != 1
         }
-        return [remapped(builder, x, tables)]
+        return [builder.remapped(x, tables)]
 
 
 class Gather(Operator):

@@ -8,23 +8,16 @@ import onnx_ir as ir
 
 from fusion.algebra.problems import Window
 from fusion.errors import ModelError, UnsupportedError, UsageError
+from fusion.graph.reading import dtype_of, shared_dtype
 from fusion.kernels import reductions
 from fusion.kernels.builder import Builder, order_like
-from fusion.kernels.elementwise import Chain
+from fusion.kernels.elementwise import ElementwiseKernel
 from fusion.kernels.kernel import Kernel
 from fusion.kernels.pool import Pool
 from fusion.kernels.reduce import Reduce
 from fusion.kernels.row_norm import RowNorm
-from fusion.kernels.tensor import Tensor
-from fusion.runtime.operators.base import (
-    Operator,
-    axis_of,
-    dtype_of,
-    optional,
-    required,
-    shared_dtype,
-    stretched,
-)
+from fusion.kernels.tensor import Tensor, stretched
+from fusion.runtime.operators.base import Operator, axis_of, optional, required
 from fusion.runtime.operators.reductions import emit_reduction
 from fusion.targets import Target
 
@@ -76,7 +69,9 @@ class GroupNormalization(Operator):
         self._mean = Reduce(reductions.MEAN, dtype, _SINGLE)
         self._variance = Reduce(reductions.MEAN_SQUARE, dtype, _SINGLE, is_centred=True)
         formula = "(x0 - x1) / sqrtf(x2 + p[0]) * x3 + x4"
-        self._chain = Chain("normalization", (dtype, _SINGLE, _SINGLE, dtype, dtype), ((dtype, formula),))
+        self._chain = ElementwiseKernel(
+            "normalization", (dtype, _SINGLE, _SINGLE, dtype, dtype), ((dtype, formula),)
+        )
 
     def kernels(self, target: Target) -> Iterable[Kernel]:
         return [self._mean.kernel, self._variance.kernel, self._chain.kernel]
@@ -111,7 +106,9 @@ class LpNormalization(Operator):
         if power not in (1, 2):
             raise ModelError(f"its p is {power}")
         self._norm = Reduce(reductions.norm(power), dtype, _SINGLE)
-        self._chain = Chain("unit length", (dtype, _SINGLE), ((dtype, "x1 == 0.0f ? 0.0f : x0 / x1"),))
+        self._chain = ElementwiseKernel(
+            "unit length", (dtype, _SINGLE), ((dtype, "x1 == 0.0f ? 0.0f : x0 / x1"),)
+        )
 
     def kernels(self, target: Target) -> Iterable[Kernel]:
         return [self._norm.kernel, self._chain.kernel]
@@ -137,7 +134,9 @@ class LocalResponseNormalization(Operator):
         if size < 1:
             raise ModelError(f"its size is {size}")
         self._pool = Pool(reductions.L2, dtype, Window((size,), (1,), (1,), ((size - 1) // 2, size // 2)))
-        self._chain = Chain("LRN", (dtype, dtype), ((dtype, "x0 * powf(p[0] + p[1] * x1 * x1, -p[2])"),))
+        self._chain = ElementwiseKernel(
+            "LRN", (dtype, dtype), ((dtype, "x0 * powf(p[0] + p[1] * x1 * x1, -p[2])"),)
+        )
         bias, alpha, beta = map(attributes.get_float, ("bias", "alpha", "beta"), (1.0, 1e-4, 0.75))
         self._parameters = (bias, alpha / size, beta)
 

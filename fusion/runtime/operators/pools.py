@@ -5,21 +5,22 @@ from collections.abc import Iterable, Iterator, Sequence
 import onnx_ir as ir
 
 from fusion.errors import UnsupportedError, UsageError
-from fusion.graph import ops
+from fusion.graph.reading import dtype_of
 from fusion.graph.sizes import dims_of, lengths
+from fusion.graph.windows import read_pool
 from fusion.kernels import reductions
 from fusion.kernels.builder import Builder
 from fusion.kernels.kernel import Kernel
 from fusion.kernels.pool import SPATIAL_AXES, Pool
 from fusion.kernels.tensor import Tensor, ceil_div
-from fusion.runtime.operators.base import Operator, dtype_of, required
+from fusion.runtime.operators.base import Operator, required
 from fusion.targets import Target
 
 
 class WindowedPool(Operator):
     def __init__(self, node: ir.Node, opset: int) -> None:
         super().__init__(node, opset)
-        window = ops.read_pool(node)
+        window = read_pool(node)
         if window.rank > len(SPATIAL_AXES):
             raise UnsupportedError(f"it pools over more than {len(SPATIAL_AXES)} axes")
         if any(each.uses() or each.is_graph_output() for each in node.outputs[1:]):

@@ -7,20 +7,13 @@ import numpy as np
 import onnx_ir as ir
 
 from fusion.errors import UsageError
+from fusion.graph.reading import dtype_of
 from fusion.kernels import reductions
 from fusion.kernels.builder import Builder
 from fusion.kernels.kernel import Kernel
 from fusion.kernels.reduce import Reduce
 from fusion.kernels.tensor import Tensor
-from fusion.runtime.operators.base import (
-    Operator,
-    axis_of,
-    dtype_of,
-    integers,
-    optional,
-    required,
-    resolve_axes,
-)
+from fusion.runtime.operators.base import Operator, axis_of, integers, optional, required, resolve_axes
 from fusion.targets import Target
 
 REDUCTIONS = {

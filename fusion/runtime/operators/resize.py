@@ -11,12 +11,12 @@ import onnx_ir as ir
 
 from fusion.errors import UnsupportedError, UsageError
 from fusion.graph.editing import Array, constant, input_at
+from fusion.graph.reading import dtype_of
 from fusion.kernels import lookups
 from fusion.kernels.builder import Builder, order_like
 from fusion.kernels.kernel import Kernel
 from fusion.kernels.tensor import Tensor
-from fusion.runtime.operators.base import Operator, check_length, dtype_of, optional, required, resolve_axes
-from fusion.runtime.operators.movement import remapped
+from fusion.runtime.operators.base import Operator, check_length, optional, required, resolve_axes
 from fusion.targets import Target
 
 _TIE = np.float32(1e-6)
@@ -102,7 +102,7 @@ class Resize(Operator):
         if tuple(shape) == x.shape:
             return [x]  # As in ONNX Runtime, even if a scale is a little over 1.
         if self._mode == "nearest":
-            return [remapped(builder, x, {index: self._nearest(axis) for index, axis in axes.items()})]
+            return [builder.remapped(x, {index: self._nearest(axis) for index, axis in axes.items()})]
         if self.node.attributes.get_int("antialias"):
             axes = {index: axis for index, axis in axes.items() if axis.new != axis.old}  # Likewise.
         order = order_like([x], x.rank)

@@ -6,11 +6,12 @@ import numpy as np
 import onnx_ir as ir
 
 from fusion.errors import UsageError
+from fusion.graph.reading import dtype_of
 from fusion.kernels.builder import Builder
 from fusion.kernels.kernel import Kernel
 from fusion.kernels.tensor import Tensor
 from fusion.kernels.top_k import Selection
-from fusion.runtime.operators.base import Operator, axis_of, dtype_of, optional, required
+from fusion.runtime.operators.base import Operator, axis_of, optional, required
 from fusion.targets import Target
 
 

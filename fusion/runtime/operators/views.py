@@ -9,11 +9,10 @@ import onnx_ir as ir
 from fusion.errors import UnsupportedError, UsageError
 from fusion.graph.editing import constant, input_at
 from fusion.kernels.builder import Builder
-from fusion.kernels.tensor import Tensor, ceil_div
+from fusion.kernels.tensor import Tensor, broadcast_shape, ceil_div
 from fusion.runtime.operators.base import (
     Operator,
     axis_of,
-    broadcast_shape,
     check_length,
     integers,
     optional,

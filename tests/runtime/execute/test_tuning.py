@@ -5,11 +5,10 @@ from dataclasses import replace
 import pytest
 
 import fusion
-from fusion.kernels import conv
 from fusion.runtime.devices import open_device
 from fusion.runtime.execute import tuning
-from fusion.runtime.execute.engine import Engine
-from tests.runtime.models import assert_matches, noise, two_convs
+from tests.devices import Dry, Logged
+from tests.runtime.models import assert_matches, noise, parse, two_convs
 
 FIXED = two_convs("1, 8, 5, 6")
 FEED = {"x": noise(1, 8, 5, 6)}
@@ -29,9 +28,9 @@ def timed(tuning_folder, monkeypatch):
 
 
 def launches(model=FIXED, device="emulator", feed=FEED, **options):
-    with fusion.InferenceSession(model, device, **options) as session:
+    with fusion.InferenceSession(model, logged := Logged(device), **options) as session:
         assert_matches(session.run(None, feed), model, feed)
-        return [(step.work.kernel, step.work.grid) for step in session._loaded_plan(feed)[1].trace.steps]
+        return [(call.kernel, call.grid) for call in logged.launched]
 
 
 def test_nothing_is_timed_or_stored_unless_asked_for(timed, tuning_folder):
@@ -96,12 +95,22 @@ def test_a_result_holds_only_for_what_was_timed(timed, monkeypatch, change):
     assert timed
 
 
-def test_a_stored_winner_is_taken_only_if_it_is_built(timed):
+def test_a_stored_winner_is_taken_only_if_it_is_built(monkeypatch):
     """Or a new size would compile."""
-    launches(tune=True)
-    problem, winner = timed[-1]
-    engine = Engine(open_device("emulator"))
-    others = {each.variant for each in conv.ranked(problem, engine.device.target)} - {winner.variant}
-    tuner = tuning.Tuner(engine)
-    assert tuner.choose(problem, {*others, winner.variant}) == winner
-    assert tuner.choose(problem, others).variant in others
+    monkeypatch.setattr(tuning, "CANDIDATES", 100)
+    launched = []
+    for tune in (True, False):
+        session = fusion.InferenceSession(two_convs(), device := Dry(), tune=tune)
+        built = set(device.loaded)
+        session.run(None, FEED)
+        launched.append({call.kernel for call in device.launched})
+    assert not launched[0] <= built
+    assert launched[1] <= built
+
+
+@pytest.mark.parametrize("body", ["y = MatMul(x, x)", "y = ConvTranspose<strides = [2, 2]>(x, W)"])
+def test_every_kind_that_has_a_choice_is_tuned(timed, body):
+    model = parse(f"g (float[1, 8, 6, 6] x) => (y) {{ {body} }}", W=noise(8, 4, 2, 2))
+    feed = {"x": noise(1, 8, 6, 6)}
+    assert launches(model, feed=feed) != launches(model, feed=feed, tune=True) == launches(model, feed=feed)
+    assert len(timed) == 2

@@ -6,15 +6,15 @@ import pytest
 
 from fusion.errors import UsageError
 from fusion.passes.inference.shapes import infer_shapes
-from fusion.runtime.load.placement import Survey
+from fusion.runtime.load.placement import Placement
 from fusion.targets import find_target
 from tests.runtime.operators.support import build, check, noise, open_session
 
 
-def survey_of(*arguments, **options):
+def placement_of(*arguments, **options):
     model = ir.from_proto(build(*arguments, **options))
     infer_shapes(model)
-    return Survey(model.graph, model.opset_imports[""]), model.graph
+    return Placement(model, find_target("gfx1102")), model.graph
 
 
 def op_types(nodes):
@@ -23,9 +23,9 @@ def op_types(nodes):
 
 def test_shape_arithmetic_is_on_the_host_even_in_types_that_have_no_kernel():
     body = """s = Shape(x) d = Cast<to = 11>(s) h = Div(d, divisors) t = Cast<to = 7>(h) y = Reshape(x, t)"""
-    survey, _ = survey_of(body, {"x": ["n", "m"]}, {"divisors": [0.5, 2.0]})
-    assert op_types(survey.on_host) == ["Cast", "Cast", "Div", "Shape"]
-    assert not survey.refusals and not survey.cuts
+    placement, _ = placement_of(body, {"x": ["n", "m"]}, {"divisors": [0.5, 2.0]})
+    assert op_types(placement.on_host) == ["Cast", "Cast", "Div", "Shape"]
+    assert not placement.refusals and not placement.cuts
 
 
 def test_padding_that_is_computed_from_the_size_cuts_nothing():
@@ -33,8 +33,8 @@ def test_padding_that_is_computed_from_the_size_cuts_nothing():
     body = """s = Shape(x) lack = Sub(least, s) after = Clip(lack, zero)
         pads = Concat<axis = 0>(before, after) y = Pad(x, pads)"""
     constants = {"least": [4, 4], "zero": 0, "before": [0, 0]}
-    survey, _ = survey_of(body, {"x": ["h", "w"]}, constants)
-    assert not survey.cuts and op_types(survey.on_host) == ["Clip", "Concat", "Shape", "Sub"]
+    placement, _ = placement_of(body, {"x": ["h", "w"]}, constants)
+    assert not placement.cuts and op_types(placement.on_host) == ["Clip", "Concat", "Shape", "Sub"]
     with open_session(build(body, {"x": ["h", "w"]}, constants)) as session:
         assert session.run(None, {"x": noise(3, 5)})[0].shape == (4, 5)
         assert session.stats.launches == 1
@@ -43,8 +43,8 @@ def test_padding_that_is_computed_from_the_size_cuts_nothing():
 def test_only_the_inputs_behind_a_host_operand_are_host_inputs():
     inputs = {"x": noise(4, 6), "rows": np.array([3]), "factor": noise(1)}
     body = "shape = Concat<axis = 0>(rows, rest) r = Reshape(x, shape) y = Mul(r, factor)"
-    survey, graph = survey_of(body, inputs, {"rest": [-1]})
-    lowering = survey.lower(list(graph), graph.inputs, graph.outputs, find_target("gfx1102"))
+    placement, graph = placement_of(body, inputs, {"rest": [-1]})
+    lowering = placement.lower(list(graph), graph.inputs, graph.outputs)
     assert [value.name for value in lowering.host_inputs] == ["rows"]
     assert check(body, inputs, {"rest": [-1]}) == 1
 
@@ -52,8 +52,8 @@ def test_only_the_inputs_behind_a_host_operand_are_host_inputs():
 def test_a_host_operand_that_the_device_computes_cuts_the_graph():
     body = "m = ReduceMax<keepdims = 0>(x, axes) n = Cast<to = 7>(m) y = Slice(x, zero, n)"
     arguments = (body, {"x": np.float32([[1], [0], [2], [1]])}, {"axes": [0], "zero": [0]})
-    survey, _ = survey_of(*arguments)
-    assert {node.op_type: [each.name for each in late] for node, late in survey.cuts.items()} == {
+    placement, _ = placement_of(*arguments)
+    assert {node.op_type: [each.name for each in late] for node, late in placement.cuts.items()} == {
         "Slice": ["n"]
     }
     check(*arguments)
@@ -72,8 +72,8 @@ def test_a_host_operand_that_the_device_computes_cuts_the_graph():
 )
 def test_a_refusal_has_its_reason(body, x, reason):
     constants = {"scales": np.float32([2, 2])} | {f"v{each}": noise(3) for each in range(8)}
-    survey, _ = survey_of(body, {"x": x}, constants)
-    [refusal] = survey.refusals.values()
+    placement, _ = placement_of(body, {"x": x}, constants)
+    [refusal] = placement.refusals.values()
     assert reason in refusal
 
 

@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 
-from fusion.runtime.operators import ANY, CATALOG, FLOATS, NUMBERS
+from fusion.algebra.types import ANY, FLOATS, NUMBERS
+from fusion.runtime.operators import CATALOG
 from tests.support import REPOSITORY
 
 
@@ -15,8 +16,8 @@ def spelled(types):
 
 def table():
     rows = defaultdict(list)
-    for op_type, claim in CATALOG.items():
-        rows[claim.operator, spelled(claim.types), claim.limits].append(op_type)
+    for op_type, entry in CATALOG.items():
+        rows[entry.operator, spelled(entry.types), entry.limits].append(op_type)
     lines = [
         f"| {', '.join(sorted(names))} | {types} | {limits} |" for (_, types, limits), names in rows.items()
     ]

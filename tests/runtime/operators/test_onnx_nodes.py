@@ -12,8 +12,9 @@ import pytest
 from onnx.backend.test.loader import load_model_tests
 from onnx.reference import ReferenceEvaluator
 
+from fusion.algebra.types import ANY
 from fusion.errors import ModelError
-from fusion.runtime.operators import ANY, CATALOG
+from fusion.runtime.operators import CATALOG
 from tests.runtime.operators.support import assert_close, open_session
 from tests.support import KERNEL_TOLERANCE
 

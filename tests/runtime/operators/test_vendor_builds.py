@@ -5,13 +5,14 @@ import subprocess
 
 import pytest
 
+from fusion.algebra.types import FLOATS
 from fusion.runtime.compilers import compiler_for
 from fusion.runtime.compilers.code_cache import build_all
-from fusion.runtime.operators import expressions
+from fusion.runtime.operators import CATALOG
 from fusion.targets import find_target
 from tests.runtime.operators.support import build
 from tests.runtime.operators.test_layouts import NODES
-from tests.runtime.operators.test_new_sizes import lower
+from tests.runtime.operators.test_new_sizes import load
 from tests.support import installed
 
 pytestmark = pytest.mark.ci
@@ -28,13 +29,16 @@ OTHERS = [
 
 
 def kernels(chip, fp16):
-    unary = sorted(expressions.ON_FLOATS.keys() - _NOT_UNARY)
+    unary = sorted(
+        {name for name, each in CATALOG.items() if (each.operator, each.types) == ("pointwise", FLOATS)}
+        - _NOT_UNARY
+    )
     chain = " ".join(f"v{index + 1} = {name}(v{index})" for index, name in enumerate(unary))
     bodies = [*NODES, *OTHERS, f"v0 = Neg(x) {chain} y = Neg(v{len(unary)})"]
     for body in bodies:
         constants = NODES[body](16) if body in NODES else {}
-        lowering = lower(build(body, {"x": ["n", 16, "h", "w"]}, constants), chip, fp16=fp16)
-        yield from (each for each in lowering.kernels() if each.name not in ("gemm", "copy"))
+        _, device = load(build(body, {"x": ["n", 16, "h", "w"]}, constants), chip, fp16=fp16)
+        yield from (each for each in device.loaded if each.name not in ("gemm", "copy"))
 
 
 @pytest.mark.parametrize(("chip", "fp16"), [("gfx1102", True), ("gfx90a", False)])

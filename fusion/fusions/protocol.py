@@ -1,0 +1,141 @@
+"""What a kind of fusion is. docs/architecture.md shows how to add one."""
+
+import abc
+import zlib
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Generic, Protocol, TypeAlias, TypeVar
+
+import onnx_ir as ir
+
+from fusion.algebra.problems import Problem
+from fusion.graph.domains import OWN_DOMAIN
+from fusion.graph.emitter import Emitter
+from fusion.kernels.builder import Builder
+from fusion.kernels.kernel import Kernel
+from fusion.kernels.tensor import Tensor
+from fusion.runtime_rules import Runtime
+from fusion.targets import Target
+
+
+class Schedule(Protocol):
+    """One way to run a problem. Tuning stores the winner by its text."""
+
+    @property
+    def kernel(self) -> Kernel: ...
+
+
+Tensors: TypeAlias = Mapping[str, Tensor]
+P = TypeVar("P", bound=Problem)
+S = TypeVar("S", bound=Schedule)
+
+
+@dataclass(frozen=True, eq=False)
+class Operation(Generic[P]):
+    """Nodes that one launch may compute."""
+
+    problem: P
+    operands: Mapping[str, ir.Value]
+    """By their roles. One that is in no graph is a new constant."""
+    anchor: ir.Node
+    """The node that was matched. The fused node takes its name."""
+    nodes: tuple[ir.Node, ...]
+    """In order, with the anchor. The last gives the result."""
+    other_results: tuple[ir.Value, ...] = ()
+    """Values of the earlier nodes that it gives too. No operand may depend on them."""
+
+
+@dataclass(frozen=True)
+class Match(Generic[P]):
+    reason: str
+    """Why the longest candidate goes no further, or why there is none."""
+    candidates: Sequence[Operation[P]] = ()
+    """Longest first."""
+    alone: Operation[P] | None = None
+    """The anchor as it stands."""
+    protected: Sequence[ir.Node] | None = None
+    """For `Fusion.protected`, if that is not the whole of the longest candidate."""
+
+
+@dataclass(frozen=True)
+class Scope:
+    """Where a match is sought."""
+
+    model: ir.Model
+    runtime: Runtime
+    taken: dict[ir.Node, str] = field(default_factory=dict)
+    """The nodes that no candidate gets, each with what has it."""
+
+
+class Fusion(abc.ABC, Generic[P, S]):
+    kind: ClassVar[str]
+    anchors: ClassVar[Collection[str]]
+    """The standard operators that `match` is offered."""
+    examples: ClassVar[Sequence[str]]
+    """Graphs in ONNX's text, for the contract test. It makes constants of the inputs that are in capitals."""
+    version: ClassVar[int | None] = None
+    """Of the domain `fusion`, from which files hold this kind. None if only a session's copy does."""
+    takes_fused_nodes: ClassVar[bool] = False
+    """Whether its candidates hold nodes of a saved kind."""
+    attribute_types: ClassVar[Mapping[str, ir.AttributeType]] = {}
+    """Of a saved node's attributes, if some nodes of one function lack them."""
+
+    @abc.abstractmethod
+    def match(self, node: ir.Node, scope: Scope) -> Match[P] | None:
+        """None if there is nothing to report. It never edits, and may raise as `read` does."""
+
+    def read(self, node: ir.Node) -> Operation[P]:
+        """A saved node of this kind, or a standard one that the catalog of operators gives to it.
+
+        Raises `ModelError` if it is malformed, and `UnsupportedError` if too little is known of it.
+        """
+        raise NotImplementedError
+
+    def attributes(self, operation: Operation[P]) -> list[ir.Attr]:
+        """Of the saved node: all that `read` needs besides its inputs."""
+        return []
+
+    def inputs(self, operation: Operation[P]) -> Mapping[str, ir.Value | None]:
+        """Of the fused node."""
+        return operation.operands
+
+    def operator(self, operation: Operation[P]) -> tuple[str, str]:
+        """The saved node's domain and operator. In ours it names a function, so it must tell bodies apart."""
+        body = [
+            *operation.operands,
+            *(ir.serde.serialize_attribute(each).SerializeToString() for each in self.attributes(operation)),
+        ]
+        return OWN_DOMAIN, f"{self.kind}_{operation.problem.dtype}_{zlib.crc32(repr(body).encode()):08x}"
+
+    def check(self, operation: Operation[P]) -> None:
+        """Raises as `read` does, for a saved node that has a standard form and yet may not fit the kernel."""
+        return
+
+    def protected(self, node: ir.Node, scope: Scope) -> Sequence[ir.Node]:
+        """The nodes that an anchor would lose, if conversion to float16 put a Cast among them."""
+        match = self.match(node, scope)
+        if match is None or not match.candidates:
+            return ()
+        return match.candidates[0].nodes if match.protected is None else match.protected
+
+    @abc.abstractmethod
+    def reference(self, emitter: Emitter, operation: Operation[P]) -> Sequence[ir.Value]:
+        """Its results, from standard operators."""
+
+    @abc.abstractmethod
+    def schedules(self, problem: P, target: Target, among: Collection[S] = ()) -> Sequence[S]:
+        """The likely fastest first; with `among`, only those that need no other kernel than these do.
+
+        While sizes are open, one for each kernel to build. Raises `UnsupportedError` if there is none.
+        """
+
+    def helpers(self, operation: Operation[P]) -> Iterable[Kernel]:
+        """What `emit` may launch to lay out the operands, other than copies."""
+        return ()
+
+    @abc.abstractmethod
+    def emit(self, builder: Builder, problem: P, schedule: S, tensors: Tensors) -> Sequence[Tensor]:
+        """One launch for a sized problem, after any changes of layout. Returns its results."""
+
+
+AnyFusion = Fusion[Any, Any]

@@ -1,0 +1,18 @@
+"""The kinds of fusion. Where two want a node, a saved kind has it, and then the earlier."""
+
+import pkgutil
+
+from fusion.fusions.protocol import AnyFusion
+
+_KINDS = (
+    "conv:Conv",
+    "conv_transpose:ConvTranspose",
+    "matmul:MatMul",
+    "excite:Excite",
+    "pointwise:Pointwise",  # Last, since it takes whatever is left.
+)
+FUSIONS: dict[str, AnyFusion] = {
+    each.kind: each() for each in (pkgutil.resolve_name(f"{__package__}.{name}") for name in _KINDS)
+}
+SAVED = [each for each in FUSIONS.values() if each.version is not None]
+AT_LOAD = [each for each in FUSIONS.values() if each.version is None]

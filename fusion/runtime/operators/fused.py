@@ -1,0 +1,56 @@
+"""A node that a kind of fusion runs: a fused one, or a standard one as the fusion of itself alone."""
+
+import functools
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from fusion.algebra.problems import Problem
+from fusion.errors import UnsupportedError, UsageError
+from fusion.fusions.nodes import read_fused
+from fusion.fusions.protocol import Schedule
+from fusion.fusions.registry import FUSIONS
+from fusion.kernels.builder import Builder
+from fusion.kernels.kernel import Kernel
+from fusion.kernels.tensor import Tensor
+from fusion.targets import Target
+
+
+@dataclass(frozen=True)
+class Task:
+    """A problem at one size, with its operands. Who runs it, and how, is still open."""
+
+    problem: Problem
+    tensors: Mapping[str, Tensor]
+    built: Collection[Schedule] = ()
+    """If the size was not known at load: the schedules whose kernels were compiled then."""
+
+    def schedules(self, target: Target, among: Collection[Schedule] = ()) -> Sequence[Schedule]:
+        try:
+            return FUSIONS[self.problem.kind].schedules(self.problem, target, among)
+        except UnsupportedError as error:  # The node was accepted, so it is this size.
+            raise UsageError(str(error)) from error
+
+    def emit(self, builder: Builder, schedule: Schedule) -> Sequence[Tensor]:
+        return FUSIONS[self.problem.kind].emit(builder, self.problem, schedule, self.tensors)
+
+
+class Fused:
+    """As an `Operator`, but it gives a task in the place of launches."""
+
+    def __init__(self, kind: str, node: ir.Node) -> None:
+        self._operation = read_fused(node) if node.domain else FUSIONS[kind].read(node)
+        self._fusion = FUSIONS[kind]
+        self._schedules = functools.cache(functools.partial(self._fusion.schedules, self._operation.problem))
+        self.node, self.inputs, self.outputs = node, list(self._operation.operands.values()), node.outputs
+
+    def kernels(self, target: Target) -> Iterable[Kernel]:
+        schedules = self._schedules(target)[: 1 if self._operation.problem.is_static else None]
+        return [*(each.kernel for each in schedules), *self._fusion.helpers(self._operation)]
+
+    def task(self, target: Target, inputs: Sequence[Tensor | None]) -> Task:
+        problem = self._operation.problem
+        tensors = dict(zip(self._operation.operands, filter(None, inputs), strict=True))
+        sized = problem.sized({role: each.shape for role, each in tensors.items()})
+        return Task(sized, tensors, () if problem.is_static else self._schedules(target))
