@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from fusion.miopen.verdicts import MiopenVerdict, MiopenVerdicts, RowSource
 
 KERNELS = ("all", "miopen", "hip")
+_ANY_CHIP = TARGETS["gfx1102"]
 
 _logger = logging.getLogger(__name__)
 
@@ -129,9 +130,7 @@ class CapabilityTable:
     def _ours(self, problem: Problem) -> Verdict:
         """Every target has our kernels; only their names differ."""
         try:
-            kernel = (
-                FUSIONS[problem.kind].schedules(problem, self.known_target or TARGETS["gfx1102"])[0].kernel
-            )
+            kernel = FUSIONS[problem.kind].schedules(problem, self.known_target or _ANY_CHIP)[0].kernel
         except UnsupportedError as reason:
             return Verdict(reason=str(reason))
         return Verdict("hip", (kernel.title or kernel.name) if self.known_target else None)

@@ -1,7 +1,6 @@
 """The passes, in order, and the functions that run them on a model in place."""
 
 import contextlib
-import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,17 +14,10 @@ from fusion.errors import FusionError, ModelError, UsageError
 from fusion.files.loading import copy_model
 from fusion.graph.domains import OWN_DOMAIN
 from fusion.graph.editing import NodeRewrite, graphs, opset
-from fusion.passes import fuse
+from fusion.passes import fuse, inputs
 from fusion.passes.extra import as_ir_pass, run_in_place
 from fusion.passes.fuse import Decision
 from fusion.passes.inference import shapes
-from fusion.passes.inputs import (
-    fix_input_shapes,
-    fix_output_shapes,
-    separate_weights_from_inputs,
-    take_defaults_as_constants,
-)
-from fusion.passes.precision.convert import convert_to_half
 from fusion.passes.simplify.dead_code import remove_dead_code
 from fusion.passes.simplify.duplicates import duplicate_merger
 from fusion.passes.simplify.fold_affine import fold_affine
@@ -78,8 +70,8 @@ class Pass:
     """None for one that is not listed, and cannot be skipped."""
     run: Callable[[Job], object]
     """Returns something true if it changed the model."""
-    makes_work_for: str | None = None
-    """If it did, the passes from this one on simplify again."""
+    makes_work: bool = False
+    """Whether, if it did, the passes up to those that repeat have to simplify again."""
     keeps_shapes: bool = False
     """Whether it gives shape inference nothing to learn."""
 
@@ -114,6 +106,8 @@ def _run_extras(job: Job) -> bool:
 def _halve(job: Job) -> bool:
     if not job.options.fp16:
         return False
+    from fusion.passes.precision.convert import convert_to_half
+
     find = job.options.find_overflows
     changed, job.kept_in_float32 = convert_to_half(job.model, find(job.model) if find else ())
     return changed
@@ -139,12 +133,11 @@ def _rehearse(job: Job, table: CapabilityTable) -> bool:
     """A session inlines every function and takes defaults for constants. If that matters, load a copy."""
     model = job.model
     has_calls = any(domain != OWN_DOMAIN for domain, _, _ in model.functions)
-    if "hip" not in table.providers or not (
-        has_calls or any(each.is_initializer() for each in model.graph.inputs)
-    ):
+    has_defaults = any(each.is_initializer() for each in model.graph.inputs)
+    if "hip" not in table.providers or not (has_calls or has_defaults):
         return False
     options = Options(skip=["unfuse", *job.options.skip], for_session=True)
-    take_defaults_as_constants((copy := copy_model(model)).graph)
+    inputs.take_defaults_as_constants((copy := copy_model(model)).graph)
     try:
         session = run(copy, CapabilityTable(table.known_target, kernels="hip"), options)
     except ModelError:  # The session will say so.
@@ -154,9 +147,9 @@ def _rehearse(job: Job, table: CapabilityTable) -> bool:
 
 
 def _inline(job: Job) -> bool:
-    return (
-        inline_functions(job.model, lambda _: True) if job.options.for_session else inline_layers(job.model)
-    )
+    if job.options.for_session:
+        return inline_functions(job.model, holding=lambda _node: True)
+    return inline_layers(job.model)
 
 
 _DEAD_CODE = Pass("remove-dead-code", "Remove what no output depends on.", _on_model(remove_dead_code))
@@ -172,34 +165,18 @@ PIPELINE: tuple[Pass | tuple[Pass | NodePass, ...], ...] = (
         # Dead readers go before the two folds that want a sole reader. Merging adds readers, so it is last.
         _DEAD_CODE,
         Pass("fold-pads", "Fold a Pad into the Conv after it.", _on_model(fold_pads)),
-        Pass(
-            "fold-affine",
-            "Fold BatchNormalization and per-channel arithmetic.",
-            _on_model(fold_affine),
-            keeps_shapes=True,
-        ),
-        NodePass(
-            "merge-duplicates", "Merge nodes that compute the same thing.", lambda _: duplicate_merger()
-        ),
+        Pass("fold-affine", "Fold BatchNorm and its like.", _on_model(fold_affine), keeps_shapes=True),
+        NodePass("merge-duplicates", "Merge nodes that compute the same.", lambda _: duplicate_merger()),
     ),
     # After simplifying, since it judges nodes by their shapes.
-    Pass(
-        "unfuse",
-        "Undo the fused nodes that the runtime would not run as one kernel.",
-        _unfuse,
-        "inline-functions",
-    ),
-    Pass("extra", None, _run_extras, "inline-functions"),
+    Pass("unfuse", "Undo the fused nodes that would not run as one kernel.", _unfuse, makes_work=True),
+    Pass("extra", None, _run_extras, makes_work=True),
     # After the folds, which are more exact in float32, and before the table is asked, whose rows have a type.
-    Pass("convert-to-fp16", "Convert to float16, if that is asked for.", _halve, "fold-constants"),
+    Pass("convert-to-fp16", "Convert to float16, if that is asked for.", _halve, makes_work=True),
     Pass("fuse-convs", "Fuse each Conv with its epilogue, where a kernel exists.", _fuse),
     _DEAD_CODE,
     # Last, since it must find the same in a saved file.
-    Pass(
-        "fuse-at-load",
-        "Fuse products, squeeze-and-excite and elementwise chains, in a session only.",
-        _fuse_at_load,
-    ),
+    Pass("fuse-at-load", "Report the fusions that no file holds, and make them in a session.", _fuse_at_load),
 )
 
 _OLDEST_OPSET = 7
@@ -208,21 +185,24 @@ _OLDEST_OPSET = 7
 
 def summaries() -> dict[str, str]:
     """What each pass does, by its name, in order."""
-    return {each.name: each.summary for stage in PIPELINE for each in _passes_of(stage) if each.summary}
+    passes = (each for stage in PIPELINE for each in (stage if isinstance(stage, tuple) else [stage]))
+    return {each.name: each.summary for each in passes if each.summary}
 
 
 def run(model: ir.Model, table: CapabilityTable | None, options: Options | None = None) -> Job:
     """Simplify and fuse `model` in place. With no table, only list the problems that it would be asked."""
     job = Job(model, options or Options(), table)
     _check(job)
-    separate_weights_from_inputs(model)
+    inputs.separate_weights_from_inputs(model)
     rename_shadowing_values(model)
-    fix_input_shapes(model, job.options.input_shapes)
+    inputs.fix_input_shapes(model, job.options.input_shapes)
+    simplified = next(index for index, stage in enumerate(PIPELINE, 1) if isinstance(stage, tuple))
     for stage in PIPELINE:
-        if _run_stage(job, stage) and isinstance(stage, Pass) and stage.makes_work_for:
-            _simplify_again(job, stage.makes_work_for)
+        if _run_stage(job, stage) and isinstance(stage, Pass) and stage.makes_work:
+            for again in PIPELINE[:simplified]:
+                _run_stage(job, again)
     if job.options.input_shapes:
-        fix_output_shapes(model)
+        inputs.fix_output_shapes(model)
     return job
 
 
@@ -237,18 +217,6 @@ def _check(job: Job) -> None:
             f"the model has opset {opset(job.model)}, and the oldest supported is {_OLDEST_OPSET}; "
             "convert it with onnx.version_converter"
         )
-
-
-def _passes_of(stage: Pass | tuple[Pass | NodePass, ...]) -> tuple[Pass | NodePass, ...]:
-    return stage if isinstance(stage, tuple) else (stage,)
-
-
-def _simplify_again(job: Job, first: str) -> None:
-    """Up to the end of the passes that repeat."""
-    for stage in itertools.dropwhile(lambda each: _passes_of(each)[0].name != first, PIPELINE):
-        _run_stage(job, stage)
-        if isinstance(stage, tuple):
-            return
 
 
 def _run_stage(job: Job, stage: Pass | tuple[Pass | NodePass, ...]) -> bool:

@@ -54,10 +54,7 @@ ELEMENTWISE = {
     ),
     "Celu": Elementwise("{0} < 0.0f ? {1} * expm1f({0} / {1}) : {0}", attributes={"alpha": 1.0}),
     "Elu": Elementwise(
-        "elu({0}, {1})",
-        lambda x, a: np.where(x < 0, a * np.expm1(np.minimum(x, 0)), x),
-        FLOATS,
-        {"alpha": 1.0},
+        "elu({0}, {1})", lambda x, a: np.where(x < 0, a * np.expm1(-abs(x)), x), FLOATS, {"alpha": 1}
     ),
     "Erf": Elementwise("erff({0})", np.vectorize(math.erf, otypes=[np.float64])),
     "HardSigmoid": Elementwise(

@@ -142,11 +142,9 @@ class Epilogue:
     def steps(self) -> list[str]:
         """Such as `bias`, `Z`, `Relu`."""
         activation = "weights" if self.is_weighted else self.activation
-        before = (self.bias and "bias", self.z and "Z", activation)
-        return [
-            *(each for each in before if isinstance(each, str)),
-            *(each for each in ("scale", "shift", "residual") if getattr(self, each)),
-        ]
+        names = ("bias", "Z", activation, "scale", "shift", "residual")
+        flags = (self.bias, self.z, activation, self.scale, self.shift, self.residual)
+        return [name for name, is_present in zip(names, flags, strict=True) if name and is_present]
 
     def after(self, operator: str) -> str:
         """Such as `Conv+bias+Clip(0, 6)`."""

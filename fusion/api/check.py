@@ -19,17 +19,11 @@ from fusion.graph.editing import label, subgraphs
 from fusion.passes.fuse import decide_at_load
 from fusion.passes.inference.shapes import infer_shapes
 from fusion.passes.inputs import fix_input_shapes
+from fusion.passes.unfuse import nonstandard
 from fusion.passes.unfuse.acceptance import Judgement, Status, by_verdict, judge
 from fusion.passes.unfuse.expansions import discard, expand
 from fusion.passes.unfuse.migraphx_provider import MigraphxProvider
-from fusion.passes.unfuse.nonstandard import (
-    OTHER_OPSET,
-    expose,
-    is_call,
-    is_standard,
-    nonstandard_nodes,
-    still_hidden,
-)
+from fusion.passes.unfuse.nonstandard import OTHER_OPSET, is_call, is_standard, nonstandard_nodes
 from fusion.passes.unfuse.rewrite import NCHWC_REMEDY
 from fusion.results.findings import CheckResult, Finding, NodeName
 from fusion.runtime_rules import NCHWC_DOMAIN
@@ -139,7 +133,7 @@ class Checker:
         """`model` is used up. `path` is its file, for the commands that mend it."""
         fix_input_shapes(model, input_shapes)
         sites = _mark_sites(model)
-        expose(model, inline_all=not self.runtime.providers)
+        nonstandard.expose(model, inline_all=not self.runtime.providers)
         nodes = nonstandard_nodes(model.graph, model)
         if nodes:
             infer_shapes(model)
@@ -175,7 +169,7 @@ class Checker:
             obstacle = None if judgement.status is Status.FINE else obstacle_of(node)
             explained = provider.explain(node, judgement) if provider else judgement
             yield _Outcome(_site_of(node), explained, obstacle)
-        seen, hidden = set(map(_site_of, nodes)), set(map(_site_of, still_hidden(model)))
+        seen, hidden = set(map(_site_of, nodes)), set(map(_site_of, nonstandard.still_hidden(model)))
         advice = f"{OTHER_OPSET}; export the model again at one opset"
         for index, site in enumerate(sites):
             if site.is_call:

@@ -63,7 +63,9 @@ def _fusions(job: Job, within: _Within) -> Iterator[FusionReport]:
             cause = "it is inside a body or a function, which runs on the CPU"
         if decision.fused and (cause or not fields["provider"]):
             fields |= {"fused": False, "provider": None, "kernel": None, "reason": cause or fields["reason"]}
-        yield FusionReport(kind=found.kind, node=found.name, **fields)
+        # An anchor with no name goes by its output, which is now the last node's.
+        name = found.operation.anchor.name or str(_result(last)) if found.operation else found.node
+        yield FusionReport(kind=found.kind, node=name, **fields)
 
 
 def _result(node: ir.Node) -> str | None:
@@ -73,7 +75,7 @@ def _result(node: ir.Node) -> str | None:
 def _fields(decision: Decision) -> dict[str, Any]:
     verdict, problem = decision.verdict or Verdict(), decision.problem
     chain, description = _describe(problem) if problem else (None, None)
-    lacks_kernel = decision.fused and verdict.reason is not None
+    lack = f", and has no kernel: {verdict.reason}" if decision.fused and verdict.reason else ""
     return {
         "fused": decision.fused,
         "chain": chain,
@@ -82,9 +84,7 @@ def _fields(decision: Decision) -> dict[str, Any]:
         "provider": verdict.provider,
         "kernel": verdict.kernel,
         "refused": decision.refused.chain if decision.refused else None,
-        "reason": f"{decision.reason}, and has no kernel: {verdict.reason}"
-        if lacks_kernel
-        else decision.reason,
+        "reason": decision.reason + lack,
         "miopen": _miopen_answer(verdict),
     }
 
@@ -97,13 +97,8 @@ def _describe(problem: Problem) -> tuple[str, str]:
 def _miopen_answer(verdict: Verdict) -> MiopenAnswer | None:
     if (miopen := verdict.miopen) is None:
         return None
-    return MiopenAnswer(
-        fuses=miopen.supported if miopen.certain else None,
-        solver=miopen.solver,
-        layout=miopen.layout,
-        evidence=miopen.evidence,
-        reason=miopen.reason,
-    )
+    details = {name: getattr(miopen, name) for name in ("solver", "layout", "evidence", "reason")}
+    return MiopenAnswer(fuses=miopen.supported if miopen.certain else None, **details)
 
 
 def _runtimes(model: ir.Model, chosen: Runtime) -> tuple[RuntimeReport, ...]:

@@ -21,8 +21,6 @@ from fusion.graph.editing import Array
 from fusion.results.report import Report
 from fusion.runtime_rules import find_runtime
 from fusion.support.progress import Progress, silent
-from fusion.verify import comparison, execution
-from fusion.verify.overflows import find_overflows
 
 _logger = logging.getLogger(__name__)
 
@@ -120,6 +118,8 @@ def optimize(
     if inputs and not (verify or fp16):
         raise UsageError("inputs are only used to verify, or to convert to float16; add --verify or --fp16")
     if verify or inputs:
+        from fusion.verify import comparison, execution, overflows
+
         execution.require_onnxruntime("--verify" if verify else "--input")
     capabilities = CapabilityTable(
         choose_target(target) if find_runtime(runtime).providers else target_if_any(target),
@@ -132,7 +132,7 @@ def optimize(
     options = pipeline.Options(
         input_shapes=input_shapes or {},
         fp16=fp16,
-        find_overflows=functools.partial(find_overflows, given=inputs) if inputs else None,
+        find_overflows=functools.partial(overflows.find_overflows, given=inputs) if inputs else None,
         skip=[skip] if isinstance(skip, str) else skip,
         extra_passes=extra_passes,
     )

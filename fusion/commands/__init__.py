@@ -17,17 +17,7 @@ from fusion.commands.terminal import escape_what_cannot_be_encoded, print_error,
 from fusion.errors import FusionError
 
 DEFAULT_COMMAND = "optimize"
-COMMANDS = (
-    "optimize",
-    "check",
-    "unfuse",
-    "probe",
-    "run",
-    "bench",
-    "compile",
-    "doctor",
-)
-_REWRITING_COMMANDS = ("optimize", "unfuse")
+COMMANDS = ("optimize", "check", "unfuse", "probe", "run", "bench", "compile", "doctor")
 _HELP_OPTIONS = ("-h", "--help")
 
 
@@ -52,9 +42,10 @@ class FuseGroup(click.Group):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Run as a process. One that rewrites a model needs it to the end, so it collects no garbage."""
-        if args or kwargs or _with_command(sys.argv[1:] or ["--help"])[0] not in _REWRITING_COMMANDS:
+        command = _with_command(sys.argv[1:] or ["--help"])[0]
+        if args or kwargs or command not in ("optimize", "unfuse", "check"):
             return super().__call__(*args, **kwargs)
-        gc.disable()
+        gc.set_threshold(200_000 if command == "check" else 0)  # `check` drops one model after another.
         try:
             return super().__call__()
         finally:

@@ -75,14 +75,12 @@ def _other_kinds(report: Report) -> Iterator[str]:
     for kind in dict.fromkeys(each.kind for each in report.fusions if each.kind != "conv"):
         found = [each for each in report.fusions if each.kind == kind]
         fused = [each for each in found if each.fused]
-        (text, _), *others = Counter(
-            [str(each.chain) for each in fused] or [each.reason for each in found]
-        ).most_common()
+        texts = Counter([str(each.chain) for each in fused] or [each.reason for each in found])
+        [(text, _)] = texts.most_common(1)
         text = f"{text[:_LONGEST_CHAIN]}..." if fused and len(text) > _LONGEST_CHAIN else text
         kernels = ", ".join(sorted({f"{_PROVIDERS[each.provider]} {each.kernel}" for each in fused}))
-        rows.append(
-            (f"{len(fused):4,} of {len(found):,}", kind, text + ", and others" * bool(others), kernels)
-        )
+        more = ", and others" if len(texts) > 1 else ""
+        rows.append((f"{len(fused):4,} of {len(found):,}", kind, text + more, kernels))
     if rows:
         yield _heading("Other fusions, one launch each")
         yield from _table(rows)

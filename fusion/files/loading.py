@@ -134,7 +134,7 @@ def _parse(buffer: wire.Buffer) -> onnx.ModelProto:
     return proto
 
 
-def _detach(buffer: wire.Buffer, message: wire.Field) -> list[wire.Partition]:
+def _detach(buffer: wire.Buffer, message: wire.Field) -> list[wire.Piece]:
     """An encoded tensor with the position of its data in the place of the data."""
     for field in wire.fields(buffer, message.payload, message.end):
         if field.number in (_RAW_DATA, _FLOAT_DATA) and field.end - field.payload >= LARGE_BYTES:

@@ -66,10 +66,10 @@ class _Encoding:
         self._data_bytes = 0
         self._skeleton: bytes = skeleton.serialize(model, self._set_aside).SerializeToString()
 
-    def inline(self) -> list[wire.Partition]:
+    def inline(self) -> list[wire.Piece]:
         return self._fill(None)
 
-    def referring_to(self, data_file: str) -> list[wire.Partition]:
+    def referring_to(self, data_file: str) -> list[wire.Piece]:
         return self._fill(data_file)
 
     def data(self) -> Iterator[bytes]:
@@ -90,10 +90,10 @@ class _Encoding:
         self._data_bytes = offset + tensor.nbytes
         return tensors.placeholder(tensor, skeleton.MARK, offset)
 
-    def _fill(self, data_file: str | None) -> list[wire.Partition]:
+    def _fill(self, data_file: str | None) -> list[wire.Piece]:
         mark = skeleton.MARK.encode()
 
-        def fill_tensor(field: wire.Field) -> list[wire.Partition]:
+        def fill_tensor(field: wire.Field) -> list[wire.Piece]:
             proto = onnx.TensorProto.FromString(self._skeleton[field.payload : field.end])
             _, offset = skeleton.reference_of(proto)
             weight = self.weights[offset]
@@ -114,6 +114,6 @@ class _Encoding:
         return wire.TensorRewriter(self._skeleton, holds_placeholder, fill_tensor).rewrite_model()
 
 
-def _content(pieces: Iterable[wire.Partition]) -> Iterator[bytes]:
+def _content(pieces: Iterable[wire.Piece]) -> Iterator[bytes]:
     for piece in pieces:
         yield from [piece] if isinstance(piece, bytes) else tensors.chunks(piece)

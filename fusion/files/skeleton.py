@@ -17,7 +17,7 @@ import onnx_ir as ir
 from fusion.errors import ModelError
 from fusion.files import tensors, value_info
 from fusion.files.tensors import InlineTensor, sparse_tensor
-from fusion.graph.sparse import is_sparse
+from fusion.graph.editing import is_sparse
 
 MARK = f"fusion-{secrets.token_hex(16)}"
 """The location of a placeholder. No file can forge it, and none is written with it."""

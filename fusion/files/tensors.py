@@ -12,7 +12,7 @@ import onnx_ir as ir
 from fusion.errors import ModelError
 from fusion.files import limits
 from fusion.files.sources import Source
-from fusion.graph.sparse import SparseTensor
+from fusion.graph.editing import SparseTensor
 
 LARGE_BYTES = 1024
 """Smaller tensors, such as shapes and axes, stay in the graph, where shape inference reads them."""

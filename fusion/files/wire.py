@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError
 from fusion.files import limits
 
 Buffer: TypeAlias = bytes | mmap.mmap
-Partition: TypeAlias = bytes | ir.TensorProtocol
+Piece: TypeAlias = bytes | ir.TensorProtocol
 """A stretch of an encoded message. A tensor stands for its raw data."""
 
 _VARINT, _DELIMITED = 0, 2
@@ -67,7 +67,7 @@ def header(number: int, length: int) -> bytes:
     return _varint(number << 3 | _DELIMITED) + _varint(length)
 
 
-def size_of(pieces: list[Partition]) -> int:
+def size_of(pieces: list[Piece]) -> int:
     return sum(len(piece) if isinstance(piece, bytes) else piece.nbytes for piece in pieces)
 
 
@@ -78,18 +78,18 @@ class TensorRewriter:
     buffer: Buffer
     enters: Callable[[Field], bool]
     """Whether a field may be, or hold, a tensor to rewrite."""
-    rewrite_tensor: Callable[[Field], list[Partition]]
+    rewrite_tensor: Callable[[Field], list[Piece]]
     _nodes: int = 0
 
-    def rewrite_model(self) -> list[Partition]:
+    def rewrite_model(self) -> list[Piece]:
         return self._rewrite("model", Field(0, True, 0, 0, len(self.buffer)), depth=-1)
 
-    def _rewrite(self, kind: str, message: Field, depth: int) -> list[Partition]:
+    def _rewrite(self, kind: str, message: Field, depth: int) -> list[Piece]:
         if kind == "tensor":
             return self.rewrite_tensor(message)
         depth += kind in ("graph", "function")
         limits.check_nesting(depth)
-        pieces: list[Partition] = []
+        pieces: list[Piece] = []
         copied = message.payload
         for field in fields(self.buffer, message.payload, message.end):
             inner_kind = _ROUTES[kind].get(field.number)

@@ -49,9 +49,8 @@ def match_activation(x: ir.Value, channels: Channels, dtype: ir.DataType) -> Spe
     best = None
     for term in region.grow():
         if found := _recognise(term, _TOLERANCE[dtype]):
-            best = Spelling(
-                *found, region.slope if ACTIVATIONS[found[0]].has_slope else None, (*region.nodes,)
-            )
+            slope = region.slope if ACTIVATIONS[found[0]].has_slope else None
+            best = Spelling(*found, slope if slope is None else slope.astype(dtype.numpy()), (*region.nodes,))
     return best
 
 

@@ -5,9 +5,8 @@ otherwise in our own domain.
 """
 
 import struct
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import ClassVar
 
 import numpy as np
 import onnx_ir as ir
@@ -15,7 +14,7 @@ import onnx_ir as ir
 from fusion.algebra.problems import ConvProblem
 from fusion.fusions import conv_nodes
 from fusion.fusions.epilogues import match_epilogue, write_epilogue
-from fusion.fusions.protocol import Fusion, Match, Operation, Scope, Tensors
+from fusion.fusions.protocol import Fusion, Match, Operation, Scope
 from fusion.graph.affine import Channels
 from fusion.graph.domains import MICROSOFT_DOMAIN, OWN_DOMAIN
 from fusion.graph.editing import loose_constant
@@ -23,25 +22,22 @@ from fusion.graph.eligibility import why_left_alone
 from fusion.graph.emitter import Emitter
 from fusion.kernels import conv
 from fusion.kernels.builder import Builder
-from fusion.kernels.conv import ConvSchedule
-from fusion.kernels.tensor import Tensor
+from fusion.kernels.conv import ConvSchedule, Schedules
+from fusion.kernels.tensor import Tensor, Tensors
 from fusion.targets import Target
 
 _T = ir.AttributeType
 _WINDOW = {"auto_pad": _T.STRING, "dilations": _T.INTS, "group": _T.INT} | dict.fromkeys(
     ("kernel_shape", "pads", "strides"), _T.INTS
 )
+_EPILOGUE = {"activation": _T.STRING, "activation_params": _T.FLOATS, "operands": _T.STRINGS}
 
 
 class Conv(Fusion[ConvProblem, ConvSchedule]):
     kind = ConvProblem.kind
     anchors = ("Conv", "ConvInteger", "QLinearConv")
     version = 1
-    attribute_types: ClassVar = _WINDOW | {
-        "activation": _T.STRING,
-        "activation_params": _T.FLOATS,
-        "operands": _T.STRINGS,
-    }
+    attribute_types = _WINDOW | _EPILOGUE
     examples = (
         """(float[n, 8, 9, 7] x, float[8, 8, 3, 3] W, float[8] B) => (y) {
             c = Conv<pads = [1, 1, 1, 1]>(x, W, B)  s = Add(c, x)  y = Relu(s) }""",
@@ -55,7 +51,7 @@ class Conv(Fusion[ConvProblem, ConvSchedule]):
         layer = self.read(node)
         if reason := why_left_alone(node):
             return Match(reason, alone=layer)
-        match = match_epilogue(layer, Channels(layer.problem.filters, layer.problem.window.rank + 2))
+        match = match_epilogue(layer, Channels(layer.problem.filters, len(layer.problem.size) + 2))
         if scope.runtime.z_needs_bias and "bias" not in layer.operands:
             return replace(match, candidates=[*map(_with_bias_for_z, match.candidates)])
         return match
@@ -87,9 +83,8 @@ class Conv(Fusion[ConvProblem, ConvSchedule]):
             return MICROSOFT_DOMAIN, "FusedConv"
         problem = operation.problem
         parameters = (struct.pack(">f", each).hex() for each in problem.epilogue.parameters)
-        return OWN_DOMAIN, "_".join(
-            [f"Conv{problem.window.rank}d", *problem.epilogue.steps, problem.dtype, *parameters]
-        )
+        parts = [f"Conv{problem.window.rank}d", *problem.epilogue.steps, problem.dtype, *parameters]
+        return OWN_DOMAIN, "_".join(parts)
 
     def reference(self, emitter: Emitter, operation: Operation[ConvProblem]) -> list[ir.Value]:
         problem, operands = operation.problem, operation.operands
@@ -97,9 +92,7 @@ class Conv(Fusion[ConvProblem, ConvSchedule]):
         y, rest = emitter.op("Conv", inputs, _window_of(operation)), replace(problem.epilogue, bias=False)
         return [write_epilogue(emitter, y, rest, operands, problem.dtype, problem.window.rank)]
 
-    def schedules(
-        self, problem: ConvProblem, target: Target, among: Collection[ConvSchedule] = ()
-    ) -> Sequence[ConvSchedule]:
+    def schedules(self, problem: ConvProblem, target: Target, among: Schedules = ()) -> Schedules:
         return conv.schedules(problem, target, among)
 
     def emit(
@@ -124,6 +117,5 @@ def _with_bias_for_z(operation: Operation[ConvProblem]) -> Operation[ConvProblem
     if not problem.epilogue.z:
         return operation
     operands = {**operation.operands, "bias": loose_constant(np.zeros(problem.filters, problem.dtype))}
-    return replace(
-        operation, problem=replace(problem, epilogue=replace(problem.epilogue, bias=True)), operands=operands
-    )
+    problem = replace(problem, epilogue=replace(problem.epilogue, bias=True))
+    return replace(operation, problem=problem, operands=operands)

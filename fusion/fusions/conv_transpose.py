@@ -6,7 +6,7 @@ So each phase p is a convolution of stride 1, and all phases together are one wi
 
 import functools
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,7 +17,7 @@ from fusion.algebra.problems import LayerProblem, PhasedProblem, Window
 from fusion.algebra.types import FLOATS
 from fusion.errors import ModelError, UnsupportedError, UsageError
 from fusion.fusions.epilogues import match_epilogue, write_epilogue
-from fusion.fusions.protocol import Fusion, Match, Operation, Scope, Tensors
+from fusion.fusions.protocol import Fusion, Match, Operation, Scope
 from fusion.graph.affine import Channels
 from fusion.graph.editing import constant_tensor
 from fusion.graph.emitter import Emitter
@@ -26,9 +26,9 @@ from fusion.graph.sizes import dims_of
 from fusion.graph.windows import read_window
 from fusion.kernels import conv, lookups
 from fusion.kernels.builder import Builder
-from fusion.kernels.conv import ConvSchedule
+from fusion.kernels.conv import ConvSchedule, Schedules
 from fusion.kernels.kernel import Kernel
-from fusion.kernels.tensor import Tensor, ceil_div
+from fusion.kernels.tensor import Tensor, Tensors, ceil_div
 from fusion.targets import Target
 
 
@@ -57,10 +57,8 @@ class ConvTransposeProblem(LayerProblem):
         # The convolution must reach the last position kept. An output_shape may ask for a stride more.
         ends = (0,) * window.rank if self.asked_size else window.pads[window.rank :]
         axes = zip(window.extents, self.output_padding, ends, window.strides, strict=True)
-        after = [
-            ceil_div(max(extent + extra - end, 1), stride) - (not self.asked_size)
-            for extent, extra, end, stride in axes
-        ]
+        reaches = [ceil_div(max(extent + extra - end, 1), stride) for extent, extra, end, stride in axes]
+        after = reaches if self.asked_size else [each - 1 for each in reaches]
         phases = Window(self.taps, ones, ones, (*(taps - 1 for taps in self.taps), *after))
         layer = (self.dtype, self.batch, self.channels, self.size, self.filters * math.prod(window.strides))
         crops = ((0, 1), *self._crops())[-2:] if self.is_static else ()
@@ -85,15 +83,14 @@ class ConvTranspose(Fusion[ConvTransposeProblem, ConvSchedule]):
     examples = (
         """(float[n, 8, 5, 7] x, float[8, 12, 4, 3] W, float[12] B) => (y) {
             t = ConvTranspose<strides = [2, 3], pads = [1, 0, 2, 1]>(x, W, B)  y = HardSwish(t) }""",
-        """(float[2, 8, 6] x, float[8, 3, 2] W, float[2, 6, 12] skip) => (y) {
-            t = ConvTranspose<strides = [2], group = 2>(x, W)  a = Relu(t)  y = Add(a, skip) }""",
+        """(float[2, 8, 6] x, float[8, 4, 3] W) => (y) {
+            t = ConvTranspose<pads = [2, 0], group = 2>(x, W)  a = Relu(t)  y = Add(a, x) }""",
     )
 
     def match(self, node: ir.Node, scope: Scope) -> Match[ConvTransposeProblem]:
         layer = self.read(node)
-        return match_epilogue(
-            layer, Channels(layer.problem.filters, layer.problem.window.rank + 2), with_bias=True
-        )
+        channels = Channels(layer.problem.filters, len(layer.problem.size) + 2)
+        return match_epilogue(layer, channels, with_bias=True)
 
     def read(self, node: ir.Node) -> Operation[ConvTransposeProblem]:
         check_types(node, FLOATS)
@@ -117,15 +114,10 @@ class ConvTranspose(Fusion[ConvTransposeProblem, ConvSchedule]):
 
     def reference(self, emitter: Emitter, operation: Operation[ConvTransposeProblem]) -> list[ir.Value]:
         problem, operands = operation.problem, operation.operands
-        y = emitter.op("ConvTranspose", [operands["x"], operands["weights"]], _window_of(operation))
+        y = emitter.op("ConvTranspose", [operands["x"], operands["weights"]], self.attributes(operation))
         return [write_epilogue(emitter, y, problem.epilogue, operands, problem.dtype, problem.window.rank)]
 
-    def attributes(self, operation: Operation[ConvTransposeProblem]) -> list[ir.Attr]:
-        return _window_of(operation)
-
-    def schedules(
-        self, problem: ConvTransposeProblem, target: Target, among: Collection[ConvSchedule] = ()
-    ) -> Sequence[ConvSchedule]:
+    def schedules(self, problem: ConvTransposeProblem, target: Target, among: Schedules = ()) -> Schedules:
         return conv.schedules(problem.as_convolution(), target, among)
 
     def helpers(self, operation: Operation[ConvTransposeProblem]) -> Iterable[Kernel]:
@@ -142,17 +134,11 @@ class ConvTranspose(Fusion[ConvTransposeProblem, ConvSchedule]):
         weights, phased = tensors["weights"], problem.as_convolution()
         reach = zip(phased.crops[::-1], phased.phases[::-1], phased.output_shape[:1:-1], strict=False)
         if any(start + length > stride * computed for (start, length), stride, computed in reach):
-            raise UsageError(
-                f"an input of shape {problem.input_shape} does not fit its pads or its output_shape"
-            )
+            raise UsageError(f"an input of shape {problem.input_shape} does not fit its output_shape")
         how = ("phases", problem.groups, problem.window)
         packed = builder.derived(weights, how, functools.partial(_by_phase, builder, problem, weights))
         y = builder.result(problem.output_shape, weights.dtype)
         return [schedule.emit(builder, {**tensors, "weights": packed}, y)]
-
-
-def _window_of(operation: Operation[ConvTransposeProblem]) -> list[ir.Attr]:
-    return [each for name, each in operation.anchor.attributes.items() if name != "kind"]
 
 
 def _by_phase(builder: Builder, problem: ConvTransposeProblem, weights: Tensor) -> Tensor:
@@ -167,7 +153,5 @@ def _by_phase(builder: Builder, problem: ConvTransposeProblem, weights: Tensor) 
     pairs = (each for pair in zip(window.strides, problem.taps, strict=True) for each in pair)
     split = builder.remapped(weights, tables, is_result=False).view((groups, channels, filters, *pairs))
     arranged = split.permute((0, *range(3, split.rank, 2), 2, *range(4, split.rank, 2), 1))
-    flat = builder.dense(arranged).view(
-        (problem.filters * math.prod(window.strides), *problem.taps, channels)
-    )
+    flat = builder.dense(arranged).view((problem.as_convolution().filters, *problem.taps, channels))
     return flat.permute((0, rank + 1, *range(1, rank + 1)))

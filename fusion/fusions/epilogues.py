@@ -69,19 +69,14 @@ class _Chain(Generic[P]):
             return
         addend = node.inputs[1] if node.inputs[0] is self._result else node.inputs[0]
         if addend is None or not same_shape(addend, self._result):
-            self._obstacle = (
-                f"the addend of the {node.op_type} after it is not known to have the output's shape"
-            )
+            subject = f"the addend of the {node.op_type} after it"
+            self._obstacle = f"{subject} is not known to have the output's shape"
         elif role not in self.prefixes[-1].operands:
             self._extend([node], {role: addend}, **{role: True})
 
     def take_activation(self) -> None:
         if found := match_activation(self._result, self._channels, self._dtype):
-            slope = (
-                {}
-                if found.slope is None
-                else {"slope": loose_constant(found.slope.astype(self._dtype.numpy()))}
-            )
+            slope = {} if found.slope is None else {"slope": loose_constant(found.slope)}
             self._extend(found.nodes, slope, activation=found.name, parameters=found.parameters)
             self.activation = found.nodes
         elif (

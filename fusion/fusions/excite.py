@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -10,14 +10,14 @@ import onnx_ir as ir
 from fusion.algebra.problems import ExciteProblem
 from fusion.errors import UsageError
 from fusion.fusions.conv import Conv
-from fusion.fusions.protocol import Fusion, Match, Operation, Scope, Tensors
+from fusion.fusions.protocol import Fusion, Match, Operation, Scope
 from fusion.graph.domains import MICROSOFT_DOMAIN, OWN_DOMAIN, is_conv
 from fusion.graph.editing import constant_tensor, is_op, why_shared
 from fusion.graph.emitter import Emitter
 from fusion.graph.sizes import dims_of
 from fusion.kernels.builder import Builder
 from fusion.kernels.excite import ExciteKernel
-from fusion.kernels.tensor import Tensor
+from fusion.kernels.tensor import Tensor, Tensors
 from fusion.targets import Target
 
 _CONV = Conv()
@@ -58,45 +58,30 @@ class Excite(Fusion[ExciteProblem, ExciteKernel]):
     def match(self, node: ir.Node, scope: Scope) -> Match[ExciteProblem] | None:
         if not any(is_conv(each) and any(map(_is_per_plane, each.outputs)) for each in node.predecessors()):
             return None
+        place = scope.model, node.graph, node
         with _matching:
-            tries = [
-                each.match(scope.model, node.graph, node, check_nodes_are_removable=False)
-                for each in _patterns()
-            ]
+            tries = [each.match(*place, check_nodes_are_removable=False) for each in _patterns()]
         found = next((each.bindings for each in tries if each), None)
         if found is None or found["x"] not in (x := found["scaled"], _before_cast(x)):
             return None
-        hidden, gate = found["hidden"], found["gate"]
-        layers = {"hidden": _CONV.read(hidden.producer()), "gate": _CONV.read(gate.producer())}
-        means = layers["hidden"].operands["x"]
-        operands = {
-            f"{name}_{role}": value
-            for name, layer in layers.items()
-            for role, value in layer.operands.items()
-            if role != "x"
-        }
-        if reason := why_shared(hidden) or why_shared(gate):
+        if reason := why_shared(found["hidden"]) or why_shared(found["gate"]):
             return Match(f"one of its layers ends there: {reason}")
+        hidden, gate = (_CONV.read(found[name].producer()) for name in ("hidden", "gate"))
+        operands = {f"hidden_{role}": value for role, value in hidden.operands.items() if role != "x"}
+        operands |= {f"gate_{role}": value for role, value in gate.operands.items() if role != "x"}
         if not all(map(constant_tensor, operands.values())):
             return Match("its layers have operands that are not constant")
         # The kernel is handed the means, so their shape is all that matters of how they were taken.
-        if len(dims := dims_of(x) or ()) != 4 or dims_of(means) != (*dims[:2], 1, 1):
+        operands |= {"x": x, "means": hidden.operands["x"]}
+        if len(dims := dims_of(x) or ()) != 4 or dims_of(operands["means"]) != (*dims[:2], 1, 1):
             return Match("its mean is not known to be of each plane")
-        problem = ExciteProblem(
-            layers["gate"].problem.dtype, layers["hidden"].problem, layers["gate"].problem
-        )
-        nodes = (layers["hidden"].anchor, layers["gate"].anchor, node)
-        return Match(
-            "the block ends there", [Operation(problem, {"x": x, "means": means, **operands}, node, nodes)]
-        )
+        problem = ExciteProblem(gate.problem.dtype, hidden.problem, gate.problem)
+        block = Operation(problem, operands, node, (hidden.anchor, gate.anchor, node))
+        return Match("the block ends there", [block])
 
     def protected(self, node: ir.Node, scope: Scope) -> Sequence[ir.Node]:
         """The Mul, if its gate comes from two convolutions. They are not fused with their epilogues yet."""
-        return (
-            [node]
-            if any(_is_per_plane(each) and _layers_since_mean(each) == 2 for each in node.inputs if each)
-            else []
-        )
+        return [node] if 2 in map(_layers_since_mean, filter(_is_per_plane, node.inputs)) else []
 
     def reference(self, emitter: Emitter, operation: Operation[ExciteProblem]) -> list[ir.Value]:
         problem, operands = operation.problem, operation.operands
@@ -106,9 +91,7 @@ class Excite(Fusion[ExciteProblem, ExciteKernel]):
             [y] = _CONV.reference(emitter, Operation(layer, {"x": y, **own}, operation.anchor, ()))
         return [emitter.op("Mul", [operands["x"], y])]
 
-    def schedules(
-        self, problem: ExciteProblem, target: Target, among: Collection[ExciteKernel] = ()
-    ) -> list[ExciteKernel]:
+    def schedules(self, problem: ExciteProblem, target: Target, among: object = ()) -> list[ExciteKernel]:
         return [_kernel_for(problem)]
 
     def emit(
@@ -122,11 +105,8 @@ class Excite(Fusion[ExciteProblem, ExciteKernel]):
         if y.size:
             operands["gate_weights"] = operands["gate_weights"].permute((1, 0, 2, 3))
             operands = {name: builder.dense(each) for name, each in operands.items()}
-            builder.launch(
-                schedule.launch(
-                    builder.target, builder.pixels(x, schedule.vector), builder.pixels(y), operands
-                )
-            )
+            rows = builder.pixels(x, schedule.vector)
+            builder.launch(schedule.launch(builder.target, rows, builder.pixels(y), operands))
         return [y]
 
 
@@ -138,7 +118,7 @@ def _before_cast(value: ir.Value) -> ir.Value | None:
     return node.inputs[0] if node and is_op(node, "Cast") else None
 
 
-def _is_per_plane(value: ir.Value) -> bool:
+def _is_per_plane(value: ir.Value | None) -> bool:
     return (dims_of(value) or ())[2:] == (1, 1)
 
 

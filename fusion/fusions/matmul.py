@@ -1,7 +1,7 @@
 """MatMul or Gemm, and its epilogue, on the implicit GEMM."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 from typing import Any, Self
@@ -9,20 +9,20 @@ from typing import Any, Self
 import numpy as np
 import onnx_ir as ir
 
-from fusion.algebra.epilogue import TENSOR_OPERANDS, Epilogue
+from fusion.algebra.epilogue import CHANNEL_OPERANDS, TENSOR_OPERANDS, Epilogue
 from fusion.algebra.problems import POINTWISE, ConvProblem, Problem, spell_shape
 from fusion.algebra.types import FLOATS
 from fusion.errors import ModelError, UsageError
 from fusion.fusions.epilogues import match_epilogue, write_epilogue
-from fusion.fusions.protocol import Fusion, Match, Operation, Scope, Tensors
+from fusion.fusions.protocol import Fusion, Match, Operation, Scope
 from fusion.graph.affine import Channels
 from fusion.graph.emitter import Emitter
 from fusion.graph.reading import check_types, known_dims, read_inputs, shared_dtype
 from fusion.graph.sizes import Lengths
 from fusion.kernels import conv
 from fusion.kernels.builder import Builder
-from fusion.kernels.conv import ConvSchedule
-from fusion.kernels.tensor import Tensor, broadcast_shape, ceil_div, stretched
+from fusion.kernels.conv import ConvSchedule, Schedules
+from fusion.kernels.tensor import Tensor, Tensors, broadcast_shape, ceil_div, stretched
 from fusion.kernels.walk import vector_of
 from fusion.targets import Target
 
@@ -65,10 +65,8 @@ class MatMulProblem(Problem):
             return ConvProblem(self.dtype, batch, depth, (1, width), columns, POINTWISE, 1, self.epilogue)
         batches = zip_longest(self.left[-3::-1], self.right[-3::-1])
         groups, vector = math.prod(max(a or 1, b or 1) for a, b in batches), vector_of(np.dtype(self.dtype))
-        channels = groups * ceil_div(depth, vector) * vector
-        return ConvProblem(
-            self.dtype, 1, channels, (1, rows), groups * columns, POINTWISE, groups, self.epilogue
-        )
+        channels, filters = groups * ceil_div(depth, vector) * vector, groups * columns
+        return ConvProblem(self.dtype, 1, channels, (1, rows), filters, POINTWISE, groups, self.epilogue)
 
     def __str__(self) -> str:
         return f"{self.dtype} {spell_shape(self.left)} by {spell_shape(self.right)}, {self.chain}"
@@ -101,6 +99,7 @@ class MatMul(Fusion[MatMulProblem, ConvSchedule]):
         check_types(node, FLOATS)
         operands = read_inputs(node, "x weights", "c" if node.op_type == "Gemm" else "")
         a, b = known_dims(operands["x"]), known_dims(operands["weights"])
+        transposes = bool(node.attributes.get_int("transA")), bool(node.attributes.get_int("transB"))
         if not a or not b or (node.op_type == "Gemm" and len(b) != 2):
             raise ModelError(f"it multiplies tensors of ranks {len(a)} and {len(b)}")
         alpha, beta = (node.attributes.get_float(name, 1.0) for name in ("alpha", "beta"))
@@ -111,10 +110,6 @@ class MatMul(Fusion[MatMulProblem, ConvSchedule]):
             operands[per_column if set(known_dims(c)[:-1]) <= {1} else whole] = c
         steps: dict[str, Any] = dict.fromkeys(list(operands)[2:], True)
         epilogue = Epilogue(**steps, parameters=(alpha, beta) if is_weighted else (), is_weighted=is_weighted)
-        transposes = (
-            bool(node.attributes.get_int("transA")) and len(a) > 1,
-            bool(node.attributes.get_int("transB")),
-        )
         left, right = _as_matrices(a, b, transposes)
         is_batched = len(right) > 2 or not all(right)
         problem = MatMulProblem(shared_dtype(node).name, left, right, transposes, is_batched, epilogue)
@@ -122,15 +117,13 @@ class MatMul(Fusion[MatMulProblem, ConvSchedule]):
 
     def reference(self, emitter: Emitter, operation: Operation[MatMulProblem]) -> list[ir.Value]:
         problem, operands = operation.problem, operation.operands
-        factors = zip((operands["x"], operands["weights"]), problem.transposes, strict=True)
-        y = emitter.op(
-            "MatMul", [emitter.op("Transpose", [each]) if flips else each for each, flips in factors]
-        )
+        a, b = operands["x"], operands["weights"]
+        if problem.transposes[0]:
+            a = emitter.op("Transpose", [a], [ir.AttrInt64s("perm", _swapped(range(len(known_dims(a)))))])
+        y = emitter.op("MatMul", [a, emitter.op("Transpose", [b]) if problem.transposes[1] else b])
         return [write_epilogue(emitter, y, problem.epilogue, operands, problem.dtype, 0)]
 
-    def schedules(
-        self, problem: MatMulProblem, target: Target, among: Collection[ConvSchedule] = ()
-    ) -> Sequence[ConvSchedule]:
+    def schedules(self, problem: MatMulProblem, target: Target, among: Schedules = ()) -> Schedules:
         if problem.is_static or not problem.is_batched:
             return conv.schedules(problem.as_convolution(), target, among)
         return conv.shortlist(map(problem.as_convolution, _TYPICAL_LENGTHS), target)
@@ -138,70 +131,54 @@ class MatMul(Fusion[MatMulProblem, ConvSchedule]):
     def emit(
         self, builder: Builder, problem: MatMulProblem, schedule: ConvSchedule, tensors: Tensors
     ) -> list[Tensor]:
-        operands = dict(tensors)
-        x, weights = operands.pop("x"), operands.pop("weights")
-        a = x.view((1, x.size)) if x.rank == 1 else _transposed(x) if problem.transposes[0] else x
+        x, weights = tensors["x"], tensors["weights"]
         # The kernel wants the depth last in both.
-        b = (
-            weights.view((1, weights.size))
-            if weights.rank == 1
-            else weights
-            if problem.transposes[1]
-            else _transposed(weights)
-        )
+        a, b = _depth_last(x, problem.transposes[0]), _depth_last(weights, not problem.transposes[1])
         batch, rows, columns = broadcast_shape(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-2]
-        y = Tensor.empty((*batch, rows, columns), x.dtype)
-        for name, each in operands.items():
-            is_whole = name in TENSOR_OPERANDS
-            operands[name] = (
-                stretched(each, y.shape) if is_whole else stretched(each.view((each.size,)), [columns])
-            )
-        if y.size:
-            (_emit_batched if problem.is_batched else _emit_by_matrix)(builder, schedule, a, b, operands, y)
+        y, operands = Tensor.empty((*batch, rows, columns), x.dtype), {"x": a, "weights": b}
+        for name in problem.epilogue.operands:
+            each = tensors[name] if name in TENSOR_OPERANDS else tensors[name].view((tensors[name].size,))
+            operands[name] = stretched(each, y.shape if name in TENSOR_OPERANDS else [columns])
+        if y.size and problem.is_batched:
+            _emit_batched(builder, schedule, operands, y)
+        elif y.size:
+            for name, each in operands.items():
+                if name in ("x", *TENSOR_OPERANDS):
+                    operands[name] = builder.reshape(each, (y.size // columns, each.shape[-1]))
+            schedule.emit(builder, operands, y.view((y.size // columns, columns)))
         return [y.view((*batch, *([rows] if x.rank > 1 else []), *([columns] if weights.rank > 1 else [])))]
 
 
-def _emit_by_matrix(
-    builder: Builder, schedule: ConvSchedule, a: Tensor, b: Tensor, operands: Tensors, y: Tensor
-) -> None:
-    def as_rows(tensor: Tensor) -> Tensor:
-        return builder.reshape(tensor, (y.size // y.shape[-1], tensor.shape[-1]))
-
-    arranged = {name: as_rows(each) if name in TENSOR_OPERANDS else each for name, each in operands.items()}
-    schedule.emit(builder, {"x": as_rows(a), "weights": b, **arranged}, as_rows(y))
-
-
-def _emit_batched(
-    builder: Builder, schedule: ConvSchedule, a: Tensor, b: Tensor, operands: Tensors, y: Tensor
-) -> None:
+def _emit_batched(builder: Builder, schedule: ConvSchedule, tensors: Tensors, y: Tensor) -> None:
     *batch, rows, columns = y.shape
-    count, depth = schedule.problem.groups, a.shape[-1]
+    count, depth = schedule.problem.groups, tensors["x"].shape[-1]
 
-    def stacked(tensor: Tensor) -> Tensor:
+    def arranged(name: str, tensor: Tensor) -> Tensor:
+        if name in CHANNEL_OPERANDS:
+            return builder.dense(tensor.broadcast_to((count, columns)))
+        if name not in ("x", "weights"):
+            return builder.dense(tensor).view((count, rows, columns)).permute((1, 0, 2))
         height, padded = tensor.shape[-2], schedule.problem.channels // count
         tensor = tensor.broadcast_to((*batch, height, depth))
         view = tensor.reshape((count, height, depth))
-        if view and depth == padded and view.moves_in_vectors(2, vector_of(y.dtype)):
-            return view
-        return builder.dense(tensor, padded_to=padded).view((count, height, padded))
+        if not (view and depth == padded and view.moves_in_vectors(2, vector_of(y.dtype))):
+            view = builder.dense(tensor, padded_to=padded).view((count, height, padded))
+        return view.permute((1, 0, 2)) if name == "x" else view
 
-    def by_row(tensor: Tensor) -> Tensor:
-        return builder.dense(tensor).view((count, rows, columns)).permute((1, 0, 2))
-
-    arranged = {
-        name: by_row(each) if name in TENSOR_OPERANDS else builder.dense(each.broadcast_to((count, columns)))
-        for name, each in operands.items()
-    }
-    builder.launch(schedule.launch(stacked(a).permute((1, 0, 2)), stacked(b), arranged, by_row(y)))
+    operands = {name: arranged(name, each) for name, each in tensors.items()}
+    builder.launch(schedule.division.launch(schedule.problem, schedule.kernel, operands, arranged("y", y)))
 
 
 def _as_matrices(a: Lengths, b: Lengths, transposes: tuple[bool, bool]) -> tuple[Lengths, Lengths]:
-    a, b = (
-        (*each[:-2], each[-1], each[-2]) if flips else each
-        for each, flips in zip((a, b), transposes, strict=True)
-    )
+    a, b = (_swapped(each) if flips else each for each, flips in zip((a, b), transposes, strict=True))
     return a if len(a) > 1 else (1, *a), b if len(b) > 1 else (*b, 1)
 
 
-def _transposed(tensor: Tensor) -> Tensor:
-    return tensor.permute((*range(tensor.rank - 2), tensor.rank - 1, tensor.rank - 2))
+def _swapped(axes: Sequence[Any]) -> tuple[Any, ...]:
+    return (*axes[:-2], *axes[:-3:-1])
+
+
+def _depth_last(tensor: Tensor, transposes: bool) -> Tensor:
+    if tensor.rank == 1:
+        return tensor.view((1, tensor.size))
+    return tensor.permute(_swapped(range(tensor.rank))) if transposes else tensor

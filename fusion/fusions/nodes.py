@@ -23,10 +23,8 @@ def read_fused(node: ir.Node, model: ir.Model | None = None) -> Operation[Any]:
         problem, roles = unsaved
         operands = {role: value for role, value in zip(roles, node.inputs, strict=True) if value}
         return Operation(problem, operands, node, (node,))
-    fusion, version = (
-        FUSIONS.get(fused_kind(node) or ""),
-        model.opset_imports.get(OWN_DOMAIN, 1) if model else 1,
-    )
+    fusion = FUSIONS.get(fused_kind(node) or "")
+    version = model.opset_imports.get(OWN_DOMAIN, 1) if model else 1
     if node.domain == OWN_DOMAIN and not 1 <= version <= _NEWEST_VERSION:
         raise UnsupportedError(f"it is in format {version}, which needs a newer release of fuse")
     if fusion is None or fusion.version is None:
@@ -54,7 +52,7 @@ def write_fused(node: ir.Node, operation: Operation[Any], model: ir.Model) -> No
         version = model.opset_imports.get(OWN_DOMAIN, 1)
         if not 1 <= version <= _NEWEST_VERSION:
             raise ModelError(
-                f"the model uses version {version} of the domain {OWN_DOMAIN!r}, not {_NEWEST_VERSION}"
+                f"the model uses version {version} of the domain {OWN_DOMAIN!r}, which is unknown"
             )
         model.opset_imports[OWN_DOMAIN] = max(version, fusion.version)
         if (OWN_DOMAIN, op_type, "") not in model.functions:
@@ -76,13 +74,8 @@ def _define(
     inputs = {role: ir.Value(name=role) for role in fusion.inputs(operation)}
     emitter = Emitter(model.opset_imports[""])
     results = fusion.reference(emitter, Operation(operation.problem, inputs, call, (call,)))
-    body = ir.Graph(
-        list(inputs.values()),
-        results,
-        nodes=emitter.nodes,
-        opset_imports={"": emitter.opset},
-        doc_string=f"{operation.problem.chain}, fused.",
-    )
+    body = ir.Graph([*inputs.values()], results, nodes=emitter.nodes, opset_imports={"": emitter.opset})
+    body.doc_string = f"{operation.problem.chain}, fused."
     declared = [ir.Attr(each, kind, None) for each, kind in types.items()]
     model.functions[OWN_DOMAIN, name, ""] = ir.Function(OWN_DOMAIN, name, graph=body, attributes=declared)
     model.ir_version = max(model.ir_version, _FIRST_IR_WITH_FUNCTIONS)

@@ -1,7 +1,7 @@
 """A chain of elementwise nodes, as one generated kernel."""
 
 import functools
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from fusion.algebra.formula import Variable
 from fusion.algebra.problems import Problem
 from fusion.algebra.types import FLOATS
 from fusion.errors import FusionError, UnsupportedError
-from fusion.fusions.protocol import Fusion, Match, Operation, Scope, Tensors
+from fusion.fusions.protocol import Fusion, Match, Operation, Scope
 from fusion.graph.editing import constant, constant_tensor, loose_constant, scalar, settings_of, why_shared
 from fusion.graph.emitter import Emitter
 from fusion.graph.reading import check_types, dtype_of, known_dims
@@ -21,7 +21,7 @@ from fusion.graph.sizes import dims_of
 from fusion.graph.wiring import readings
 from fusion.kernels.builder import Builder, order_like
 from fusion.kernels.elementwise import MAX_OPERANDS, MAX_PARAMETERS, ElementwiseKernel
-from fusion.kernels.tensor import Tensor, broadcast_shape
+from fusion.kernels.tensor import Tensor, Tensors, broadcast_shape
 from fusion.targets import Target
 
 MAX_NODES = 32
@@ -124,22 +124,16 @@ class Pointwise(Fusion[PointwiseProblem, ElementwiseKernel]):
         return [emitter.cast(y, _SINGLE, _HALF) if step.dtype == _HALF else y]
 
     def schedules(
-        self, problem: PointwiseProblem, target: Target, among: Collection[ElementwiseKernel] = ()
+        self, problem: PointwiseProblem, target: Target, among: object = ()
     ) -> list[ElementwiseKernel]:
         return [problem.compiled]
 
     def emit(
-        self,
-        builder: Builder,
-        problem: PointwiseProblem,
-        schedule: ElementwiseKernel,
-        tensors: Tensors,
+        self, builder: Builder, problem: PointwiseProblem, schedule: ElementwiseKernel, tensors: Tensors
     ) -> list[Tensor]:
         given = list(tensors.values())
-        operands = [
-            each.view(each.shape + (1,) * axes) if axes else each
-            for each, (_, axes) in zip(given, problem.tensors, strict=False)
-        ]
+        pairs = zip(given, problem.tensors, strict=False)
+        operands = [each.view(each.shape + (1,) * axes) if axes else each for each, (_, axes) in pairs]
         numbers = given[len(operands) :]
         shape = broadcast_shape(*{each.shape: None for each in (*operands, *numbers)})
         y = builder.result(shape, schedule.result, order_like(operands, len(shape)))
@@ -153,9 +147,7 @@ def _read(node: ir.Node) -> _Steps:
     inputs = [_Input(value) if value else None for value in node.inputs]
     if op_type in ("Cast", "CastLike"):
         op_type, inputs, settings = "Cast", inputs[:1], {"to": int(result.dtype or 0)}
-    formula(
-        op_type, [Variable("") if each else None for each in inputs], settings
-    )  # Refuses what is malformed.
+    formula(op_type, [Variable("") if each else None for each in inputs], settings)  # Refuses misfits.
     x, *others = (each.value for each in inputs if each)
     if op_type == "BatchNormalization":
         if settings.get("training_mode") or len(node.outputs) > 1:
@@ -166,13 +158,11 @@ def _read(node: ir.Node) -> _Steps:
         if folded := _folded_statistics(others, settings.get("epsilon", 1e-5), axes):
             return _in_turn(x, zip(("Sub", "Mul", "Add"), folded, strict=True), result)
         inputs[1:] = [_Input(each, axes) for each in others]
-    if (
-        op_type == "Pow"
-        and (power := scalar(others[0])) in (2, 3)
-        and len(known_dims(others[0])) <= len(dims_of(x) or ())
-    ):
+    power = scalar(others[0]) if op_type == "Pow" else None
+    if power in (2, 3) and len(known_dims(others[0])) <= len(dims_of(x) or ()):
         return _in_turn(x, [("Mul", x)] * (int(power) - 1), result)
-    return _checked({result: _Step(op_type, tuple(inputs), tuple(settings.items()), dtype_of(result))})
+    kept = tuple(each for each in settings.items() if isinstance(each[1], int | float | str))
+    return _checked({result: _Step(op_type, tuple(inputs), kept, dtype_of(result))})
 
 
 def _folded_statistics(statistics: Sequence[ir.Value], epsilon: float, axes: int) -> list[ir.Value]:
@@ -182,9 +172,8 @@ def _folded_statistics(statistics: Sequence[ir.Value], epsilon: float, axes: int
         return []
     gamma, beta, mean, variance = (each.reshape(each.shape + (1,) * axes) for each in known)
     with np.errstate(all="ignore"):
-        return [
-            loose_constant(each.astype(_SINGLE)) for each in (mean, gamma / np.sqrt(variance + epsilon), beta)
-        ]
+        scale = gamma / np.sqrt(variance + epsilon)
+        return [loose_constant(each.astype(_SINGLE)) for each in (mean, scale, beta)]
 
 
 def _in_turn(x: ir.Value, steps: Iterable[tuple[str, ir.Value]], result: ir.Value) -> _Steps:
@@ -212,9 +201,7 @@ def _checked(steps: _Steps) -> _Steps:
     numbers = list(_leaves(steps).values())
     if numbers.count(False) > MAX_OPERANDS or numbers.count(True) > MAX_PARAMETERS:
         raise UnsupportedError(f"it has more than {MAX_OPERANDS} inputs")
-    if any(
-        each and each.trailing_axes and each.value in steps for step in steps.values() for each in step.inputs
-    ):
+    if any(it and it.trailing_axes and it.value in steps for step in steps.values() for it in step.inputs):
         raise UnsupportedError("it would compute statistics for each element")
     return steps
 

@@ -4,16 +4,16 @@ import abc
 import zlib
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Generic, Protocol, TypeAlias, TypeVar
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 import onnx_ir as ir
 
 from fusion.algebra.problems import Problem
-from fusion.graph.domains import OWN_DOMAIN
+from fusion.graph.domains import OWN_DOMAIN, fused_kind
 from fusion.graph.emitter import Emitter
 from fusion.kernels.builder import Builder
 from fusion.kernels.kernel import Kernel
-from fusion.kernels.tensor import Tensor
+from fusion.kernels.tensor import Tensor, Tensors
 from fusion.runtime_rules import Runtime
 from fusion.targets import Target
 
@@ -25,7 +25,6 @@ class Schedule(Protocol):
     def kernel(self) -> Kernel: ...
 
 
-Tensors: TypeAlias = Mapping[str, Tensor]
 P = TypeVar("P", bound=Problem)
 S = TypeVar("S", bound=Schedule)
 
@@ -80,6 +79,12 @@ class Fusion(abc.ABC, Generic[P, S]):
     attribute_types: ClassVar[Mapping[str, ir.AttributeType]] = {}
     """Of a saved node's attributes, if some nodes of one function lack them."""
 
+    def is_anchor(self, node: ir.Node) -> bool:
+        """A saved node of this kind counts too."""
+        if node.domain == "":
+            return node.op_type in self.anchors
+        return self.version is not None and fused_kind(node) == self.kind
+
     @abc.abstractmethod
     def match(self, node: ir.Node, scope: Scope) -> Match[P] | None:
         """None if there is nothing to report. It never edits, and may raise as `read` does."""
@@ -92,8 +97,8 @@ class Fusion(abc.ABC, Generic[P, S]):
         raise NotImplementedError
 
     def attributes(self, operation: Operation[P]) -> list[ir.Attr]:
-        """Of the saved node: all that `read` needs besides its inputs."""
-        return []
+        """Of the fused node: all that `read` and `reference` need besides its inputs."""
+        return [each for name, each in operation.anchor.attributes.items() if name != "kind"]
 
     def inputs(self, operation: Operation[P]) -> Mapping[str, ir.Value | None]:
         """Of the fused node."""
@@ -101,10 +106,8 @@ class Fusion(abc.ABC, Generic[P, S]):
 
     def operator(self, operation: Operation[P]) -> tuple[str, str]:
         """The saved node's domain and operator. In ours it names a function, so it must tell bodies apart."""
-        body = [
-            *operation.operands,
-            *(ir.serde.serialize_attribute(each).SerializeToString() for each in self.attributes(operation)),
-        ]
+        attributes = map(ir.serde.serialize_attribute, self.attributes(operation))
+        body = [*operation.operands, *(each.SerializeToString() for each in attributes)]
         return OWN_DOMAIN, f"{self.kind}_{operation.problem.dtype}_{zlib.crc32(repr(body).encode()):08x}"
 
     def check(self, operation: Operation[P]) -> None:
@@ -123,7 +126,7 @@ class Fusion(abc.ABC, Generic[P, S]):
         """Its results, from standard operators."""
 
     @abc.abstractmethod
-    def schedules(self, problem: P, target: Target, among: Collection[S] = ()) -> Sequence[S]:
+    def schedules(self, problem: P, target: Target, among: Sequence[S] = ()) -> Sequence[S]:
         """The likely fastest first; with `among`, only those that need no other kernel than these do.
 
         While sizes are open, one for each kernel to build. Raises `UnsupportedError` if there is none.

@@ -3,21 +3,32 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard
 
 import numpy as np
 import numpy.typing as npt
+import onnx
 import onnx_ir as ir
 
 from fusion.graph import wiring
 from fusion.graph.declarations import declares_more_than_is_proven
-from fusion.graph.sparse import is_sparse
 
 Array: TypeAlias = npt.NDArray[Any]
 NodeRewrite: TypeAlias = Callable[[ir.Node], bool]
 """Changes or removes a node, and says whether it did. New nodes go after it, where a walk comes to them."""
 
 _GRAPH_TYPES = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
+
+
+class SparseTensor(ir.LazyTensor):
+    """Dense to whoever reads it, since onnx-ir has no other kind, and sparse again when saved."""
+
+    proto: onnx.SparseTensorProto
+
+
+def is_sparse(tensor: ir.TensorProtocol | None) -> TypeGuard[SparseTensor]:
+    # `isinstance` is slow to say no of a class that derives from a protocol.
+    return type(tensor) is SparseTensor
 
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:

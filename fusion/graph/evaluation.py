@@ -73,12 +73,16 @@ def _slice(node: ir.Node, x: Array, *operands: Array | None) -> Array:
 
 
 def _reshape(node: ir.Node, x: Array, shape: Array) -> Array:
-    copies = not node.attributes.get_int("allowzero")
-    return x.reshape([x.shape[axis] if size == 0 and copies else size for axis, size in enumerate(shape)])
+    copies, asked = not node.attributes.get_int("allowzero"), shape.reshape(-1).tolist()
+    if min(asked, default=0) < -1:
+        raise ValueError("NumPy would take it for -1")
+    return x.reshape([x.shape[axis] if size == 0 and copies else size for axis, size in enumerate(asked)])
 
 
 def _flatten(node: ir.Node, x: Array) -> Array:
-    return x.reshape(np.prod(x.shape[: node.attributes.get_int("axis", 1)], dtype=int), -1)
+    if abs(axis := node.attributes.get_int("axis", 1)) > x.ndim:
+        raise IndexError(axis)
+    return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
 
 
 def _cast(node: ir.Node, x: Array, *_like: Array) -> Array:
@@ -145,7 +149,7 @@ _MOVES: dict[str, Callable[..., Any]] = {
     "Identity": lambda _, x: x,
     "Reshape": _reshape,
     "Slice": _slice,
-    "Squeeze": lambda node, x, axes=None: np.squeeze(x, _axes(node, axes)),
+    "Squeeze": lambda node, x, axes=None: np.squeeze(x, _axes(node, axes) or None),
     "Tile": lambda _, x, repeats: np.tile(x, repeats),
     "Transpose": lambda node, x: np.transpose(x, node.attributes.get_ints("perm")),
     "Unsqueeze": lambda node, x, axes=None: np.expand_dims(x, _axes(node, axes) or ()),

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeAlias
 
 from fusion.algebra.epilogue import TENSOR_OPERANDS
 from fusion.algebra.problems import ConvProblem
@@ -14,8 +15,8 @@ from fusion.errors import UnsupportedError, UsageError
 from fusion.kernels import depthwise, gemm
 from fusion.kernels.arguments import INDEX_LIMIT
 from fusion.kernels.builder import Builder
-from fusion.kernels.kernel import Kernel, Launch
-from fusion.kernels.tensor import Tensor, channels_last
+from fusion.kernels.kernel import Kernel
+from fusion.kernels.tensor import Tensor, Tensors, channels_last
 from fusion.targets import Target
 
 _TYPICAL_SIDES = (8, 32, 256)
@@ -29,16 +30,13 @@ class ConvSchedule:
     target: Target
     division: gemm.Tiling | depthwise.Patch
     built: ConvSchedule | None = None
-    """One for another size, whose kernel it uses."""
+    """The one whose kernel it uses, which may be for another size."""
 
     @functools.cached_property
     def kernel(self) -> Kernel:
         return self.built.kernel if self.built else self.division.kernel(self.problem, self.target)
 
-    def launch(self, x: Tensor, weights: Tensor, operands: Mapping[str, Tensor], y: Tensor) -> Launch:
-        return self.division.launch(self.problem, self.kernel, x, weights, operands, y)
-
-    def emit(self, builder: Builder, tensors: Mapping[str, Tensor], y: Tensor) -> Tensor:
+    def emit(self, builder: Builder, tensors: Tensors, y: Tensor) -> Tensor:
         """The tensors have ONNX's shapes, in any layout. `y` has its channels last, and is returned."""
         problem, operands = self.problem, dict(tensors)
         if types := {each.dtype.name for each in tensors.values()} - {problem.dtype}:
@@ -61,24 +59,26 @@ class ConvSchedule:
             weights = builder.dense(weights, order).permute(order).view(shape)
         for name, each in operands.items():
             operands[name] = grouped(each, output_vector) if name in TENSOR_OPERANDS else builder.dense(each)
-        builder.launch(self.launch(grouped(x, input_vector), weights, operands, grouped(y)))
+        operands |= {"x": grouped(x, input_vector), "weights": weights}
+        builder.launch(self.division.launch(problem, self.kernel, operands, grouped(y)))
         return y
 
     def __str__(self) -> str:
         return str(self.division)
 
 
-def schedules(
-    problem: ConvProblem, target: Target, among: Collection[ConvSchedule] = ()
-) -> Sequence[ConvSchedule]:
+Schedules: TypeAlias = Sequence[ConvSchedule]
+
+
+def schedules(problem: ConvProblem, target: Target, among: Schedules = ()) -> Schedules:
     """As `Fusion.schedules`."""
     _check(problem)
     if among:
-        return _ranked(_computed(problem), target, [(each.division, each) for each in among])
+        return _ranked(_computed(problem), target, among)
     return _all_schedules(problem, target) if problem.is_static else shortlist(_samples(problem), target)
 
 
-def shortlist(samples: Iterable[ConvProblem], target: Target) -> list[ConvSchedule]:
+def shortlist(samples: Iterable[ConvProblem], target: Target) -> Schedules:
     """The best schedule of each static problem, once for each kernel."""
     best = (_all_schedules(each, target)[0] for each in samples)
     return list({each.kernel: each for each in best}.values())
@@ -108,21 +108,17 @@ def _check(problem: ConvProblem) -> None:
 
 
 @functools.lru_cache(maxsize=1024)
-def _all_schedules(problem: ConvProblem, target: Target) -> Sequence[ConvSchedule]:
+def _all_schedules(problem: ConvProblem, target: Target) -> Schedules:
     problem = _computed(problem)
     variants = (depthwise if depthwise.accepts(problem) else gemm).variants(problem, target)
-    return _ranked(problem, target, [(each, None) for each in variants])
+    return _ranked(problem, target, [ConvSchedule(problem, target, each) for each in variants])
 
 
-def _ranked(
-    problem: ConvProblem,
-    target: Target,
-    variants: Iterable[tuple[gemm.Tiling | depthwise.Patch, ConvSchedule | None]],
-) -> list[ConvSchedule]:
+def _ranked(problem: ConvProblem, target: Target, variants: Schedules) -> Schedules:
     found = (
-        ConvSchedule(problem, target, each, built)
-        for variant, built in variants
-        for each in variant.schedules(problem, target)
+        ConvSchedule(problem, target, each, variant)
+        for variant in variants
+        for each in variant.division.schedules(problem, target)
     )
     return sorted(found, key=lambda each: each.division.cost(problem, target))
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,9 +13,8 @@ from fusion.algebra.epilogue import Epilogue
 from fusion.algebra.problems import ConvProblem, PhasedProblem, Window
 from fusion.kernels import epilogue
 from fusion.kernels.costs import depthwise_cycles
-from fusion.kernels.image import image_arguments
 from fusion.kernels.kernel import Argument, Kernel, Launch, define
-from fusion.kernels.tensor import Tensor, ceil_div, widest_vector
+from fusion.kernels.tensor import Tensor, Tensors, ceil_div, widest_vector
 from fusion.targets import Target
 
 MAX_TAPS, MAX_EXTENT, MAX_STRIDE = 49, 32, 4
@@ -71,27 +70,19 @@ class Patch:
         loads = rows * columns if self.is_unrolled else columns
         return live * self.channels <= registers and loads <= _UNROLLED_LOADS
 
-    def launch(
-        self,
-        problem: ConvProblem,
-        kernel: Kernel,
-        x: Tensor,
-        weights: Tensor,
-        operands: Mapping[str, Tensor],
-        y: Tensor,
-    ) -> Launch:
+    def launch(self, problem: ConvProblem, kernel: Kernel, tensors: Tensors, y: Tensor) -> Launch:
         """`x`, `y`, Z and the residual are [pixel, channel, 1]; `weights` are [tap, channel]."""
         counts = _, patch_rows, patch_columns, vectors = self.patches(problem)
         arguments: dict[str, Argument] = {
-            "epilogue": epilogue.arguments(problem.epilogue, operands, y),
-            "x": x,
-            "weights": weights,
+            "epilogue": epilogue.arguments(problem.epilogue, tensors, y),
+            "x": tensors["x"],
+            "weights": tensors["weights"],
             "patches": math.prod(counts),
-            "x_pitch": x.strides[0],
+            "x_pitch": tensors["x"].strides[0],
             "vectors": vectors,
             "patch_columns": patch_columns,
             "patch_rows": patch_rows,
-            **image_arguments(problem),
+            **epilogue.image_arguments(problem),
         }
         operations = 2 * y.size * math.prod(problem.window.kernel)
         return Launch.per_item(kernel, math.prod(counts), arguments, operations)

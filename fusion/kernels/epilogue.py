@@ -1,13 +1,13 @@
-"""An `Epilogue` as epilogue.h wants it: generated definitions, and arguments."""
+"""What the convolution kernels share: an `Epilogue` as epilogue.h wants it, and the image's arguments."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 
 from fusion.algebra.elementwise import device_code
 from fusion.algebra.epilogue import TENSOR_OPERANDS, Epilogue
 from fusion.algebra.formula import Variable
+from fusion.algebra.problems import ConvProblem
 from fusion.kernels.kernel import Argument, define
-from fusion.kernels.tensor import Tensor
+from fusion.kernels.tensor import Tensor, Tensors
 
 
 def variant_of(epilogue: Epilogue) -> Epilogue:
@@ -20,13 +20,9 @@ def label(variant: Epilogue) -> str:
 
 
 def definitions(variant: Epilogue) -> str:
-    flags = define(
-        HAS_SLOPE=variant.slope,
-        HAS_SCALE=variant.scale,
-        HAS_SHIFT=variant.shift,
-        HAS_RESIDUAL=variant.residual,
-    )
-    return f"{flags}\n{function('finished', variant, ('slope', 'scale', 'shift', 'residual'))}"
+    operands = ("slope", "scale", "shift", "residual")
+    flags = define(**{f"HAS_{name.upper()}": name in variant.operands for name in operands})
+    return f"{flags}\n{function('finished', variant, operands)}"
 
 
 def function(name: str, variant: Epilogue, operands: tuple[str, ...]) -> str:
@@ -37,7 +33,15 @@ def function(name: str, variant: Epilogue, operands: tuple[str, ...]) -> str:
     return f"DEVICE float {name}({signature}) {{ return {device_code(formula)}; }}"
 
 
-def arguments(epilogue: Epilogue, operands: Mapping[str, Tensor], y: Tensor) -> dict[str, Argument]:
+def arguments(epilogue: Epilogue, tensors: Tensors, y: Tensor) -> dict[str, Argument]:
     """`y`, Z and the residual have the pixels as their first axis."""
+    operands = {name: tensors[name] for name in epilogue.operands}
     pitches = {f"{name}_pitch": operands[name].strides[0] for name in TENSOR_OPERANDS if name in operands}
     return {"y": y, "y_pitch": y.strides[0], "parameters": epilogue.parameters, **operands, **pitches}
+
+
+def image_arguments(problem: ConvProblem) -> dict[str, Argument]:
+    """Where the window lies in its image."""
+    names = ("height", "width", "output_height", "output_width", "pad_top", "pad_left")
+    values = (*problem.input_shape[2:], *problem.output_shape[2:], *problem.window.pads[:2])
+    return dict(zip(names, values, strict=True))

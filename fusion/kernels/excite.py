@@ -1,7 +1,6 @@
 """The kernel that runs squeeze-and-excite's two layers and its scaling in one launch."""
 
 import functools
-from collections.abc import Mapping
 
 import numpy as np
 
@@ -10,7 +9,7 @@ from fusion.algebra.types import FLOATS
 from fusion.errors import UnsupportedError
 from fusion.kernels import epilogue
 from fusion.kernels.kernel import Argument, Kernel, Launch, define
-from fusion.kernels.tensor import Tensor, ceil_div, widest_vector
+from fusion.kernels.tensor import Tensor, Tensors, ceil_div, widest_vector
 from fusion.targets import Target
 
 THREADS = 512
@@ -64,7 +63,7 @@ class ExciteKernel:
             MAX_CHANNELS * element.itemsize + 4 * (THREADS + MAX_HIDDEN + MAX_SLICE),
         )
 
-    def launch(self, target: Target, x: Tensor, y: Tensor, tensors: Mapping[str, Tensor]) -> Launch:
+    def launch(self, target: Target, x: Tensor, y: Tensor, tensors: Tensors) -> Launch:
         """`x` and `y` are [pixel, channel]. `tensors` are the means, weights and biases of excite.hip."""
         channels, hidden, images = self.hidden.channels, self.hidden.filters, tensors["means"].shape[0]
         pixels, vectors = x.shape[0] // images, channels // self.vector

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,13 +13,13 @@ from fusion.algebra.epilogue import Epilogue
 from fusion.algebra.problems import ConvProblem, PhasedProblem
 from fusion.kernels import epilogue
 from fusion.kernels.costs import gemm_cycles
-from fusion.kernels.image import image_arguments
 from fusion.kernels.kernel import Argument, Kernel, Launch, define
-from fusion.kernels.tensor import VECTOR_BYTES, Tensor, ceil_div, widest_vector
+from fusion.kernels.tensor import VECTOR_BYTES, Tensor, Tensors, ceil_div, widest_vector
 from fusion.kernels.tiles import Tile, tiles_for
 from fusion.targets import Target
 
 SPLITS = (2, 3, 4, 6, 8, 12, 16)
+_Pair = tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -42,22 +42,13 @@ class Tiling:
 
     def vectors(self, problem: ConvProblem) -> tuple[int, int]:
         """The channels per access that it needs of the input and of the output."""
-        channels = problem.channels // problem.groups
-        return widest_vector(channels, problem.dtype), widest_vector(
-            _filters_per_phase(problem), problem.dtype
-        )
+        channels, filters = problem.channels // problem.groups, _filters_per_phase(problem)
+        return widest_vector(channels, problem.dtype), widest_vector(filters, problem.dtype)
 
     def kernel(self, problem: ConvProblem, target: Target) -> Kernel:
+        windowing = _is_pointwise(problem), isinstance(problem, PhasedProblem)
         variant = epilogue.variant_of(problem.epilogue)
-        return _kernel(
-            self.tile,
-            problem.dtype,
-            self.vectors(problem),
-            _is_pointwise(problem),
-            isinstance(problem, PhasedProblem),
-            variant,
-            target,
-        )
+        return _kernel(self.tile, problem.dtype, self.vectors(problem), *windowing, variant, target)
 
     def blocks(self, problem: ConvProblem) -> tuple[int, int, int]:
         """The tiles along the pixels and the filters of a group, and the steps along the depth."""
@@ -71,21 +62,14 @@ class Tiling:
         tiles = pixel_tiles * filter_tiles * problem.groups
         return gemm_cycles(self.tile, problem.dtype, target, tiles, ceil_div(steps, self.splits), self.splits)
 
-    def launch(
-        self,
-        problem: ConvProblem,
-        kernel: Kernel,
-        x: Tensor,
-        weights: Tensor,
-        operands: Mapping[str, Tensor],
-        y: Tensor,
-    ) -> Launch:
+    def launch(self, problem: ConvProblem, kernel: Kernel, tensors: Tensors, y: Tensor) -> Launch:
         """`x`, `y`, Z and the residual are [pixel, group, channel]; `weights` are [group, filter, depth]."""
+        x, weights = tensors["x"], tensors["weights"]
         pixels, filters, depth = gemm_shape(problem)
         pixel_tiles, filter_tiles, steps = self.blocks(problem)
         tiles = pixel_tiles * filter_tiles * problem.groups
         arguments: dict[str, Argument] = {
-            "epilogue": epilogue.arguments(problem.epilogue, operands, y),
+            "epilogue": epilogue.arguments(problem.epilogue, tensors, y),
             "x": x,
             "weights": weights,
             "pixels": pixels,
@@ -104,16 +88,13 @@ class Tiling:
             "kernel_width": problem.window.kernel[1],
             **dict(zip(("stride_y", "stride_x"), problem.window.strides, strict=True)),
             **dict(zip(("dilation_y", "dilation_x"), problem.window.dilations, strict=True)),
-            **image_arguments(problem),
+            **epilogue.image_arguments(problem),
         }
         if isinstance(problem, PhasedProblem):
             (top, height), (left, width), (down, across) = *problem.crops, problem.phases
             arguments |= {"kept_top": top, "kept_left": left, "kept_height": height, "kept_width": width}
-            arguments |= {
-                "phases_down": down,
-                "phases_across": across,
-                "phase_filters": _filters_per_phase(problem),
-            }
+            arguments |= {"phases_down": down, "phases_across": across}
+            arguments["phase_filters"] = _filters_per_phase(problem)
         if self.splits > 1:
             shape = (tiles, self.splits, self.tile.pixels, self.tile.filters)
             arguments |= {"partial_sums": Tensor.empty(shape, np.float32), "arrivals": Tensor.counters(tiles)}
@@ -138,11 +119,8 @@ def gemm_shape(problem: ConvProblem) -> tuple[int, int, int]:
 
 
 def _filters_per_phase(problem: ConvProblem) -> int:
-    return (
-        problem.filters
-        // problem.groups
-        // (math.prod(problem.phases) if isinstance(problem, PhasedProblem) else 1)
-    )
+    phases = math.prod(problem.phases) if isinstance(problem, PhasedProblem) else 1
+    return problem.filters // problem.groups // phases
 
 
 def _is_pointwise(problem: ConvProblem) -> bool:
@@ -152,13 +130,7 @@ def _is_pointwise(problem: ConvProblem) -> bool:
 
 @functools.cache
 def _kernel(
-    tile: Tile,
-    dtype: str,
-    vectors: tuple[int, int],
-    pointwise: bool,
-    phased: bool,
-    variant: Epilogue,
-    target: Target,
+    tile: Tile, dtype: str, vectors: _Pair, pointwise: bool, phased: bool, variant: Epilogue, target: Target
 ) -> Kernel:
     constants = define(
         Element=np.dtype(dtype),
@@ -176,12 +148,6 @@ def _kernel(
     )
     filter_kind = ("pointwise" if pointwise else "windowed") + " in phases" * phased
     family = target.family_for(dtype)
-    return Kernel(
-        "gemm",
-        f"{constants}\n{epilogue.definitions(variant)}",
-        f"{dtype} {tile} {filter_kind} x{vectors[0]} to x{vectors[1]} {epilogue.label(variant)}",
-        tile.threads(target),
-        tile.lds_bytes,
-        family,
-        f"implicit GEMM on {family.value}",
-    )
+    label = f"{dtype} {tile} {filter_kind} x{vectors[0]} to x{vectors[1]} {epilogue.label(variant)}"
+    definitions, title = f"{constants}\n{epilogue.definitions(variant)}", f"implicit GEMM on {family.value}"
+    return Kernel("gemm", definitions, label, tile.threads(target), tile.lds_bytes, family, title)

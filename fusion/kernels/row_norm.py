@@ -1,7 +1,6 @@
 """The kernel of Softmax and layer normalization."""
 
 import functools
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +9,7 @@ import numpy as np
 from fusion.kernels.kernel import THREADS, Argument, Kernel, Launch, define
 from fusion.kernels.reduce import first_of_rows
 from fusion.kernels.teams import Teams
-from fusion.kernels.tensor import Tensor
+from fusion.kernels.tensor import Tensor, Tensors
 from fusion.kernels.walk import Walk, vector_of
 
 _BATCH = 4
@@ -35,7 +34,7 @@ class RowNorm:
         )
         return Kernel("row_norm", constants, f"{self.element.name} {self.op_type}", lds_bytes=THREADS * 4)
 
-    def launch(self, inputs: Mapping[str, Tensor], y: Tensor, statistics: Mapping[str, Tensor]) -> Launch:
+    def launch(self, inputs: Tensors, y: Tensor, statistics: Tensors) -> Launch:
         """Along the last axis. The inputs `x`, `scale` and `bias` have the shape of `y`.
 
         The statistics `centres` and `factors` lack that axis, and share one layout.

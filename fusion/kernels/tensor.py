@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
@@ -149,6 +149,10 @@ class Tensor:
         reshaped = self.reshape(shape)
         assert reshaped is not None, (self, shape)
         return reshaped
+
+
+Tensors: TypeAlias = Mapping[str, Tensor]
+"""An operation's operands, by their roles."""
 
 
 def channels_last(rank: int) -> tuple[int, ...]:

@@ -214,12 +214,11 @@ class InferenceSession:
 
 
 def loaded_plan(session: InferenceSession, input_feed: Mapping[str, Any]) -> tuple[Engine, Plan] | None:
-    """For benchmarks: the plan, with these inputs uploaded. None unless the model is one device piece."""
+    """For benchmarks: the plan, with these inputs uploaded. None unless the model is one device partition."""
     runner, feed = session._admit(input_feed)
     if len(runner.stages) != 1 or not runner.programs:
         return None
-    [(piece, _)], values = runner.stages, runner.known_values(feed)
+    [(part, _)], values = runner.stages, runner.known_values(feed)
     with session._shared.turn():
-        return session._engine, runner.programs[0].load_inputs(
-            [values[each] for each in piece.inputs], with_steps=True
-        )
+        arrays = [values[each] for each in part.inputs]
+        return session._engine, runner.programs[0].load_inputs(arrays, with_steps=True)

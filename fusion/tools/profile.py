@@ -10,7 +10,7 @@ from fusion.kernels import copy, peak
 from fusion.kernels.kernel import Launch
 from fusion.kernels.steps import Step, Trace
 from fusion.kernels.tensor import Tensor
-from fusion.runtime.devices.emulator import Emulator
+from fusion.runtime.devices.protocol import Memory
 from fusion.runtime.execute.engine import Engine
 from fusion.runtime.execute.tuning import time_steps
 
@@ -37,7 +37,7 @@ class Ceilings:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         # The emulator's figures say nothing of a GPU, so it is spared the full job.
-        self._is_token = isinstance(engine.device, Emulator)
+        self._is_token = engine.device.location[0] == Memory.HOST
         self.operations_per_ms: Callable[[str], float] = functools.cache(self._operations_per_ms)
 
     @functools.cached_property

@@ -1,9 +1,14 @@
 """MatMul, Gemm and ConvTranspose, and the nodes that their epilogues absorb."""
 
+import random
+
 import numpy as np
 import pytest
 
-from tests.runtime.operators.support import check, noise
+import fusion
+from tests.devices import Logged
+from tests.runtime.operators.support import DEVICE, assert_close, build, check, noise
+from tests.support import KERNEL_TOLERANCE, run_on_onnxruntime
 
 X, W, B, Z = noise(2, 5, 24), noise(24, 16) / 4, noise(16), noise(2, 5, 16)
 
@@ -93,3 +98,32 @@ def test_gemm_keeps_its_factors_in_float32(alpha, beta, sizes, c):
     body = f"y = Gemm<alpha = {alpha!r}, beta = {beta!r}>(x, w, c)"
     constants = {"w": W * sizes[0], "c": noise(*c) * sizes[1]}
     assert check(body, {"x": noise(5, 24) * sizes[0]}, constants, dtype="float16") == 1
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_any_conv_transpose_is_one_launch_with_its_epilogue(seed):
+    """With each phase's results where they belong, and an operand for each filter and for each element."""
+    chance = random.Random(seed)
+    rank, groups, filters = chance.choice([1, 2, 2]), chance.choice([1, 1, 2, 4]), chance.choice([1, 3, 4])
+
+    def per_axis(low, high):
+        return [chance.randint(low, high) for _ in range(rank)]
+
+    strides, kernel = per_axis(1, 3), per_axis(1, 4)
+    attributes = {
+        "strides": strides,
+        "dilations": per_axis(1, 2),
+        "pads": per_axis(0, 2) + per_axis(0, 1),
+        "output_padding": [chance.randrange(each) for each in strides],
+        "group": groups,
+    }
+    layer = f"ConvTranspose<{', '.join(f'{name} = {each}' for name, each in attributes.items())}>(x, w, b)"
+    x, count = noise(2, 2 * groups, *per_axis(4, 6)), filters * groups
+    constants = {"w": noise(2 * groups, filters, *kernel), "b": noise(count), "s": noise(count, *[1] * rank)}
+    [t] = run_on_onnxruntime(build(f"y = {layer}", {"x": x}, constants), {"x": x})
+    feed = {"x": x, "z": noise(*t.shape)}
+    model = build(f"t = {layer} a = Add(t, z) p = PRelu(a, s) y = Concat<axis = 1>(p, z)", feed, constants)
+
+    session = fusion.InferenceSession(model, device := Logged(DEVICE), cpu_fallback=False, kernels="hip")
+    assert_close(session.run(None, feed), run_on_onnxruntime(model, feed), KERNEL_TOLERANCE["float32"])
+    assert [call.kernel.name for call in device.launched if call.kernel.name != "copy"] == ["gemm"]

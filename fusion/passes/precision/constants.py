@@ -5,8 +5,7 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from fusion.graph.editing import Array, is_op
-from fusion.graph.sparse import is_sparse
+from fusion.graph.editing import Array, is_op, is_sparse
 from fusion.passes.precision.extent import SMALLEST, Extent, number
 
 _VARIANCE_ERROR = 2.0**-8

@@ -72,10 +72,9 @@ def _plan(model: ir.Model, policy: Policy) -> tuple[list[_Step], list[Float32Nod
         if (step := _step_for(node, opset(model))) is None:
             continue
         computed = [value for value in step.inputs.values() if constant_tensor(value) is None]
-        is_at_hand = node in policy.protected or all(
-            value in results or (node.graph, value) in copied for value in computed
-        )
-        if not is_layer(node) and not (is_at_hand and not results.isdisjoint(computed)):
+        is_at_hand = all(value in results or (node.graph, value) in copied for value in computed)
+        follows = (is_at_hand or node in policy.protected) and not results.isdisjoint(computed)
+        if not is_layer(node) and not follows:
             continue
         if (reason := policy.why_full(node, step.inputs, step.outputs)) is None:
             steps.append(step)
@@ -145,11 +144,8 @@ class _Rewriter:
             # Its function is written for one type.
             conv, twin = read_conv(node), ir.Node("", "", [])
             operands = dict(zip(conv.operands, filter(None, inputs), strict=True))
-            write_fused(
-                twin,
-                replace(conv, problem=replace(conv.problem, dtype="float16"), operands=operands),
-                self._model,
-            )
+            half = replace(conv.problem, dtype="float16")
+            write_fused(twin, replace(conv, problem=half, operands=operands), self._model)
             return twin
         return ir.Node(
             node.domain,

@@ -1,6 +1,7 @@
 """Why a node that half precision has reached must stay in float32."""
 
 import contextlib
+import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import onnx_ir as ir
@@ -11,7 +12,7 @@ from fusion.fusions.registry import FUSIONS
 from fusion.graph import eligibility
 from fusion.graph.affine import SWAMPING
 from fusion.graph.domains import is_fused_conv
-from fusion.graph.editing import Array, constant_tensor, is_op, label, walk
+from fusion.graph.editing import Array, is_op, label, walk
 from fusion.graph.reading import checking_attributes
 from fusion.passes.precision import operators
 from fusion.passes.precision.constants import has_tiny, loses_variance, peaks_of_filters, stored
@@ -32,10 +33,10 @@ class Policy:
         self._ranges = Ranges(model)
         self._needs = Needs(model, self._ranges)
         groups = list(self._protected_groups(model))
-        self.protected = {node for nodes in groups for node in nodes}
+        self.protected = {node for _, nodes in groups for node in nodes}
         """Those that follow their layer into float16, so that no Cast breaks a fusion."""
-        # Their kernel computes them in float32 anyway, whatever a Pow or an Exp on the way may give.
-        self._in_activations = {node for nodes in groups if _reads_one_value(nodes) for node in nodes}
+        # Nodes after an anchor spell its activation, whose Pow or Exp its kernel computes in float32 anyway.
+        self._in_activations = {node for anchor, nodes in groups if anchor not in nodes for node in nodes}
 
     def why_full(self, node: ir.Node, inputs: Mapping[int, ir.Value], outputs: list[ir.Value]) -> str | None:
         """`inputs`, by position, and `outputs` are those that would become float16."""
@@ -107,19 +108,13 @@ class Policy:
             return f"it adds {addend.name!r}, which may be a mask"
         return None
 
-    def _protected_groups(self, model: ir.Model) -> Iterator[Sequence[ir.Node]]:
+    def _protected_groups(self, model: ir.Model) -> Iterator[tuple[ir.Node, Sequence[ir.Node]]]:
         needed, scope = self._needs.magnified | self._needs.exact, Scope(model, RUNTIMES["fusion"])
-        for node in walk(model.graph):
-            for fusion in FUSIONS.values():
-                if node.domain == "" and node.op_type in fusion.anchors:
-                    with contextlib.suppress(ModelError, UnsupportedError), checking_attributes():
-                        if (nodes := fusion.protected(node, scope)) and nodes[-1].outputs[0] not in needed:
-                            yield nodes
-
-
-def _reads_one_value(nodes: Sequence[ir.Node]) -> bool:
-    read = {value for node in nodes for value in node.inputs if value and not constant_tensor(value)}
-    return sum(value.producer() not in nodes for value in read) == 1
+        for node, fusion in itertools.product(walk(model.graph), FUSIONS.values()):
+            if node.domain == "" and fusion.is_anchor(node):
+                with contextlib.suppress(ModelError, UnsupportedError), checking_attributes():
+                    if (nodes := fusion.protected(node, scope)) and nodes[-1].outputs[0] not in needed:
+                        yield node, nodes
 
 
 def _may_be_mask(node: ir.Node, index: int) -> bool:

@@ -6,18 +6,9 @@
 import numpy as np
 import onnx_ir as ir
 
+from fusion.graph import editing
 from fusion.graph.affine import Affine, Channels, affine_run, may_start_run, narrowed, vanishes
-from fusion.graph.editing import (
-    Array,
-    Names,
-    constant,
-    constant_tensor,
-    input_at,
-    is_op,
-    remove,
-    take_over,
-    walk,
-)
+from fusion.graph.editing import Array, Names, constant, constant_tensor, input_at, is_op
 from fusion.graph.eligibility import FLOAT_TYPES, is_rewritable
 from fusion.graph.sizes import dims_of, static
 from fusion.passes.simplify.budget import MAX_WEIGHT_GROWTH, Budget
@@ -28,7 +19,7 @@ _LAYERS = ("Conv", "ConvTranspose", "Gemm")
 def fold_affine(model: ir.Model) -> bool:
     names, budget = Names(model), Budget(model)
     changed = False
-    for node in walk(model.graph):
+    for node in editing.walk(model.graph):
         while _may_fold(node) and _fold_into(node, names, budget):
             changed = True
         # One that is still here follows no layer, and takes in what follows it instead.
@@ -84,9 +75,9 @@ def _fold_into_norm(norm: ir.Node, names: Names) -> bool:
 
 
 def _absorb(layer: ir.Node, run: list[tuple[ir.Node, Affine]]) -> None:
-    take_over(layer.outputs[0], run[-1][0].outputs[0])
+    editing.take_over(layer.outputs[0], run[-1][0].outputs[0])
     for node, _ in run:
-        remove(node)
+        editing.remove(node)
 
 
 def _output_channels(layer: ir.Node, weights: ir.Value) -> Channels | None:

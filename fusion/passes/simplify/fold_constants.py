@@ -6,20 +6,9 @@ import math
 import numpy as np
 import onnx_ir as ir
 
+from fusion.graph import editing
 from fusion.graph.contents import contents_of, is_computable, numbers_of
-from fusion.graph.editing import (
-    Array,
-    Names,
-    NodeRewrite,
-    add_initializer,
-    constant,
-    constant_tensor,
-    input_at,
-    is_op,
-    remove,
-    sole_reader,
-    take_over,
-)
+from fusion.graph.editing import Array, Names, NodeRewrite, constant, constant_tensor, input_at, is_op
 from fusion.graph.evaluation import NUMPY_TYPES, OPERATORS, evaluate
 from fusion.graph.sizes import Size, dims_of, static
 from fusion.graph.wiring import redirect
@@ -70,7 +59,7 @@ def _compute(node: ir.Node, budget: Budget) -> Array | None:
 
 
 def _becomes_weights(value: ir.Value) -> bool:
-    reader = sole_reader(value)
+    reader = editing.sole_reader(value)
     if reader is not None and is_op(reader, "Reshape", "Transpose", "Cast", "Mul"):
         value = reader.outputs[0]
     return any(index == 1 and is_op(node, "Conv", "ConvTranspose", "Gemm") for node, index in value.uses())
@@ -82,13 +71,13 @@ def _replace(node: ir.Node, result: Array, names: Names, budget: Budget) -> None
     if output.is_graph_output():
         # Runtimes want a node behind each output.
         identity = ir.Node("", "Identity", [names.add_constant(node, f"{output.name}_folded", result)])
-        take_over(identity.outputs[0], output)
+        editing.take_over(identity.outputs[0], output)
         identity.name = node.name
         node.append(identity)
     elif output.name:
-        redirect(output, add_initializer(node.graph, output.name, ir.Tensor(result)))
+        redirect(output, editing.add_initializer(node.graph, output.name, ir.Tensor(result)))
     spent = [value for value in node.inputs if value and constant_tensor(value) and budget.is_private(value)]
-    remove(node)
+    editing.remove(node)
     for value in spent:
         # At once, so that a row of folds holds one tensor at a time.
         assert value.graph is not None and value.name is not None

@@ -2,8 +2,7 @@
 
 import onnx_ir as ir
 
-from fusion.graph.editing import add_initializer, is_op, remove, walk
-from fusion.graph.sparse import is_sparse
+from fusion.graph.editing import add_initializer, is_op, is_sparse, remove, walk
 from fusion.graph.wiring import redirect
 
 

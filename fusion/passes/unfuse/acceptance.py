@@ -96,9 +96,8 @@ def _look_at_fused(node: ir.Node, model: ir.Model, runtime: Runtime) -> Judgemen
     if runtime.providers:
         return look
     refusal = f"{runtime.title} loads no fused {'convolution' if is_fused_conv(node) else 'node'}"
-    return Judgement(
-        Status.WILL_NOT_LOAD, refusal, look.status if isinstance(look, Judgement) else Status.FINE
-    )
+    on_cpu = look.status if isinstance(look, Judgement) else Status.FINE
+    return Judgement(Status.WILL_NOT_LOAD, refusal, on_cpu)
 
 
 def _flaw(operation: Operation[Any], model: ir.Model, runtime: Runtime) -> Judgement | None:

@@ -131,9 +131,8 @@ def _gelu(activation: str, required: str, optional: str, node: ir.Node, emit: Em
     if "W" in inputs:
         inputs["x"] = emit.op("MatMul", [inputs["x"], inputs["W"]])
     x: Term = _X + Variable("bias") if "bias" in inputs else _X
-    return [
-        emit.formula(ACTIVATIONS[activation].formula(x), inputs, float_dtype_of(*node.inputs, *node.outputs))
-    ]
+    dtype = float_dtype_of(*node.inputs, *node.outputs)
+    return [emit.formula(ACTIVATIONS[activation].formula(x), inputs, dtype)]
 
 
 _RULES: dict[tuple[str, str], Rule] = {

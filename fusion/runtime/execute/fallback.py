@@ -16,7 +16,7 @@ from fusion.support import extras
 from fusion.support.extras import FATAL_ONLY, gist
 
 _MAX_THREAD_POOLS = 8
-"""Each piece has its own. A model in more pieces than this runs them on the calling thread."""
+"""Each partition has its own. A model in more partitions than this runs them on the calling thread."""
 _EXAMPLES = 3
 
 
@@ -33,20 +33,20 @@ def summarize(refusals: Mapping[ir.Node, str]) -> str:
 
 
 class CpuProgram:
-    """One piece. Safe to run from several threads."""
+    """One partition. Safe to run from several threads."""
 
-    def __init__(self, piece: Partition, model: ir.Model, cpu_pieces: int) -> None:
-        onnxruntime = extras.require("onnxruntime", f"running {piece.nodes[0].op_type}, which has no kernel,")
+    def __init__(self, part: Partition, model: ir.Model, cpu_parts: int) -> None:
+        onnxruntime = extras.require("onnxruntime", f"running {part.nodes[0].op_type}, which has no kernel,")
         options = onnxruntime.SessionOptions()
         # Its folds would take ONNX's word for sizes on which its own kernels disagree.
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.log_severity_level = FATAL_ONLY
         # Both would keep memory for every size that has been seen.
         options.enable_cpu_mem_arena = options.enable_mem_pattern = False
-        options.intra_op_num_threads = 0 if cpu_pieces <= _MAX_THREAD_POOLS else 1
+        options.intra_op_num_threads = 0 if cpu_parts <= _MAX_THREAD_POOLS else 1
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        self._inputs = [str(value.name) for value in piece.inputs]
-        content = _serialize(piece, model)
+        self._inputs = [str(value.name) for value in part.inputs]
+        content = _serialize(part, model)
         try:
             self._session = onnxruntime.InferenceSession(
                 content, options, providers=["CPUExecutionProvider"], enable_fallback=False
@@ -55,8 +55,8 @@ class CpuProgram:
             raise ModelError(
                 f"a node has no kernel, and ONNX Runtime refuses it too: {gist(error)}"
             ) from error
-        for value, found in zip(piece.outputs, self._session.get_outputs(), strict=True):
-            value.type = value.type or _parse_type(found.type)  # a later piece must declare it
+        for value, found in zip(part.outputs, self._session.get_outputs(), strict=True):
+            value.type = value.type or _parse_type(found.type)  # a later part must declare it
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
         feed = {name: each for name, each in zip(self._inputs, inputs, strict=True) if each is not None}
@@ -66,17 +66,17 @@ class CpuProgram:
             raise UsageError(f"a node on the CPU failed on these inputs: {gist(error)}") from error
 
 
-def _serialize(piece: Partition, model: ir.Model) -> bytes:
+def _serialize(part: Partition, model: ir.Model) -> bytes:
     if (
-        sum(value.const_value.nbytes for value in piece.weights if value.const_value)
+        sum(value.const_value.nbytes for value in part.weights if value.const_value)
         > limits.MAX_MESSAGE_BYTES
     ):
         raise ModelError("the nodes that have no kernel hold over 2 GiB of weights, which is the limit")
     view: Any = ir.GraphView(
-        piece.inputs,
-        piece.outputs,
-        nodes=piece.nodes,
-        initializers=piece.weights,
+        part.inputs,
+        part.outputs,
+        nodes=part.nodes,
+        initializers=part.weights,
         opset_imports=model.opset_imports,
         name="fallback",
     )
@@ -85,7 +85,7 @@ def _serialize(piece: Partition, model: ir.Model) -> bytes:
     )
     # ONNX Runtime infers the lengths for itself, from the proven numbers of the inputs.
     del proto.graph.value_info[:]
-    for value, described in zip(piece.inputs, proto.graph.input, strict=True):
+    for value, described in zip(part.inputs, proto.graph.input, strict=True):
         if isinstance(value.type, ir.TensorType):
             described.type.CopyFrom(
                 onnx.helper.make_tensor_type_proto(value.type.dtype, known_lengths(value))

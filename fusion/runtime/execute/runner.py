@@ -1,4 +1,4 @@
-"""Runs a prepared model piece by piece. Values pass between pieces through the host."""
+"""Runs a prepared model partition by partition. Values pass between partitions through the host."""
 
 import contextlib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -21,7 +21,7 @@ CLOSED = "the session is closed"
 
 
 class Runner:
-    """Made and closed in a turn of the device. `run` takes its own turns, and none for the CPU's pieces."""
+    """Made and closed in a turn of the device. `run` takes its own turns, and none for the CPU's work."""
 
     def __init__(
         self, prepared: Prepared, shared: SharedDevice, program_for: Callable[[Lowering], Program]
@@ -35,13 +35,13 @@ class Runner:
             for value in (*graph.inputs, *graph.outputs)
             if value.is_initializer() and value.const_value is not None
         }
-        cpu_pieces = sum(piece.on_cpu for piece, _ in prepared.pieces)
+        cpu_parts = sum(part.on_cpu for part, _ in prepared.parts)
         self.stages: list[tuple[Partition, Program | CpuProgram]] = [
             (
-                piece,
-                CpuProgram(piece, prepared.model, cpu_pieces) if lowering is None else program_for(lowering),
+                part,
+                CpuProgram(part, prepared.model, cpu_parts) if lowering is None else program_for(lowering),
             )
-            for piece, lowering in prepared.pieces
+            for part, lowering in prepared.parts
         ]
 
     @property
@@ -57,13 +57,13 @@ class Runner:
         values, launches = self.known_values(feed), 0
         outputs = [self._outputs[name] for name in names]
         wanted = set(outputs)
-        for piece, program, read_later in self._schedule(wanted):
-            given, needed = [values[value] for value in piece.inputs], read_later | wanted
+        for part, program, read_later in self._schedule(wanted):
+            given, needed = [values[value] for value in part.inputs], read_later | wanted
             if isinstance(program, CpuProgram):
-                values.update(zip(piece.outputs, program.run([*map(self._on_host, given)]), strict=True))
+                values.update(zip(part.outputs, program.run([*map(self._on_host, given)]), strict=True))
             else:
                 left_on_device = wanted - read_later if on_device else set()
-                launches += self._run_on_device(piece, program, given, values, needed, left_on_device)
+                launches += self._run_on_device(part, program, given, values, needed, left_on_device)
             values = {value: each for value, each in values.items() if value in needed}
         return [self._deliver(value, values[value], on_device=on_device) for value in outputs], launches
 
@@ -77,15 +77,15 @@ class Runner:
     ) -> list[tuple[Partition, Program | CpuProgram, frozenset[ir.Value]]]:
         """The stages that `outputs` depend on, each with what those after it read of it or before it."""
         schedule, read_later = [], frozenset[ir.Value]()
-        for piece, program in reversed(self.stages):
-            if any(value in read_later or value in outputs for value in piece.outputs):
-                schedule.append((piece, program, read_later))
-                read_later = read_later.difference(piece.outputs).union(piece.inputs)
+        for part, program in reversed(self.stages):
+            if any(value in read_later or value in outputs for value in part.outputs):
+                schedule.append((part, program, read_later))
+                read_later = read_later.difference(part.outputs).union(part.inputs)
         return schedule[::-1]
 
     def _run_on_device(
         self,
-        piece: Partition,
+        part: Partition,
         program: Program,
         given: Sequence[Any],
         values: dict[ir.Value, Any],
@@ -96,7 +96,7 @@ class Runner:
         with self._turn() as device:
             plan = program.load_inputs(given)
             plan.replay()
-            for value, tensor in zip(piece.outputs, plan.trace.outputs, strict=True):
+            for value, tensor in zip(part.outputs, plan.trace.outputs, strict=True):
                 if value in left_on_device:
                     values[value] = DeviceArray.copy_of(self._shared, plan.address_of(tensor), tensor)
                 elif value in needed:

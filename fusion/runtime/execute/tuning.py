@@ -74,9 +74,8 @@ class Tuner:
     def _stored(self, task: Task) -> Schedule | None:
         if self._is_untuned or (name := self._cache.get(self.key(task.problem))) is None:
             return None
-        return next(
-            (each for each in task.schedules(self._engine.device.target) if str(each).encode() == name), None
-        )
+        schedules = task.schedules(self._engine.device.target)
+        return next((each for each in schedules if str(each).encode() == name), None)
 
 
 def time_schedule(engine: Engine, task: Task, schedule: Schedule) -> float:

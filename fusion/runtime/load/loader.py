@@ -1,4 +1,4 @@
-"""From a model to the pieces that run it."""
+"""From a model to the partitions that run it."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -30,7 +30,7 @@ class Assumptions:
 @dataclass(frozen=True)
 class Prepared:
     model: ir.Model
-    pieces: list[tuple[Partition, Lowering | None]]
+    parts: list[tuple[Partition, Lowering | None]]
     """With no lowering if it is for the CPU."""
     refusals: dict[ir.Node, str]
     """Why each node on the CPU has no kernel."""
@@ -48,11 +48,11 @@ class Loader:
         _assume(model, assumptions)
         self._fuse(model)
         placement = Placement(model, self.target.nominal)
-        pieces = [
-            (piece, None if piece.on_cpu else placement.lower(piece.nodes, piece.inputs, piece.outputs))
-            for piece in partition(model.graph, placement)
+        parts = [
+            (part, None if part.on_cpu else placement.lower(part.nodes, part.inputs, part.outputs))
+            for part in partition(model.graph, placement)
         ]
-        return Prepared(model, pieces, placement.refusals)
+        return Prepared(model, parts, placement.refusals)
 
     def _fuse(self, model: ir.Model) -> None:
         def run(table: CapabilityTable, *skip: str) -> None:
@@ -66,10 +66,8 @@ class Loader:
         run(ours, "fuse-convs", "fuse-at-load")
         run(CapabilityTable(self.target, kernels="miopen", progress=self.progress), "unfuse", "fuse-at-load")
         if "fuse-at-load" not in self.skip:
-            fuse.rewrite(
-                model,
-                fuse.decide_at_load(model, ours, [each for each in AT_LOAD if not each.takes_fused_nodes]),
-            )
+            kinds = [each for each in AT_LOAD if not each.takes_fused_nodes]
+            fuse.rewrite(model, fuse.decide_at_load(model, ours, kinds))
 
 
 def _assume(model: ir.Model, assumptions: Assumptions) -> None:

@@ -56,8 +56,7 @@ class Placement:
         self, nodes: Sequence[ir.Node], inputs: Sequence[ir.Value], outputs: Sequence[ir.Value]
     ) -> Lowering:
         """A part of the graph, in order, that holds no refused node and straddles no cut."""
-        on_host = {
-            each for node in nodes for each in (values_read if node in self.on_host else host_operands)(node)
-        }
+        reads = (values_read(node) if node in self.on_host else host_operands(node) for node in nodes)
+        on_host = set[ir.Value]().union(*reads)
         operators = [self._operators[node] for node in nodes]
         return Lowering(operators, inputs, outputs, self._target, on_host.intersection(inputs))

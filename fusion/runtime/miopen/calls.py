@@ -1,7 +1,7 @@
 """Convolutions as steps that call MIOpen on the device's stream."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from fusion.algebra.problems import ConvProblem
 from fusion.errors import DeviceError
 from fusion.kernels.builder import Builder
 from fusion.kernels.steps import AddressOf, LibraryCall, Step
-from fusion.kernels.tensor import Tensor, channels_last
+from fusion.kernels.tensor import Tensor, Tensors, channels_last
 from fusion.miopen.portable.binding import CallError, Library
 from fusion.miopen.portable.executor import Handle
 from fusion.miopen.portable.finder import Rocm
@@ -42,15 +42,11 @@ class MiopenCalls:
         self._device.select()
         return self._handle.prepare(question).workspace_bytes
 
-    def emit(
-        self, builder: Builder, problem: ConvProblem, question: Question, given: Mapping[str, Tensor]
-    ) -> Tensor:
+    def emit(self, builder: Builder, problem: ConvProblem, question: Question, given: Tensors) -> Tensor:
         """The output stays in MIOpen's layout until a reader minds."""
         order = channels_last(given["x"].rank) if question.layout == "NHWC" else None
-        reads = {
-            "w" if name == "weights" else name: builder.dense(each, None if name == "bias" else order)
-            for name, each in given.items()
-        }
+        reads = {name: builder.dense(each, None if name == "bias" else order) for name, each in given.items()}
+        reads["w"] = reads.pop("weights")
         if question.bias and "bias" not in reads:
             reads["bias"] = Tensor.constant(np.zeros(problem.filters, problem.dtype))
         writes = {"y": Tensor.empty(problem.output_shape, problem.dtype, order)}
@@ -61,9 +57,7 @@ class MiopenCalls:
         builder.steps.append(Step(call, [*reads.values()], [*writes.values()], builder.node))
         return writes["y"]
 
-    def _bind(
-        self, question: Question, tensors: Mapping[str, Tensor], address_of: AddressOf
-    ) -> Callable[[], None]:
+    def _bind(self, question: Question, tensors: Tensors, address_of: AddressOf) -> Callable[[], None]:
         buffers = Buffers(**{name: address_of(tensor) for name, tensor in tensors.items()})
         launch = self._handle.bind(question, buffers)
 

@@ -17,15 +17,7 @@ class Operator(abc.ABC):
     """Made once per node, when the model loads. Raises `UnsupportedError` then if it cannot run it."""
 
     def __init__(self, node: ir.Node, opset: int) -> None:
-        self.node, self.opset = node, opset
-
-    @property
-    def inputs(self) -> Sequence[ir.Value | None]:
-        return self.node.inputs
-
-    @property
-    def outputs(self) -> Sequence[ir.Value]:
-        return self.node.outputs
+        self.node, self.opset, self.inputs, self.outputs = node, opset, node.inputs, node.outputs
 
     def kernels(self, target: Target) -> Iterable[Kernel]:
         """All that `emit` may launch at any size, apart from the builder's copies."""

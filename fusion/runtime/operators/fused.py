@@ -1,7 +1,7 @@
 """A node that a kind of fusion runs: a fused one, or a standard one as the fusion of itself alone."""
 
 import functools
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -13,7 +13,7 @@ from fusion.fusions.protocol import Schedule
 from fusion.fusions.registry import FUSIONS
 from fusion.kernels.builder import Builder
 from fusion.kernels.kernel import Kernel
-from fusion.kernels.tensor import Tensor
+from fusion.kernels.tensor import Tensor, Tensors
 from fusion.targets import Target
 
 
@@ -22,11 +22,11 @@ class Task:
     """A problem at one size, with its operands. Who runs it, and how, is still open."""
 
     problem: Problem
-    tensors: Mapping[str, Tensor]
-    built: Collection[Schedule] = ()
+    tensors: Tensors
+    built: Sequence[Schedule] = ()
     """If the size was not known at load: the schedules whose kernels were compiled then."""
 
-    def schedules(self, target: Target, among: Collection[Schedule] = ()) -> Sequence[Schedule]:
+    def schedules(self, target: Target, among: Sequence[Schedule] = ()) -> Sequence[Schedule]:
         try:
             return FUSIONS[self.problem.kind].schedules(self.problem, target, among)
         except UnsupportedError as error:  # The node was accepted, so it is this size.

@@ -19,12 +19,9 @@ from fusion.runtime.operators.base import Operator, check_length, required
 class OnHost(Operator):
     def __init__(self, node: ir.Node, opset: int) -> None:
         super().__init__(node, opset)
+        self.inputs = node.inputs[: 1 if node.op_type == "CastLike" else None]
         self._latest: tuple[Sequence[Tensor | None], Tensor] | None = None
         """Kept, so that what follows from weights alone is computed and uploaded once."""
-
-    @property
-    def inputs(self) -> Sequence[ir.Value | None]:
-        return self.node.inputs[:1] if self.node.op_type == "CastLike" else self.node.inputs
 
     def emit(self, builder: Builder, inputs: Sequence[Tensor | None]) -> Sequence[Tensor]:
         latest = self._latest

@@ -14,15 +14,8 @@ from fusion.kernels import lookups
 from fusion.kernels.builder import Builder, long_axes, order_like
 from fusion.kernels.kernel import Kernel
 from fusion.kernels.tensor import Tensor
-from fusion.runtime.operators.base import (
-    Operator,
-    axis_of,
-    check_length,
-    integers,
-    optional,
-    required,
-    resolve_axes,
-)
+from fusion.runtime.operators import base
+from fusion.runtime.operators.base import Operator, axis_of, integers, optional, required
 from fusion.targets import Target
 
 
@@ -71,7 +64,7 @@ class Slice(_Remapping):
             integers(self.node, name, optional(inputs, index)) or []
             for index, name in enumerate(("starts", "ends", "axes", "steps"), 1)
         )
-        axes, steps = resolve_axes(axes or range(len(starts)), x.rank), steps or [1] * len(starts)
+        axes, steps = base.resolve_axes(axes or range(len(starts)), x.rank), steps or [1] * len(starts)
         if not len(starts) == len(ends) == len(axes) == len(steps) or 0 in steps:
             raise UsageError(f"its starts {starts}, ends {ends}, axes {axes} and steps {steps} make no slice")
         tables = {}
@@ -96,7 +89,7 @@ class Pad(_Remapping):
     def emit(self, builder: Builder, inputs: Sequence[Tensor | None]) -> Sequence[Tensor]:
         [x], fill = required(inputs, 1), optional(inputs, 2) or self._fill
         pads = integers(self.node, "pads", optional(inputs, 1)) or []
-        axes = resolve_axes(integers(self.node, "axes", optional(inputs, 3)) or range(x.rank), x.rank)
+        axes = base.resolve_axes(integers(self.node, "axes", optional(inputs, 3)) or range(x.rank), x.rank)
         if len(pads) != 2 * len(axes) or (fill is not None and fill.size > 1):
             raise UsageError(f"its pads {pads} or its constant do not fit an input of shape {x.shape}")
         tables = {}
@@ -108,7 +101,7 @@ class Pad(_Remapping):
     def _positions(self, length: int, before: int, after: int) -> Array:
         """Negative pads crop first."""
         first, end = max(-before, 0), length - max(-after, 0)
-        check_length(before + length + after)
+        base.check_length(before + length + after)
         if self._mode == "constant":
             positions = np.arange(-before, length + after)
             return np.where(positions < length, positions, -1)
@@ -123,7 +116,7 @@ class Tile(_Remapping):
         if repeats.shape != (x.rank,):
             raise UsageError(f"its repeats do not fit an input of shape {x.shape}")
         tables = {
-            axis: np.arange(check_length(count * length)) % max(length, 1)
+            axis: np.arange(base.check_length(count * length)) % max(length, 1)
             for axis, (count, length) in enumerate(zip(repeats.numpy().tolist(), x.shape, strict=True))
             if count != 1
         }

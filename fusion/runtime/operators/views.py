@@ -1,13 +1,14 @@
 """Operators that show the same memory another way. They copy only where the layout forces it."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from collections.abc import Sequence
 
+import numpy as np
 import onnx_ir as ir
 
 from fusion.errors import UnsupportedError, UsageError
-from fusion.graph.editing import constant, input_at
+from fusion.graph.editing import constant, input_at, settings_of
+from fusion.graph.evaluation import evaluate
 from fusion.kernels.builder import Builder
 from fusion.kernels.tensor import Tensor, broadcast_shape, ceil_div
 from fusion.runtime.operators.base import (
@@ -17,60 +18,20 @@ from fusion.runtime.operators.base import (
     integers,
     optional,
     required,
-    resolve_axes,
 )
-
-_Rule: TypeAlias = Callable[[ir.Node, tuple[int, ...], Tensor | None], Sequence[int]]
-"""The new shape, from the old one and the node's second input."""
-
-
-def _reshape(node: ir.Node, old: tuple[int, ...], given: Tensor | None) -> Sequence[int]:
-    asked = integers(node, "shape", given) or []
-    copies = not node.attributes.get_int("allowzero")
-    new = [
-        old[axis] if length == 0 and copies and axis < len(old) else length
-        for axis, length in enumerate(asked)
-    ]
-    if new.count(-1) == 1 and (rest := -math.prod(new)) > 0:
-        new[new.index(-1)] = math.prod(old) // rest
-    if min(new, default=0) < 0 or math.prod(new) != math.prod(old):
-        raise UsageError(f"an input of shape {old} cannot be reshaped to {asked}")
-    return new
-
-
-def _flatten(node: ir.Node, old: tuple[int, ...], _: Tensor | None) -> Sequence[int]:
-    axis = len(old) if node.attributes.get_int("axis", 1) == len(old) else axis_of(node, len(old), 1)
-    return math.prod(old[:axis]), math.prod(old[axis:])
-
-
-def _squeeze(node: ir.Node, old: tuple[int, ...], given: Tensor | None) -> Sequence[int]:
-    ones = [axis for axis, length in enumerate(old) if length == 1]
-    axes = resolve_axes(integers(node, "axes", given) or ones, len(old))
-    if not set(axes) <= set(ones):
-        raise UsageError(f"the axes {axes} of an input of shape {old} cannot be squeezed")
-    return [length for axis, length in enumerate(old) if axis not in axes]
-
-
-def _unsqueeze(node: ir.Node, old: tuple[int, ...], given: Tensor | None) -> Sequence[int]:
-    axes, new = integers(node, "axes", given) or [], list(old)
-    for axis in sorted(resolve_axes(axes, len(old) + len(axes))):
-        new.insert(axis, 1)
-    return new
-
-
-RESHAPES: dict[str, _Rule] = {
-    "Flatten": _flatten,
-    "Identity": lambda _node, old, _given: old,
-    "Reshape": _reshape,
-    "Squeeze": _squeeze,
-    "Unsqueeze": _unsqueeze,
-}
 
 
 class Reshape(Operator):
+    """And its like. NumPy works out the shape, as it does for constants, on elements that take no memory."""
+
     def emit(self, builder: Builder, inputs: Sequence[Tensor | None]) -> Sequence[Tensor]:
         [x] = required(inputs, 1)
-        return [builder.reshape(x, RESHAPES[self.node.op_type](self.node, x.shape, optional(inputs, 1)))]
+        given = [each.numpy() for each in inputs[1:] if each is not None]
+        if (result := evaluate(self.node, [np.empty(x.shape, []), *given])) is None:
+            how = [each.tolist() for each in given] or settings_of(self.node).values()
+            verb = "squeezed" if self.node.op_type == "Squeeze" else "reshaped"
+            raise UsageError(f"an input of shape {x.shape} cannot be {verb} by {', '.join(map(str, how))}")
+        return [builder.reshape(x, result.shape)]
 
 
 class Dropout(Operator):
