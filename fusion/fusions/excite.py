@@ -2,18 +2,20 @@
 
 import functools
 import threading
-from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from fusion.algebra.problems import ExciteProblem
+from fusion.algebra.types import FLOATS
 from fusion.errors import UsageError
 from fusion.fusions.conv import Conv
 from fusion.fusions.protocol import Fusion, Match, Operation, Scope
 from fusion.graph.domains import MICROSOFT_DOMAIN, OWN_DOMAIN, is_conv
 from fusion.graph.editing import constant_tensor, is_op, why_shared
 from fusion.graph.emitter import Emitter
+from fusion.graph.reading import check_types, dtype_of
 from fusion.graph.sizes import dims_of
 from fusion.kernels.builder import Builder
 from fusion.kernels.excite import ExciteKernel
@@ -27,7 +29,7 @@ _matching = threading.Lock()
 
 @functools.cache
 def _patterns() -> list[Any]:
-    """Conversion to float16 leaves a Cast on both ways from a float32 x."""
+    """Where conversion to float16 leaves x in float32, there are Casts around the layers."""
     from onnxscript.rewriter import pattern  # Slow to import.
 
     def layer(op: Any, x: Any, name: str) -> Any:
@@ -36,13 +38,13 @@ def _patterns() -> list[Any]:
         return pattern.OrValue([each(x, _allow_other_inputs=True) for each in spellings], name=name)
 
     def gate(op: Any, x: Any) -> Any:
-        means = pattern.OrValue([op.GlobalAveragePool(x), op.ReduceMean(x, _allow_other_inputs=True)])
-        return layer(op, layer(op, pattern.OrValue([means, op.Cast(means)]), "hidden"), "gate")
+        means = [op.GlobalAveragePool(x), op.ReduceMean(x, _allow_other_inputs=True)]
+        entry = pattern.OrValue(means, name="means")
+        y = layer(op, layer(op, pattern.OrValue([entry, op.Cast(entry)]), "hidden"), "gate")
+        return pattern.OrValue([y, op.Cast(y)], name="factor")
 
-    return [
-        pattern.Pattern(lambda op, x, scaled: op.Mul(gate(op, x), scaled)),
-        pattern.Pattern(lambda op, x, scaled: op.Mul(scaled, gate(op, x))),
-    ]
+    orders = (lambda op, x: op.Mul(gate(op, x), x), lambda op, x: op.Mul(x, gate(op, x)))
+    return list(map(pattern.Pattern, orders))
 
 
 class Excite(Fusion[ExciteProblem, ExciteKernel]):
@@ -56,40 +58,40 @@ class Excite(Fusion[ExciteProblem, ExciteKernel]):
     )
 
     def match(self, node: ir.Node, scope: Scope) -> Match[ExciteProblem] | None:
-        if not any(is_conv(each) and any(map(_is_per_plane, each.outputs)) for each in node.predecessors()):
+        if not any(_is_gate(each) for each in node.inputs):
             return None
         place = scope.model, node.graph, node
         with _matching:
             tries = [each.match(*place, check_nodes_are_removable=False) for each in _patterns()]
-        found = next((each.bindings for each in tries if each), None)
-        if found is None or found["x"] not in (x := found["scaled"], _before_cast(x)):
+        if (found := next((each.bindings for each in tries if each), None)) is None:
             return None
-        if reason := why_shared(found["hidden"]) or why_shared(found["gate"]):
-            return Match(f"one of its layers ends there: {reason}")
         hidden, gate = (_CONV.read(found[name].producer()) for name in ("hidden", "gate"))
+        x, means = found["x"], found["means"]
+        inner = dict.fromkeys([hidden.operands["x"], found["hidden"], found["gate"], found["factor"]])
+        inner.pop(means, None)
+        if reason := next(filter(None, map(why_shared, inner)), None):
+            return Match(f"one of its layers ends there: {reason}")
         operands = {f"hidden_{role}": value for role, value in hidden.operands.items() if role != "x"}
         operands |= {f"gate_{role}": value for role, value in gate.operands.items() if role != "x"}
         if not all(map(constant_tensor, operands.values())):
             return Match("its layers have operands that are not constant")
         # The kernel is handed the means, so their shape is all that matters of how they were taken.
-        operands |= {"x": x, "means": hidden.operands["x"]}
-        if len(dims := dims_of(x) or ()) != 4 or dims_of(operands["means"]) != (*dims[:2], 1, 1):
+        if len(dims := dims_of(x) or ()) != 4 or dims_of(means) != (*dims[:2], 1, 1):
             return Match("its mean is not known to be of each plane")
-        problem = ExciteProblem(gate.problem.dtype, hidden.problem, gate.problem)
-        block = Operation(problem, operands, node, (hidden.anchor, gate.anchor, node))
+        check_types(node, FLOATS)
+        problem = ExciteProblem(dtype_of(x).name, hidden.problem, gate.problem)
+        nodes = (*filter(None, (value.producer() for value in inner)), node)
+        block = Operation(problem, {"x": x, "means": means, **operands}, node, nodes)
         return Match("the block ends there", [block])
-
-    def protected(self, node: ir.Node, scope: Scope) -> Sequence[ir.Node]:
-        """The Mul, if its gate comes from two convolutions. They are not fused with their epilogues yet."""
-        return [node] if 2 in map(_layers_since_mean, filter(_is_per_plane, node.inputs)) else []
 
     def reference(self, emitter: Emitter, operation: Operation[ExciteProblem]) -> list[ir.Value]:
         problem, operands = operation.problem, operation.operands
-        y = operands["means"]
+        outer, inner = np.dtype(problem.dtype), np.dtype(problem.gate.dtype)
+        y = emitter.cast(operands["means"], outer, inner)
         for name, layer in (("hidden", problem.hidden), ("gate", problem.gate)):
             own = {role: operands[f"{name}_{role}"] for role in ("weights", *layer.epilogue.operands)}
             [y] = _CONV.reference(emitter, Operation(layer, {"x": y, **own}, operation.anchor, ()))
-        return [emitter.op("Mul", [operands["x"], y])]
+        return [emitter.op("Mul", [operands["x"], emitter.cast(y, inner, outer)])]
 
     def schedules(self, problem: ExciteProblem, target: Target, among: object = ()) -> list[ExciteKernel]:
         return [_kernel_for(problem)]
@@ -113,23 +115,8 @@ class Excite(Fusion[ExciteProblem, ExciteKernel]):
 _kernel_for = functools.lru_cache(maxsize=256)(ExciteKernel)
 
 
-def _before_cast(value: ir.Value) -> ir.Value | None:
-    node = value.producer()
-    return node.inputs[0] if node and is_op(node, "Cast") else None
-
-
-def _is_per_plane(value: ir.Value | None) -> bool:
-    return (dims_of(value) or ())[2:] == (1, 1)
-
-
-def _layers_since_mean(value: ir.Value | None) -> int | None:
-    """Along the first inputs that are computed, and no further than two layers with their epilogues reach."""
-    layers = 0
-    for _ in range(24):
-        if value is None or (node := value.producer()) is None:
-            return None
-        if is_op(node, "GlobalAveragePool", "ReduceMean"):
-            return layers
-        layers += is_conv(node)
-        value = next((each for each in node.inputs if each and each.producer()), None)
-    return None
+def _is_gate(value: ir.Value | None) -> bool:
+    """A quick look: whether a convolution gives it, as one number for each plane."""
+    if value is None or (dims_of(value) or ())[2:] != (1, 1) or (node := value.producer()) is None:
+        return False
+    return any(map(is_conv, node.predecessors())) if is_op(node, "Cast") else is_conv(node)

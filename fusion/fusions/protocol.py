@@ -52,8 +52,8 @@ class Match(Generic[P]):
     """Longest first."""
     alone: Operation[P] | None = None
     """The anchor as it stands."""
-    protected: Sequence[ir.Node] | None = None
-    """For `Fusion.protected`, if that is not the whole of the longest candidate."""
+    protected: Sequence[ir.Node] = ()
+    """Nodes that the kernel computes in float32 from one value, and whose result is no wider than that."""
 
 
 @dataclass(frozen=True)
@@ -115,11 +115,8 @@ class Fusion(abc.ABC, Generic[P, S]):
         return
 
     def protected(self, node: ir.Node, scope: Scope) -> Sequence[ir.Node]:
-        """The nodes that an anchor would lose, if conversion to float16 put a Cast among them."""
-        match = self.match(node, scope)
-        if match is None or not match.candidates:
-            return ()
-        return match.candidates[0].nodes if match.protected is None else match.protected
+        """Those among which conversion to float16 must put no Cast, whatever a Pow or an Exp may give."""
+        return match.protected if (match := self.match(node, scope)) else ()
 
     @abc.abstractmethod
     def reference(self, emitter: Emitter, operation: Operation[P]) -> Sequence[ir.Value]:

@@ -1,8 +1,8 @@
 """The edits whose methods in onnx-ir take time in the size of something else.
 
 Its `Graph.remove` and `replace_all_uses_with` go through all outputs of the graph, `uses` copies all
-readers, and `replace_input_with` goes through all inputs. In a loop, each is quadratic. This is the one
-file that touches onnx-ir's private fields; its tests hold each edit to what the public method does.
+readers, and `replace_input_with` goes through all inputs. In a loop, each is quadratic. So this one file
+touches private fields, and onnx-ir's version is capped. Its tests hold each edit to the public method.
 """
 
 from collections.abc import Collection, Iterable

@@ -23,7 +23,7 @@ class ExciteKernel:
     """Raises `UnsupportedError` if it cannot run the problem."""
 
     def __init__(self, problem: ExciteProblem) -> None:
-        self.hidden, self.gate = problem.hidden, problem.gate
+        self.hidden, self.gate, self.scaled = problem.hidden, problem.gate, np.dtype(problem.dtype)
         channels, hidden = self.hidden.channels, self.hidden.filters
         for layer in self._layers().values():
             if (layer.window, layer.groups, layer.size) != (
@@ -45,7 +45,7 @@ class ExciteKernel:
 
     @property
     def vector(self) -> int:
-        return widest_vector(self.hidden.channels, self.hidden.dtype)
+        return widest_vector(self.hidden.channels, np.result_type(self.scaled, self.hidden.dtype))
 
     @functools.cached_property
     def kernel(self) -> Kernel:
@@ -57,8 +57,8 @@ class ExciteKernel:
         )
         return Kernel(
             "excite",
-            "\n".join((define(Element=element, VECTOR=self.vector), limits, *functions)),
-            f"{element.name} x{self.vector} {variants['hidden'].activation}, {variants['gate'].activation}",
+            "\n".join((define(Element=element, Scaled=self.scaled, VECTOR=self.vector), limits, *functions)),
+            f"{self.scaled.name} x{self.vector} {', '.join(str(it.activation) for it in variants.values())}",
             THREADS,
             MAX_CHANNELS * element.itemsize + 4 * (THREADS + MAX_HIDDEN + MAX_SLICE),
         )

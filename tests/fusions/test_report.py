@@ -46,6 +46,12 @@ def test_squeeze_and_excite_that_is_too_wide_is_refused_by_the_table():
     assert (kind, is_fused) == ("excite", False) and reason.endswith("too wide for one block to compute")
 
 
+@pytest.mark.parametrize("first", ["x = Identity(picture)", "x = Conv(picture, STEM)"])
+def test_float16_keeps_squeeze_and_excite_whole_whichever_type_it_scales(first):
+    example = EXCITE.replace("w] x,", "w] picture, float[24, 24, 1, 1] STEM,").replace("{", "{ " + first)
+    assert fused(*parse(example), fp16=True) == ["Conv+bias+SiLU+Conv+HardSigmoid(0.2, 0.5)+Mul"]
+
+
 def test_onnxscript_is_imported_only_for_a_gate(tmp_path):
     program = (
         f"import fusion, sys; fusion.optimize(sys.argv[1], **{OURS}); print('onnxscript' in sys.modules)"

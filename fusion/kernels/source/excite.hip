@@ -6,10 +6,10 @@
 #include "generated.h"
 
 struct Arguments {
-    Input<Element> x, means;
+    Input<Scaled> x, means;
     Input<Element> hidden_weights, gate_weights;  // both [hidden][channel]
     Input<Element> hidden_bias, gate_bias;
-    Output<Element> y;
+    Output<Scaled> y;
     int channels, hidden, pixels, x_pitch, y_pitch;
     int pixels_per_block;
     float hidden_parameters[2], gate_parameters[2];
@@ -33,7 +33,7 @@ DEVICE void compute_hidden(const Arguments& a, Shared& shared, int image) {
     const bool has_bias = a.hidden_bias && thread_index() < a.hidden;
     const float bias = has_bias ? convert<float>(a.hidden_bias[thread_index()]) : 0.0f;
     for (int v = thread_index(); v < vectors; v += THREADS)
-        shared.means[v] = bit_cast<Vector>(a.means.load<VECTOR>(image * a.channels + v * VECTOR));
+        shared.means[v] = bit_cast<Vector>(convert<Element>(a.means.load<VECTOR>(image * a.channels + v * VECTOR)));
     barrier();
 
     const auto [row, member] = divide(thread_index(), a.row_threads);
@@ -102,7 +102,7 @@ KERNEL excite(const Arguments a) {
     const int end = image * a.pixels + lesser((pixel_block + 1) * a.pixels_per_block, a.pixels);
     const int start = image * a.pixels + pixel_block * a.pixels_per_block + own_pixel;
     ROLLED for (int first = start; first < end; first += LOADS / 2 * step) {
-        Pack<Element, VECTOR> inputs[LOADS / 2];
+        Pack<Scaled, VECTOR> inputs[LOADS / 2];
         UNROLL for (int i = 0; i < LOADS / 2; ++i)
             inputs[i] = a.x.load<VECTOR>(lesser(first + i * step, end - 1) * a.x_pitch + channel);
         UNROLL for (int i = 0; i < LOADS / 2; ++i) {

@@ -73,8 +73,7 @@ def _plan(model: ir.Model, policy: Policy) -> tuple[list[_Step], list[Float32Nod
             continue
         computed = [value for value in step.inputs.values() if constant_tensor(value) is None]
         is_at_hand = all(value in results or (node.graph, value) in copied for value in computed)
-        follows = (is_at_hand or node in policy.protected) and not results.isdisjoint(computed)
-        if not is_layer(node) and not follows:
+        if not is_layer(node) and not (is_at_hand and not results.isdisjoint(computed)):
             continue
         if (reason := policy.why_full(node, step.inputs, step.outputs)) is None:
             steps.append(step)

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 
 import onnx_ir as ir
 
@@ -32,11 +32,7 @@ class Policy:
         self._overflowing = overflowing
         self._ranges = Ranges(model)
         self._needs = Needs(model, self._ranges)
-        groups = list(self._protected_groups(model))
-        self.protected = {node for _, nodes in groups for node in nodes}
-        """Those that follow their layer into float16, so that no Cast breaks a fusion."""
-        # Nodes after an anchor spell its activation, whose Pow or Exp its kernel computes in float32 anyway.
-        self._in_activations = {node for anchor, nodes in groups if anchor not in nodes for node in nodes}
+        self._protected = set(self._find_protected(model))
 
     def why_full(self, node: ir.Node, inputs: Mapping[int, ir.Value], outputs: list[ir.Value]) -> str | None:
         """`inputs`, by position, and `outputs` are those that would become float16."""
@@ -47,7 +43,7 @@ class Policy:
         for index, value in inputs.items():
             if reason := self._why_not_held(node, index, value):
                 return reason
-        if node in self._in_activations:
+        if node in self._protected:
             return None
         return self._why_wide(node, inputs.values(), outputs) or self._why_needed(node, inputs, outputs)
 
@@ -108,13 +104,13 @@ class Policy:
             return f"it adds {addend.name!r}, which may be a mask"
         return None
 
-    def _protected_groups(self, model: ir.Model) -> Iterator[tuple[ir.Node, Sequence[ir.Node]]]:
+    def _find_protected(self, model: ir.Model) -> Iterator[ir.Node]:
         needed, scope = self._needs.magnified | self._needs.exact, Scope(model, RUNTIMES["fusion"])
         for node, fusion in itertools.product(walk(model.graph), FUSIONS.values()):
             if node.domain == "" and fusion.is_anchor(node):
                 with contextlib.suppress(ModelError, UnsupportedError), checking_attributes():
                     if (nodes := fusion.protected(node, scope)) and nodes[-1].outputs[0] not in needed:
-                        yield node, nodes
+                        yield from nodes
 
 
 def _may_be_mask(node: ir.Node, index: int) -> bool:

@@ -29,8 +29,8 @@ class Reshape(Operator):
         given = [each.numpy() for each in inputs[1:] if each is not None]
         if (result := evaluate(self.node, [np.empty(x.shape, []), *given])) is None:
             how = [each.tolist() for each in given] or settings_of(self.node).values()
-            verb = "squeezed" if self.node.op_type == "Squeeze" else "reshaped"
-            raise UsageError(f"an input of shape {x.shape} cannot be {verb} by {', '.join(map(str, how))}")
+            verb = {"Reshape": "reshaped to", "Squeeze": "squeezed at"}.get(self.node.op_type, "reshaped at")
+            raise UsageError(f"an input of shape {x.shape} cannot be {verb} {', '.join(map(str, how))}")
         return [builder.reshape(x, result.shape)]
 
 
