@@ -25,16 +25,16 @@ _OVERRIDE = "HSA_OVERRIDE_GFX_VERSION"
 
 
 @dataclass(frozen=True)
-class Finding:
+class Fact:
     subject: str
     found: str
     advice: str | None = None
     """Set if something is missing or wrong."""
 
 
-def diagnose() -> Iterator[Finding]:
+def diagnose() -> Iterator[Fact]:
     system = f"Python {platform.python_version()}, {platform.platform()}"
-    yield Finding("fuse", f"{_version('fuse') or 'from a checkout'}, {system}")
+    yield Fact("fuse", f"{_version('fuse') or 'from a checkout'}, {system}")
     rocm = find_rocm()  # Before a device loads it.
     yield from _driver()
     yield from _override()
@@ -45,8 +45,8 @@ def diagnose() -> Iterator[Finding]:
     yield _miopen(rocm)
     compiler = shutil.which("c++")
     advice = "install g++ or clang, for the emulator and to probe MIOpen without a GPU"
-    yield Finding("C++ compiler", compiler or "not found", None if compiler else advice)
-    yield Finding("Cache", str(cache_folder()))
+    yield Fact("C++ compiler", compiler or "not found", None if compiler else advice)
+    yield Fact("Cache", str(cache_folder()))
 
 
 def _gfx_name(major: int, minor: int, stepping: int) -> str:
@@ -54,7 +54,7 @@ def _gfx_name(major: int, minor: int, stepping: int) -> str:
     return f"gfx{major}{minor:x}{stepping:x}"
 
 
-def _driver() -> Iterator[Finding]:
+def _driver() -> Iterator[Fact]:
     """The chips as the kernel sees them: with no ROCm installed, and under no override."""
     chips = []
     for node in sorted(KFD_NODES.glob("*/properties")):
@@ -62,37 +62,37 @@ def _driver() -> Iterator[Finding]:
             if found := re.search(r"(?m)^gfx_target_version ([1-9]\d*)(\d\d)(\d\d)$", node.read_text()):
                 chips.append(_gfx_name(*map(int, found.groups())))
     if not chips:
-        yield Finding("AMD driver", "no GPU")
+        yield Fact("AMD driver", "no GPU")
     elif os.access(KFD_DEVICE, os.R_OK | os.W_OK):
-        yield Finding("AMD driver", ", ".join(chips))
+        yield Fact("AMD driver", ", ".join(chips))
     else:
         advice = "join the group `render`; give a container --device /dev/kfd --device /dev/dri"
-        yield Finding("AMD driver", f"{', '.join(chips)}, but {KFD_DEVICE} cannot be opened", advice)
+        yield Fact("AMD driver", f"{', '.join(chips)}, but {KFD_DEVICE} cannot be opened", advice)
 
 
-def _override() -> Iterator[Finding]:
+def _override() -> Iterator[Fact]:
     for name, value in sorted(os.environ.items()):
         if not name.startswith(_OVERRIDE):  # With a suffix, it is for one GPU.
             continue
         if version := re.fullmatch(r"([0-9]{1,2})\.([0-9]{1,2})\.([0-9]{1,2})", value):
             chip = _gfx_name(*map(int, version.groups()))
-            yield Finding("Override", f"{name}={value}, so the effective target is {chip}")
+            yield Fact("Override", f"{name}={value}, so the effective target is {chip}")
         else:
-            yield Finding("Override", f"{name}={value} names no chip", "write it as 11.0.2 for gfx1102")
+            yield Fact("Override", f"{name}={value} names no chip", "write it as 11.0.2 for gfx1102")
 
 
-def _devices() -> Iterator[Finding]:
+def _devices() -> Iterator[Fact]:
     findings, causes = [], []
     for kind in ("hip", "cuda"):
         try:
             for index in itertools.count():
                 with contextlib.closing(open_device(f"{kind}:{index}")) as device:
                     chip = f"target {device.target.name}, {device.target.compute_units} compute units"
-                    findings.append(Finding(f"GPU {kind}:{index}", f"{device.name}, {chip}"))
+                    findings.append(Fact(f"GPU {kind}:{index}", f"{device.name}, {chip}"))
         except (DeviceError, MissingDependencyError) as error:
             causes.append(str(error))
     advice = "name a --target to optimize, and --device emulator to run"
-    yield from findings or [Finding("GPU", f"none usable ({causes[0]})", advice)]
+    yield from findings or [Fact("GPU", f"none usable ({causes[0]})", advice)]
 
 
 def _version(distribution: str) -> str | None:
@@ -102,37 +102,37 @@ def _version(distribution: str) -> str | None:
         return None
 
 
-def _package(distribution: str, advice: str) -> Finding:
+def _package(distribution: str, advice: str) -> Fact:
     version = _version(distribution)
-    return Finding(distribution, version or "not installed", None if version else advice)
+    return Fact(distribution, version or "not installed", None if version else advice)
 
 
-def _hip(rocm: Rocm) -> Finding:
+def _hip(rocm: Rocm) -> Fact:
     if rocm.hip is None:
         advice = "install ROCm's hip-runtime-amd, or set ROCM_PATH, to run on an AMD GPU"
-        return Finding("HIP", "not found", advice)
+        return Fact("HIP", "not found", advice)
     found = f"{os.path.realpath(rocm.hip)} ({rocm.origin})"
     try:
         load_hip()
     except (DeviceError, MissingDependencyError) as error:
-        return Finding("HIP", f"{found}, which cannot be used", str(error))
-    return Finding("HIP", found)
+        return Fact("HIP", f"{found}, which cannot be used", str(error))
+    return Fact("HIP", found)
 
 
-def _hiprtc(rocm: Rocm) -> Finding:
+def _hiprtc(rocm: Rocm) -> Fact:
     if rocm.hiprtc is None:
-        return Finding("hipRTC", "not found", "install ROCm's hip-runtime-amd, or set ROCM_PATH, to compile")
+        return Fact("hipRTC", "not found", "install ROCm's hip-runtime-amd, or set ROCM_PATH, to compile")
     found = os.path.realpath(rocm.hiprtc)
     if fault := HipCompiler(OLDEST_CHIP).fault():
-        return Finding("hipRTC", f"{found}, which compiles nothing", fault)
-    return Finding("hipRTC", found)
+        return Fact("hipRTC", f"{found}, which compiles nothing", fault)
+    return Fact("hipRTC", found)
 
 
-def _miopen(rocm: Rocm) -> Finding:
+def _miopen(rocm: Rocm) -> Fact:
     if rocm.miopen is None:
         advice = "optional: install ROCm's miopen-hip for --kernels miopen, or use --via or --table"
-        return Finding("MIOpen", "not found", advice)
+        return Fact("MIOpen", "not found", advice)
     try:
-        return Finding("MIOpen", f"{library_version(rocm)} at {os.path.realpath(rocm.miopen)}")
+        return Fact("MIOpen", f"{library_version(rocm)} at {os.path.realpath(rocm.miopen)}")
     except DeviceError as error:
-        return Finding("MIOpen", f"{rocm.miopen} does not load: {error}", "reinstall ROCm's miopen-hip")
+        return Fact("MIOpen", f"{rocm.miopen} does not load: {error}", "reinstall ROCm's miopen-hip")

@@ -40,7 +40,7 @@ class Case:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Trial:
     case: Case
     error: float
     fault: str | None = None
@@ -51,16 +51,16 @@ class Outcome:
         return self.error <= TOLERANCES[self.case.problem.dtype]
 
 
-def run_all(engine: Engine) -> Iterator[Outcome]:
+def run_all(engine: Engine) -> Iterator[Trial]:
     target = engine.device.target
     traced = {case: trace(case, target) for case in cases(target)}
     steps = (step for each in traced.values() for step in each.steps)
     engine.load(step.work.kernel for step in steps if isinstance(step.work, Launch))
     for case in traced:
         try:
-            yield Outcome(case, error_of(case, engine))
+            yield Trial(case, error_of(case, engine))
         except DeviceError as fault:
-            yield Outcome(case, np.nan, str(fault))
+            yield Trial(case, np.nan, str(fault))
 
 
 def cases(target: Target) -> list[Case]:

@@ -11,7 +11,7 @@ from fusion.files.loading import copy_model
 from fusion.graph.editing import Array
 from fusion.results.report import Verification
 from fusion.verify.differences import Difference, difference
-from fusion.verify.execution import ExecutionError, Runner, values_by_name
+from fusion.verify.execution import Evaluator, ExecutionError, values_by_name
 from fusion.verify.landmarks import Cliff, Landmark, find_cliffs, shared_values, spread
 from fusion.verify.rounding import has_half_precision
 from fusion.verify.trial import first_good_run
@@ -74,7 +74,7 @@ class _Comparison:
         forced = [each for cliff in cliffs for each in cliff.outputs]
         try:
             watched = [each.original for each in (*landmarks, *forced)]
-            expected = Runner(self._original, watched).run(self._inputs)
+            expected = Evaluator(self._original, watched).run(self._inputs)
         except ExecutionError as error:
             raise ModelError(
                 f"cannot verify: ONNX Runtime does not run the original model: {error}"
@@ -82,7 +82,7 @@ class _Comparison:
         try:
             watched = [each.optimized for each in landmarks]
             imposed = {each.optimized: expected[each.original] for each in forced}
-            actual = Runner(self._optimized, watched, imposed).run(self._inputs)
+            actual = Evaluator(self._optimized, watched, imposed).run(self._inputs)
         except ExecutionError as error:
             raise VerificationError(
                 f"ONNX Runtime runs the original model, but not the result: {error}"

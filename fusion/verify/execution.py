@@ -25,7 +25,7 @@ def require_onnxruntime(purpose: str = "--verify") -> ModuleType:
     return extras.require("onnxruntime", purpose)
 
 
-class Runner:
+class Evaluator:
     """A loaded model that also gives the values in `watched`, and takes those in `forced` as inputs."""
 
     def __init__(

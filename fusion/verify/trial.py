@@ -9,7 +9,7 @@ from fusion.errors import ModelError
 from fusion.graph.editing import Array
 from fusion.verify import inputs
 from fusion.verify.differences import is_informative
-from fusion.verify.execution import ExecutionError, Runner
+from fusion.verify.execution import Evaluator, ExecutionError
 
 
 def first_good_run(
@@ -18,7 +18,7 @@ def first_good_run(
     """Its inputs and its results. Those that are not `given` are made up to fit `interface`."""
     candidates = inputs.candidates(interface, given)
     try:
-        runner = Runner(model, [])
+        runner = Evaluator(model, [])
     except ExecutionError as error:
         raise ModelError(
             f"cannot {purpose}: ONNX Runtime does not load the original model: {error}"

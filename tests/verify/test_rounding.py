@@ -6,7 +6,7 @@ import pytest
 import fusion
 from fusion.files.interop import to_ir
 from fusion.verify.comparison import verify
-from fusion.verify.execution import Runner
+from fusion.verify.execution import Evaluator
 from tests.files.models import X, parse, two_layers
 from tests.support import relative_error
 
@@ -34,7 +34,7 @@ PLACES = {
 def test_a_value_between_two_nodes_overflows_and_vanishes(place):
     body, functions = PLACES[place]
     text = f"g (float[2] x) => (float[2] y) {{ h = Cast<to = 10>(x) {body} y = Cast<to = 1>(r) }} {functions}"
-    results = Runner(to_ir(parse(text, domains=', "local": 1')), []).run({"x": np.float32([300, 1e-4])})
+    results = Evaluator(to_ir(parse(text, domains=', "local": 1')), []).run({"x": np.float32([300, 1e-4])})
     assert results["y"].tolist() == [np.inf, 0]
 
 
@@ -42,7 +42,7 @@ def test_a_value_between_two_nodes_overflows_and_vanishes(place):
 def test_each_step_is_rounded_as_numpy_rounds_it(opset):
     text = "g (float16[512] x) => (y) { a = Mul(x, x) b = Add(a, x) c = Div(b, a) y = Sub(c, x) }"
     x = np.random.default_rng(0).uniform(0.5, 4, 512).astype(np.float16)
-    results = Runner(to_ir(parse(text, opset)), []).run({"x": x})
+    results = Evaluator(to_ir(parse(text, opset)), []).run({"x": x})
     np.testing.assert_array_equal(results["y"], (x * x + x) / (x * x) - x)
 
 
@@ -62,7 +62,7 @@ def test_it_gives_what_our_kernels_give():
     half = fusion.optimize(to_ir(model), target="gfx1102", kernels="hip", fp16=True).model
     with fusion.InferenceSession(half, "emulator") as session:
         [emulated] = session.run(None, X)
-    exact, rounded = (Runner(each, []).run(X)["y"] for each in (to_ir(model), half))
+    exact, rounded = (Evaluator(each, []).run(X)["y"] for each in (to_ir(model), half))
     assert relative_error(rounded, emulated) < relative_error(rounded, exact) / 10
 
 

@@ -16,7 +16,7 @@ from fusion.runtime.operators.base import Operator
 from fusion.runtime.operators.fused import Fused
 from fusion.runtime.operators.host import OnHost
 from fusion.runtime.operators.pools import WindowedPool
-from fusion.runtime.operators.reductions import Reduction
+from fusion.runtime.operators.reductions import AxisReduction
 from fusion.runtime.operators.resize import Resize
 from fusion.runtime.operators.top_k import TopK
 
@@ -59,13 +59,13 @@ CATALOG: dict[str, Entry] = {
     ),
     "LpPool": Entry(WindowedPool, limits="1-D to 3-D"),
     "MaxPool": Entry(WindowedPool, limits="1-D to 3-D; no Indices"),
-    **_each("ArgMax ArgMin GlobalAveragePool GlobalMaxPool", Entry(Reduction)),
-    **_each("ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMean", Entry(Reduction)),
+    **_each("ArgMax ArgMin GlobalAveragePool GlobalMaxPool", Entry(AxisReduction)),
+    **_each("ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMean", Entry(AxisReduction)),
     **_each(
         "ReduceL1 ReduceProd ReduceSum ReduceSumSquare",
-        Entry(Reduction, (*FLOATS, "int32", "int64")),
+        Entry(AxisReduction, (*FLOATS, "int32", "int64")),
     ),
-    **_each("ReduceMax ReduceMin", Entry(Reduction, (*NUMBERS, "bool"))),
+    **_each("ReduceMax ReduceMin", Entry(AxisReduction, (*NUMBERS, "bool"))),
     "TopK": Entry(TopK, NUMBERS, "always sorted; a NaN is the largest"),
     **_each("Softmax LogSoftmax", Entry(normalizations.RowNormalization)),
     **_each(

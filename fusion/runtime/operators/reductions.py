@@ -51,7 +51,7 @@ def emit_reduction(
     return y
 
 
-class Reduction(Operator):
+class AxisReduction(Operator):
     def __init__(self, node: ir.Node, opset: int) -> None:
         super().__init__(node, opset)
         dtype = dtype_of(node.inputs[0])

@@ -12,7 +12,7 @@ import pytest
 import fusion
 from fusion.files.interop import to_ir
 from fusion.passes.precision.operators import is_layer
-from fusion.verify.execution import Runner
+from fusion.verify.execution import Evaluator
 from tests.files.models import parse
 from tests.support import MODEL_TOLERANCE, run_on_onnxruntime
 
@@ -69,7 +69,7 @@ def assert_right(body, feeds, opset=18):
     assert np.isfinite(expected).all()
     tolerance = MODEL_TOLERANCE["float16"]
     floor = min(np.abs(expected).max() / 10, 1) * tolerance
-    np.testing.assert_allclose(Runner(result.model, []).run(feeds)["y"], expected, tolerance, floor)
+    np.testing.assert_allclose(Evaluator(result.model, []).run(feeds)["y"], expected, tolerance, floor)
     again = halve(result.model)
     assert ir.to_proto(again.model) == ir.to_proto(result.model)
     return result
