@@ -77,7 +77,7 @@ ELEMENTWISE = {
     "Softplus": Elementwise("softplus({0})", lambda x: np.logaddexp(0, x)),
     "Softsign": Elementwise("{0} / (1.0f + fabsf({0}))"),
     "Sum": Elementwise("{0} + {1}", np.add),
-    "Mean": Elementwise("{0} + {1}"),
+    "Mean": Elementwise(""),  # A Sum and a Div.
     "Swish": Elementwise("{0} * sigmoid({1} * {0})", attributes={"alpha": 1.0}),
     "ThresholdedRelu": Elementwise("{0} > {1} ? {0} : 0.0f", attributes={"alpha": 1.0}),
     "Abs": Elementwise("magnitude({0})", np.abs, NUMBERS),
@@ -113,8 +113,7 @@ def formula(op: str, inputs: Sequence[Term | None], attributes: Mapping[str, Any
     if op == "Clip" and inputs and inputs[0] is not None:
         return _clip(inputs[0], inputs[1:], attributes)
     if op in VARIADIC and given:
-        joined = functools.reduce(functools.partial(call, op), given)
-        return call("Div", joined, float(len(given))) if op == "Mean" else joined
+        return call("Div", call("Sum", *given), float(len(given))) if op == "Mean" else call(op, *given)
     arguments = [*given, *(_number(attributes, *each) for each in row.attributes.items())]
     if f"{{{len(arguments)}}}" in row.device or f"{{{len(arguments) - 1}}}" not in row.device:
         raise ModelError(f"it has {len(given)} inputs, which does not fit its operator")
@@ -144,7 +143,8 @@ def evaluate(term: Term, variables: Mapping[str, Any]) -> Any:
         return variables[term.name] if isinstance(term, Variable) else term
     function = ELEMENTWISE[term.op].numpy
     assert function is not None, term.op
-    return function(*(evaluate(each, variables) for each in term.arguments))
+    values = (evaluate(each, variables) for each in term.arguments)
+    return functools.reduce(function, values) if term.op in VARIADIC else function(*values)
 
 
 def device_code(term: Term) -> str:
@@ -152,7 +152,8 @@ def device_code(term: Term) -> str:
     if isinstance(term, Variable):
         return term.name
     if isinstance(term, Call):
-        return f"({ELEMENTWISE[term.op].device.format(*map(device_code, term.arguments))})"
+        spell, parts = ELEMENTWISE[term.op].device.format, map(device_code, term.arguments)
+        return f"({functools.reduce(spell, parts) if term.op in VARIADIC else spell(*parts)})"
     with np.errstate(over="ignore"):
         single = np.float32(term)
     if np.isfinite(single):

@@ -68,9 +68,7 @@ def _problem(
         raise ModelError(f"its {filters} filters do not split into {groups} groups")
     dims = (None,) * len(weights) if x is None else x
     if len(dims) != len(weights) or dims[1] not in (None, channels):
-        raise ModelError(
-            f"its input has shape {ir.Shape(dims)}, which does not fit weights of {ir.Shape(weights)}"
-        )
+        raise ModelError(f"its input of {ir.Shape(dims)} does not fit weights of {ir.Shape(weights)}")
     return ConvProblem(dtype.numpy().name, dims[0], channels, dims[2:], filters, window, groups, epilogue)
 
 
@@ -106,10 +104,8 @@ def _check_operands(conv: Operation[ConvProblem]) -> None:
     if len(conv.anchor.outputs) != 1:
         raise ModelError(f"it has {len(conv.anchor.outputs)} outputs instead of one")
     for name, operand in conv.operands.items():
-        if operand.dtype and operand.dtype.numpy().name != problem.dtype:
-            raise ModelError(
-                f"its {_TITLES.get(name, name)} is {operand.dtype.numpy().name}, unlike its weights"
-            )
+        if operand.dtype and (dtype := operand.dtype.numpy().name) != problem.dtype:
+            raise ModelError(f"its {_TITLES.get(name, name)} is {dtype}, unlike its weights")
         if name in CHANNEL_OPERANDS and lengths(dims_of(operand)) not in (None, (None,), (problem.filters,)):
             raise ModelError(f"its {name} has shape {operand.shape}, for {problem.filters} filters")
         if name in TENSOR_OPERANDS and (misfit := _misfit(conv, name, may_broadcast=True)):

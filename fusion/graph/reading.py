@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -82,10 +83,12 @@ def check_types(node: ir.Node, first: tuple[str, ...]) -> None:
             raise UnsupportedError(f"the type of {value.name!r} is unknown")
         if not isinstance(value.type, ir.TensorType):
             raise UnsupportedError(f"{value.name!r} is not a dense tensor")
-        is_numeric = value.dtype not in (ir.DataType.STRING, ir.DataType.UNDEFINED)
-        if (name := value.dtype.numpy().name if is_numeric else value.dtype.name.lower()) not in (
-            ANY if index else first
-        ):
-            raise UnsupportedError(f"it has no kernel for {name}")
+        if _type_name(value.dtype) not in (ANY if index else first):
+            raise UnsupportedError(f"it has no kernel for {_type_name(value.dtype)}")
         if len(dims_of(value) or ()) > MAX_RANK:
             raise UnsupportedError(f"{value.name!r} has more than {MAX_RANK} axes")
+
+
+@functools.cache  # NumPy is slow to name a type.
+def _type_name(dtype: ir.DataType) -> str:
+    return dtype.name.lower() if dtype in (ir.DataType.STRING, ir.DataType.UNDEFINED) else dtype.numpy().name

@@ -18,6 +18,10 @@ def shared_weights(net, count):
     return chain(net, count, lambda x: net.Relu(net.norm(net.conv(x, weights=weights))))
 
 
+def excite(net, x):
+    return net.Mul(x, net.Sigmoid(net.conv(net.Relu(net.conv(net.GlobalAveragePool(x), kernel=1)), kernel=1)))
+
+
 def branches(net, count):
     return chain(net, count, lambda x: net.branch(lambda: net.Relu(net.conv(x)), lambda: net.Neg(x)))
 
@@ -82,6 +86,9 @@ SHAPES = {
     "shifting Loop": shifting_loop,
     "residuals": lambda net, count: chain(net, count, lambda x: net.Relu(net.Add(net.conv(x), x))),
     "shared weights": shared_weights,
+    "elementwise": lambda net, count: chain(net, 8 * count, lambda x: net.Tanh(net.Add(x, net.x))),
+    "products": lambda net, count: chain(net, count, lambda x: net.Relu(net.Add(net.MatMul(x, x), net.x))),
+    "excites": lambda net, count: chain(net, count, lambda x: excite(net, x)),
     "branches": branches,
     "outputs": lambda net, count: [net.Identity(net.norm(net.conv())) for _ in range(count)],
     "Concat": lambda net, count: net.Concat(*(net.Identity(net.conv()) for _ in range(count)), axis=1),
@@ -115,3 +122,10 @@ def test_nested_loops_do_not_multiply_the_work():
         return net.loop(x, lambda v: net.Concat(nested(net, depth - 1, v), v, axis=0)) if depth else x
 
     assert calls(nested, 16) < 5 * calls(nested, 8)
+
+
+def test_a_sum_of_very_many_constants_is_folded():
+    net = Net()
+    total = net.Sum(*(np.float32(each) for each in range(2000)))
+    [node] = optimize(net.model(net.Add(net.x, total))).model.graph
+    assert node.inputs[1].const_value.numpy() == sum(range(2000))

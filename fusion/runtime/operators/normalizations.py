@@ -69,12 +69,11 @@ class GroupNormalization(Operator):
         self._mean = Reduce(reductions.MEAN, dtype, _SINGLE)
         self._variance = Reduce(reductions.MEAN_SQUARE, dtype, _SINGLE, is_centred=True)
         formula = "(x0 - x1) / sqrtf(x2 + p[0]) * x3 + x4"
-        self._last = ElementwiseKernel(
-            "normalization", (dtype, _SINGLE, _SINGLE, dtype, dtype), ((dtype, formula),)
-        )
+        operands = (dtype, _SINGLE, _SINGLE, dtype, dtype)
+        self._scaling = ElementwiseKernel("normalization", operands, ((dtype, formula),))
 
     def kernels(self, target: Target) -> Iterable[Kernel]:
-        return [self._mean.kernel, self._variance.kernel, self._last.kernel]
+        return [self._mean.kernel, self._variance.kernel, self._scaling.kernel]
 
     def emit(self, builder: Builder, inputs: Sequence[Tensor | None]) -> Sequence[Tensor]:
         x, *affine = required(inputs, 3)
@@ -95,7 +94,7 @@ class GroupNormalization(Operator):
         operands += [each.view((groups, each.size // groups, *ones)) for each in affine]
         y = builder.result(x.shape, x.dtype, order_like([x], x.rank))
         epsilon = self.node.attributes.get_float("epsilon", 1e-5)
-        builder.launch(self._last.launch(operands, y.view(grouped.shape), [epsilon]))
+        builder.launch(self._scaling.launch(operands, y.view(grouped.shape), [epsilon]))
         return [y]
 
 
@@ -106,12 +105,11 @@ class LpNormalization(Operator):
         if power not in (1, 2):
             raise ModelError(f"its p is {power}")
         self._norm = Reduce(reductions.norm(power), dtype, _SINGLE)
-        self._last = ElementwiseKernel(
-            "unit length", (dtype, _SINGLE), ((dtype, "x1 == 0.0f ? 0.0f : x0 / x1"),)
-        )
+        formula = "x1 == 0.0f ? 0.0f : x0 / x1"
+        self._scaling = ElementwiseKernel("unit length", (dtype, _SINGLE), ((dtype, formula),))
 
     def kernels(self, target: Target) -> Iterable[Kernel]:
-        return [self._norm.kernel, self._last.kernel]
+        return [self._norm.kernel, self._scaling.kernel]
 
     def emit(self, builder: Builder, inputs: Sequence[Tensor | None]) -> Sequence[Tensor]:
         [x] = required(inputs, 1)
@@ -120,7 +118,7 @@ class LpNormalization(Operator):
             (*x.shape[:axis], 1, *x.shape[axis + 1 :])
         )
         y = builder.result(x.shape, x.dtype, order_like([x], x.rank))
-        builder.launch(self._last.launch([x, norms], y))
+        builder.launch(self._scaling.launch([x, norms], y))
         return [y]
 
 
@@ -134,14 +132,13 @@ class LocalResponseNormalization(Operator):
         if size < 1:
             raise ModelError(f"its size is {size}")
         self._pool = Pool(reductions.L2, dtype, Window((size,), (1,), (1,), ((size - 1) // 2, size // 2)))
-        self._last = ElementwiseKernel(
-            "LRN", (dtype, dtype), ((dtype, "x0 * powf(p[0] + p[1] * x1 * x1, -p[2])"),)
-        )
+        formula = "x0 * powf(p[0] + p[1] * x1 * x1, -p[2])"
+        self._scaling = ElementwiseKernel("LRN", (dtype, dtype), ((dtype, formula),))
         bias, alpha, beta = map(attributes.get_float, ("bias", "alpha", "beta"), (1.0, 1e-4, 0.75))
         self._parameters = (bias, alpha / size, beta)
 
     def kernels(self, target: Target) -> Iterable[Kernel]:
-        return [self._pool.kernel, self._last.kernel]
+        return [self._pool.kernel, self._scaling.kernel]
 
     def emit(self, builder: Builder, inputs: Sequence[Tensor | None]) -> Sequence[Tensor]:
         [x] = required(inputs, 1)
@@ -150,7 +147,7 @@ class LocalResponseNormalization(Operator):
         lines = (pixels.shape[0], 1, pixels.shape[1])
         norms, written = Tensor.empty(lines, x.dtype), builder.pixels(y)
         builder.launch(self._pool.launch(pixels.view(lines), norms))
-        builder.launch(self._last.launch([pixels, norms.view(pixels.shape)], written, self._parameters))
+        builder.launch(self._scaling.launch([pixels, norms.view(pixels.shape)], written, self._parameters))
         return [y]
 
 
