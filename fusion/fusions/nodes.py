@@ -51,7 +51,7 @@ def write_fused(node: ir.Node, operation: Operation[Any], model: ir.Model) -> No
     else:
         version = model.opset_imports.get(OWN_DOMAIN, 1)
         if not 1 <= version <= _NEWEST_VERSION:
-            raise ModelError(f"the model uses an unknown version, {version}, of the domain {OWN_DOMAIN!r}")
+            raise ModelError(f"the model uses the unknown version {version} of the domain {OWN_DOMAIN!r}")
         model.opset_imports[OWN_DOMAIN] = max(version, fusion.version)
         if (OWN_DOMAIN, op_type, "") not in model.functions:
             _define(model, op_type, fusion, operation, attributes)
