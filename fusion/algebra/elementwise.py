@@ -3,8 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,14 +13,13 @@ from fusion.algebra.types import ANY, FLOATS, NUMBERS
 from fusion.errors import ModelError
 
 
-@dataclass(frozen=True)
-class Elementwise:
+class Elementwise(NamedTuple):
     device: str
     """A C++ expression, with `{0}`, `{1}`... for the inputs and then the attributes."""
     numpy: Callable[..., Any] | None = None
     types: tuple[str, ...] = FLOATS
     """Of the first input, on the device."""
-    attributes: Mapping[str, float] = field(default_factory=dict)
+    attributes: Mapping[str, float] = {}
     """With their defaults."""
 
 

@@ -3,7 +3,6 @@
 import codecs
 import difflib
 import os
-import tomllib
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -57,6 +56,8 @@ def find_settings(folder: Path) -> Settings:
 
 
 def _read_section(path: Path) -> dict[str, Any] | None:
+    import tomllib
+
     text = _decode(path.read_bytes())
     # A file that is not addressed to us is none of our business, even if it is broken.
     if "fuse" not in text.lower():

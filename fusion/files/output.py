@@ -3,7 +3,6 @@
 import contextlib
 import fcntl
 import os
-import secrets
 import shutil
 import signal
 import threading
@@ -114,7 +113,7 @@ class _Drafts:
         return draft
 
     def _beside(self, path: Path) -> Path:
-        draft = path.with_name(f".fuse-{secrets.token_hex(8)}.tmp")
+        draft = path.with_name(f".fuse-{os.urandom(8).hex()}.tmp")
         self.paths.append(draft)
         return draft
 

@@ -6,7 +6,7 @@ disguised on the way in and restored on the way out.
 """
 
 import contextlib
-import secrets
+import os
 import threading
 from collections.abc import Callable, Iterator
 from typing import TypeAlias
@@ -19,7 +19,7 @@ from fusion.files import tensors, value_info
 from fusion.files.tensors import InlineTensor, sparse_tensor
 from fusion.graph.editing import is_sparse
 
-MARK = f"fusion-{secrets.token_hex(16)}"
+MARK = f"fusion-{os.urandom(16).hex()}"
 """The location of a placeholder. No file can forge it, and none is written with it."""
 _SPARSE_MARK = f"{MARK}-sparse"
 _MAP_TYPE_KEY = "fusion.map_type"

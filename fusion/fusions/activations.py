@@ -7,8 +7,8 @@ compared with those of the spellings in `ACTIVATIONS`. Nothing here knows one ac
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -32,8 +32,7 @@ _TOLERANCE = {ir.DataType.FLOAT: 5e-6, ir.DataType.FLOAT16: 1e-3}
 _ARITHMETIC = frozenset({"Add", "Sub", "Neg", "Mul", "Div", "Pow", "Reciprocal", "Sum"})
 
 
-@dataclass(frozen=True)
-class Spelling:
+class Spelling(NamedTuple):
     name: str
     parameters: tuple[float, ...]
     slope: Array | None

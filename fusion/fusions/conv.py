@@ -53,7 +53,7 @@ class Conv(Fusion[ConvProblem, ConvSchedule]):
             return Match(reason, alone=layer)
         match = match_epilogue(layer, Channels(layer.problem.filters, len(layer.problem.size) + 2))
         if scope.runtime.z_needs_bias and "bias" not in layer.operands:
-            return replace(match, candidates=[*map(_with_bias_for_z, match.candidates)])
+            return match._replace(candidates=[*map(_with_bias_for_z, match.candidates)])
         return match
 
     def read(self, node: ir.Node) -> Operation[ConvProblem]:

@@ -4,7 +4,7 @@ import abc
 import zlib
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Generic, Protocol, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
 import onnx_ir as ir
 
@@ -44,8 +44,7 @@ class Operation(Generic[P]):
     """Values of the earlier nodes that it gives too. No operand may depend on them."""
 
 
-@dataclass(frozen=True)
-class Match(Generic[P]):
+class Match(NamedTuple, Generic[P]):
     reason: str
     """Why the longest candidate goes no further, or why there is none."""
     candidates: Sequence[Operation[P]] = ()

@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -25,8 +25,7 @@ class Joined:
     channels: int
 
 
-@dataclass(frozen=True)
-class Slot:
+class Slot(NamedTuple):
     joined: Joined
     start: int
     channels: int

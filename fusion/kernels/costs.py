@@ -4,6 +4,7 @@ A launch takes the longer of two times: that of the work on its busiest compute 
 waits in its longest chain of blocks. The constants are fitted to an H100; docs/kernels.md has the method.
 """
 
+import functools
 import math
 
 import numpy as np
@@ -41,6 +42,7 @@ def gemm_cycles(tile: Tile, dtype: str, target: Target, tiles: int, steps: int, 
     return math.hypot(blocks * work, ceil_div(blocks, resident) * waits)
 
 
+@functools.cache
 def _step_cycles(tile: Tile, dtype: str, target: Target) -> float:
     family, row_bytes = target.family_for(dtype), tile.chunks * VECTOR_BYTES
     is_nvidia_fma = family is Family.FMA and not target.is_amd

@@ -2,8 +2,8 @@
 
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -13,8 +13,7 @@ from fusion.kernels.tensor import Tensor
 from fusion.kernels.walk import Walk, vector_of
 
 
-@dataclass(frozen=True)
-class Taps:
+class Taps(NamedTuple):
     """Both are [output position, tap], with an even number of taps."""
 
     positions: npt.NDArray[Any]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from fusion.kernels.arguments import tensors_of
 from fusion.kernels.kernel import Launch
@@ -11,8 +11,7 @@ from fusion.kernels.tensor import Tensor
 AddressOf: TypeAlias = Callable[[Tensor], int]
 
 
-@dataclass(frozen=True)
-class LibraryCall:
+class LibraryCall(NamedTuple):
     """Work that another library queues on the device's stream. It stays out of recorded graphs."""
 
     label: str
@@ -20,8 +19,7 @@ class LibraryCall:
     """Given the tensors' addresses, returns the function that queues the work."""
 
 
-@dataclass(frozen=True)
-class Step:
+class Step(NamedTuple):
     work: Launch | LibraryCall
     reads: list[Tensor]
     writes: list[Tensor]

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import secrets
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -28,7 +27,7 @@ def names_file(path: Path, descriptor: int) -> bool:
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """Write a sibling of `path` that takes its place only if the block ends well."""
-    draft = path.with_name(f".fuse-{secrets.token_hex(8)}.tmp")
+    draft = path.with_name(f".fuse-{os.urandom(8).hex()}.tmp")
     try:
         with draft.open("xb") as file:
             yield file

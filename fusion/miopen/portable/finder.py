@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import hashlib
 import os
 import re
 import sys
@@ -75,6 +74,8 @@ def identity(rocm: Rocm) -> str:
             if name.startswith("MIOPEN_") and not _HARMLESS_SETTINGS.match(name)
         ),
     ]
+    import hashlib  # It is slow to import, and every command imports this module.
+
     return hashlib.sha256(head + ascii(facts).encode()).hexdigest()[:16]
 
 

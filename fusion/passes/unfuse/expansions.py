@@ -1,9 +1,8 @@
 """What each fused operator computes, as standard operators. A new one is a function and a line here."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import onnx
@@ -48,8 +47,7 @@ _GEMM_ACTIVATIONS = {
 _SCALED_ACTIVATIONS = {"ParametricSoftplus": "Softplus", "ScaledTanh": "Tanh"}
 
 
-@dataclass(frozen=True)
-class Expansion:
+class Expansion(NamedTuple):
     nodes: Sequence[ir.Node]
     """In order, and in no graph yet."""
     results: dict[ir.Value, ir.Value]
