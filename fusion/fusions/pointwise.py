@@ -85,18 +85,18 @@ class Pointwise(Fusion[PointwiseProblem, ElementwiseKernel]):
         nodes, steps = [node], _read(node)
         pending = list(_leaves(steps))
         while pending and len(nodes) < MAX_NODES:
-            value = pending.pop(0).value
+            value = pending.pop().value
             earlier = value.producer()
             if earlier is None or earlier in nodes or earlier in scope.taken or value.is_graph_output():
                 continue
             is_private = all(reader in nodes for reader, _ in readings(value))
             if is_private and earlier.domain == "" and earlier.op_type in self.anchors:
                 try:
-                    steps = _checked((added := _read(earlier)) | steps)
+                    steps = _checked(_read(earlier) | steps)
                 except FusionError:
                     continue
                 nodes.insert(0, earlier)
-                pending += _leaves(added)
+                pending = list(_leaves(steps))  # All again, since there may be room for more now.
         if len(nodes) == 1:
             return None
         result = node.outputs[0]
