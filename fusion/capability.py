@@ -130,7 +130,8 @@ class CapabilityTable:
     def _ours(self, problem: Problem) -> Verdict:
         """Every target has our kernels; only their names differ."""
         try:
-            kernel = FUSIONS[problem.kind].schedules(problem, self.known_target or _ANY_CHIP)[0].kernel
+            schedules = FUSIONS[problem.kind].schedules(problem, self.known_target or _ANY_CHIP)
+            kernel = next(iter(schedules)).kernel
         except UnsupportedError as reason:
             return Verdict(reason=str(reason))
         return Verdict("hip", (kernel.title or kernel.name) if self.known_target else None)

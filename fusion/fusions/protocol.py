@@ -24,6 +24,10 @@ class Schedule(Protocol):
     @property
     def kernel(self) -> Kernel: ...
 
+    @property
+    def cost(self) -> float:
+        """An estimate, which ranks those of one problem."""
+
 
 P = TypeVar("P", bound=Problem)
 S = TypeVar("S", bound=Schedule)
@@ -122,8 +126,8 @@ class Fusion(abc.ABC, Generic[P, S]):
         """Its results, from standard operators."""
 
     @abc.abstractmethod
-    def schedules(self, problem: P, target: Target, among: Sequence[S] = ()) -> Sequence[S]:
-        """The likely fastest first; with `among`, only those that need no other kernel than these do.
+    def schedules(self, problem: P, target: Target, among: Iterable[S] = ()) -> Iterable[S]:
+        """The ways to run it; with `among`, only those that need no other kernel than these do.
 
         While sizes are open, one for each kernel to build. Raises `UnsupportedError` if there is none.
         """

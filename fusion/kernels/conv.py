@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
@@ -35,6 +35,10 @@ class ConvSchedule:
     @functools.cached_property
     def kernel(self) -> Kernel:
         return self.built.kernel if self.built else self.division.kernel(self.problem, self.target)
+
+    @property
+    def cost(self) -> float:
+        return self.division.cost(self.problem, self.target)
 
     def emit(self, builder: Builder, tensors: Tensors, y: Tensor) -> Tensor:
         """The tensors have ONNX's shapes, in any layout. `y` has its channels last, and is returned."""
@@ -67,20 +71,20 @@ class ConvSchedule:
         return str(self.division)
 
 
-Schedules: TypeAlias = Sequence[ConvSchedule]
+Schedules: TypeAlias = Iterable[ConvSchedule]
 
 
 def schedules(problem: ConvProblem, target: Target, among: Schedules = ()) -> Schedules:
     """As `Fusion.schedules`."""
     _check(problem)
-    if among:
-        return _ranked(_computed(problem), target, among)
-    return _all_schedules(problem, target) if problem.is_static else shortlist(_samples(problem), target)
+    if not problem.is_static:
+        return _shortlist_for(problem, target)
+    return _with_splits(_computed(problem), target, among)
 
 
 def shortlist(samples: Iterable[ConvProblem], target: Target) -> Schedules:
-    """The best schedule of each static problem, once for each kernel."""
-    best = (_all_schedules(each, target)[0] for each in samples)
+    """The likely fastest schedule of each static problem, once for each kernel."""
+    best = (min(_with_splits(_computed(each), target), key=lambda it: it.cost) for each in samples)
     return list({each.kernel: each for each in best}.values())
 
 
@@ -107,27 +111,19 @@ def _check(problem: ConvProblem) -> None:
         raise UnsupportedError("a tensor has 2^31 elements or more, beyond the kernels' 32-bit indices")
 
 
+def _with_splits(problem: ConvProblem, target: Target, among: Schedules = ()) -> Schedules:
+    kernels = depthwise if depthwise.accepts(problem) else gemm
+    for variant in among or (ConvSchedule(problem, target, it) for it in kernels.variants(problem, target)):
+        for each in variant.division.schedules(problem, target):
+            yield ConvSchedule(problem, target, each, variant)
+
+
 @functools.lru_cache(maxsize=1024)
-def _all_schedules(problem: ConvProblem, target: Target) -> Schedules:
-    problem = _computed(problem)
-    variants = (depthwise if depthwise.accepts(problem) else gemm).variants(problem, target)
-    return _ranked(problem, target, [ConvSchedule(problem, target, each) for each in variants])
-
-
-def _ranked(problem: ConvProblem, target: Target, variants: Schedules) -> Schedules:
-    found = (
-        ConvSchedule(problem, target, each, variant)
-        for variant in variants
-        for each in variant.division.schedules(problem, target)
-    )
-    return sorted(found, key=lambda each: each.division.cost(problem, target))
-
-
-def _samples(problem: ConvProblem) -> list[ConvProblem]:
-    """Static problems that need the same kernels as one whose batch or size is open."""
+def _shortlist_for(problem: ConvProblem, target: Target) -> Schedules:
+    """By static problems that need the same kernels as this one, whose batch or size is open."""
     if None not in problem.size:
-        return [replace(problem, batch=batch) for batch in (1, 8, 64)]
+        return shortlist((replace(problem, batch=batch) for batch in (1, 8, 64)), target)
     window = problem.window.as_2d()
     axes = list(zip(window.strides, window.extents, strict=True))
     sizes = (tuple((side - 1) * stride + extent for stride, extent in axes) for side in _TYPICAL_SIDES)
-    return [replace(problem, batch=1, size=size, window=window) for size in sizes]
+    return shortlist((replace(problem, batch=1, size=size, window=window) for size in sizes), target)

@@ -23,6 +23,7 @@ class ElementwiseKernel:
     operands: tuple[np.dtype[Any], ...]
     steps: tuple[tuple[np.dtype[Any], str], ...]
     """Each with its type. The last is the result. Steps of float16 are not rounded on the way."""
+    cost = 0.0
 
     @property
     def result(self) -> np.dtype[Any]:

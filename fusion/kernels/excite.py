@@ -22,6 +22,8 @@ _BLOCKS_PER_UNIT = 2
 class ExciteKernel:
     """Raises `UnsupportedError` if it cannot run the problem."""
 
+    cost = 0.0
+
     def __init__(self, problem: ExciteProblem) -> None:
         self.hidden, self.gate, self.scaled = problem.hidden, problem.gate, np.dtype(problem.dtype)
         channels, hidden = self.hidden.channels, self.hidden.filters

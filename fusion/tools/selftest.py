@@ -119,7 +119,7 @@ def trace(case: Case, target: Target) -> Trace:
     tensors = {
         name: Tensor.empty(shape, case.problem.dtype) for name, shape in case.problem.operand_shapes.items()
     }
-    builder, schedule = Builder(target), conv.schedules(case.problem, target)[0]
+    builder, schedule = Builder(target), min(conv.schedules(case.problem, target), key=lambda it: it.cost)
     schedule = ConvSchedule(schedule.problem, target, case.division or schedule.division)
     y = schedule.emit(builder, tensors, builder.result(case.problem.output_shape, tensors["x"].dtype))
     return Trace(builder.steps, list(tensors.values()), [builder.dense(y)])

@@ -27,8 +27,9 @@ class Task:
     """If the size was not known at load: the schedules whose kernels were compiled then."""
 
     def schedules(self, target: Target, among: Sequence[Schedule] = ()) -> Sequence[Schedule]:
+        """The likely fastest first."""
         try:
-            return FUSIONS[self.problem.kind].schedules(self.problem, target, among)
+            return _ranked(self.problem, target, among)
         except UnsupportedError as error:  # The node was accepted, so it is this size.
             raise UsageError(str(error)) from error
 
@@ -42,7 +43,7 @@ class Fused:
     def __init__(self, kind: str, node: ir.Node) -> None:
         self._operation = read_fused(node) if node.domain else FUSIONS[kind].read(node)
         self._fusion = FUSIONS[kind]
-        self._schedules = functools.cache(functools.partial(self._fusion.schedules, self._operation.problem))
+        self._schedules = functools.cache(functools.partial(_ranked, self._operation.problem))
         self.node, self.inputs, self.outputs = node, list(self._operation.operands.values()), node.outputs
 
     def kernels(self, target: Target) -> Iterable[Kernel]:
@@ -54,3 +55,7 @@ class Fused:
         tensors = dict(zip(self._operation.operands, filter(None, inputs), strict=True))
         sized = problem.sized({role: each.shape for role, each in tensors.items()})
         return Task(sized, tensors, () if problem.is_static else self._schedules(target))
+
+
+def _ranked(problem: Problem, target: Target, among: Sequence[Schedule] = ()) -> list[Schedule]:
+    return sorted(FUSIONS[problem.kind].schedules(problem, target, among), key=lambda each: each.cost)

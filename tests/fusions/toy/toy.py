@@ -24,6 +24,7 @@ class ToyProblem(Problem):
 @dataclass(frozen=True)
 class ToySchedule:
     kernel: Kernel
+    cost: float = 0.0
 
 
 class Toy(Fusion):
