@@ -29,7 +29,7 @@ class Task:
     def schedules(self, target: Target, among: Sequence[Schedule] = ()) -> Sequence[Schedule]:
         """The likely fastest first."""
         try:
-            return _ranked(self.problem, target, among)
+            return _ranked(self.problem, target, among) if among else _all_ranked(self.problem, target)
         except UnsupportedError as error:  # The node was accepted, so it is this size.
             raise UsageError(str(error)) from error
 
@@ -41,21 +41,25 @@ class Fused:
     """As an `Operator`, but it gives a task in the place of launches."""
 
     def __init__(self, kind: str, node: ir.Node) -> None:
-        self._operation = read_fused(node) if node.domain else FUSIONS[kind].read(node)
         self._fusion = FUSIONS[kind]
-        self._schedules = functools.cache(functools.partial(_ranked, self._operation.problem))
+        self._operation = read_fused(node) if node.domain else self._fusion.read(node)
         self.node, self.inputs, self.outputs = node, list(self._operation.operands.values()), node.outputs
 
     def kernels(self, target: Target) -> Iterable[Kernel]:
-        schedules = self._schedules(target)[: 1 if self._operation.problem.is_static else None]
+        """Raises `UnsupportedError` if there are none."""
+        problem = self._operation.problem
+        schedules = _all_ranked(problem, target)[: 1 if problem.is_static else None]
         return [*(each.kernel for each in schedules), *self._fusion.helpers(self._operation)]
 
     def task(self, target: Target, inputs: Sequence[Tensor | None]) -> Task:
         problem = self._operation.problem
         tensors = dict(zip(self._operation.operands, filter(None, inputs), strict=True))
         sized = problem.sized({role: each.shape for role, each in tensors.items()})
-        return Task(sized, tensors, () if problem.is_static else self._schedules(target))
+        return Task(sized, tensors, () if problem.is_static else _all_ranked(problem, target))
 
 
-def _ranked(problem: Problem, target: Target, among: Sequence[Schedule] = ()) -> list[Schedule]:
+def _ranked(problem: Problem, target: Target, among: Sequence[Schedule] = ()) -> Sequence[Schedule]:
     return sorted(FUSIONS[problem.kind].schedules(problem, target, among), key=lambda each: each.cost)
+
+
+_all_ranked = functools.lru_cache(maxsize=1024)(_ranked)  # A large model repeats a few layers.
