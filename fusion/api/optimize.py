@@ -18,7 +18,7 @@ from fusion.errors import UsageError
 from fusion.files import interop, save_model
 from fusion.files.loading import copy_model
 from fusion.graph.editing import Array
-from fusion.results.report import Report
+from fusion.results.report import Report, candidates
 from fusion.runtime_rules import find_runtime
 from fusion.support.progress import Progress, silent
 
@@ -153,7 +153,7 @@ def list_passes() -> dict[str, str]:
 
 
 def _log(report: Report) -> None:
-    for each in (*report.convolutions, *(other for other in report.fusions if other.kind != "conv")):
+    for each in candidates(report):
         _logger.debug(
             "%r is %s on %s: %s", each.node, each.chain, each.kernel or "no fused kernel", each.reason
         )

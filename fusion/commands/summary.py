@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import click
 
 from fusion.commands.terminal import counted, printable
-from fusion.results.report import ConvReport, Float32Node, MiopenAnswer, Report, Verification
+from fusion.results.report import ConvReport, Float32Node, MiopenAnswer, Report, Verification, candidates
 
 _PROVIDERS = {"hip": "ours:", "miopen": "MIOpen:", None: "no kernel"}
 _ANSWERS = {True: "yes", False: "no", None: "unknown"}
@@ -34,7 +34,7 @@ def summarize(report: Report) -> list[str]:
 
 def explain(report: Report) -> Iterator[str]:
     """A paragraph per candidate, and per node that was kept in float32."""
-    for each in (*report.convolutions, *(other for other in report.fusions if other.kind != "conv")):
+    for each in candidates(report):
         yield _heading(each.node) + (f"  {each.problem}" if each.problem else "")
         rows = [("not fused", each.reason)]
         if each.fused:

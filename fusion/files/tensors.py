@@ -12,7 +12,7 @@ import onnx_ir as ir
 from fusion.errors import ModelError
 from fusion.files import limits
 from fusion.files.sources import Source
-from fusion.graph.editing import SparseTensor
+from fusion.graph.editing import SparseTensor, is_sparse
 
 LARGE_BYTES = 1024
 """Smaller tensors, such as shapes and axes, stay in the graph, where shape inference reads them."""
@@ -37,7 +37,7 @@ def alias(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
     """A tensor with the same values, which can be renamed without touching the first."""
     if isinstance(tensor, StoredTensor):
         return StoredTensor(tensor, tensor.source, tensor.offset)
-    if isinstance(tensor, SparseTensor):
+    if is_sparse(tensor):
         return sparse_tensor(tensor, tensor.proto)
     return ir.LazyTensor(lambda: tensor, **_description(tensor))
 

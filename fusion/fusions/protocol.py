@@ -95,9 +95,10 @@ class Fusion(abc.ABC, Generic[P, S]):
     def read(self, node: ir.Node) -> Operation[P]:
         """A saved node of this kind, or a standard one that the catalog of operators gives to it.
 
+        A kind that has neither, as excite, is never asked.
         Raises `ModelError` if it is malformed, and `UnsupportedError` if too little is known of it.
         """
-        raise NotImplementedError
+        raise TypeError(f"the kind {self.kind!r} is saved or in the catalog, so it must define `read`")
 
     def attributes(self, operation: Operation[P]) -> list[ir.Attr]:
         """Of the fused node: all that `read` and `reference` need besides its inputs."""

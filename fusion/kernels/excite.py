@@ -28,11 +28,8 @@ class ExciteKernel:
         self.hidden, self.gate, self.scaled = problem.hidden, problem.gate, np.dtype(problem.dtype)
         channels, hidden = self.hidden.channels, self.hidden.filters
         for layer in self._layers().values():
-            if (layer.window, layer.groups, layer.size) != (
-                POINTWISE,
-                1,
-                (1, 1),
-            ) or layer.dtype not in FLOATS:
+            is_product = (layer.window, layer.groups, layer.size) == (POINTWISE, 1, (1, 1))
+            if not is_product or layer.dtype not in FLOATS:
                 raise UnsupportedError("its layers must be 1x1 in one group, and in float32 or float16")
             if not set(layer.epilogue.operands) <= {"bias"}:
                 raise UnsupportedError("its layers may have a bias and an activation, and no more")

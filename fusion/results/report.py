@@ -119,3 +119,8 @@ class Report:
         if self.verification is not None and math.isinf(self.verification.output_error):
             content["verification"]["output_error"] = None
         return json.dumps(content, indent=2, allow_nan=False) + "\n"
+
+
+def candidates(report: Report) -> list[ConvReport]:
+    """Each once: the convolutions as they are saved, then the other kinds."""
+    return [*report.convolutions, *(each for each in report.fusions if each.kind != "conv")]
