@@ -11,22 +11,20 @@ from fusion.errors import UsageError
 class Family(enum.Enum):
     """A row for each way to multiply matrices. Each has a branch in `kernels/source/matrix.h`."""
 
-    FMA = "FMA", 1, 64, (32, 64)
-    DOT2 = "packed dot products", 1, 128, (32, 64)
-    WMMA_GFX11 = "WMMA (gfx11)", 2, 256, (32,)
-    WMMA_GFX12 = "WMMA (gfx12)", 2, 512, (32,)
-    MFMA = "MFMA", 4, 512, (64,)
-    MMA = "mma.sync", 2, 1450, (32,)
+    FMA = "FMA", 1, (32, 64)
+    DOT2 = "packed dot products", 1, (32, 64)
+    WMMA_GFX11 = "WMMA (gfx11)", 2, (32,)
+    WMMA_GFX12 = "WMMA (gfx12)", 2, (32,)
+    MFMA = "MFMA", 4, (64,)
+    MMA = "mma.sync", 2, (32,)
 
     chunks: int
     """The depth of one `Matrix::multiply`, in units of 16 bytes."""
-    products_per_cycle: int
-    """Of one compute unit."""
     wave_sizes: tuple[int, ...]
 
-    def __new__(cls, title: str, chunks: int, rate: int, wave_sizes: tuple[int, ...]) -> "Family":
+    def __new__(cls, title: str, chunks: int, wave_sizes: tuple[int, ...]) -> "Family":
         row = object.__new__(cls)
-        row._value_, row.chunks, row.products_per_cycle, row.wave_sizes = title, chunks, rate, wave_sizes
+        row._value_, row.chunks, row.wave_sizes = title, chunks, wave_sizes
         return row
 
 
@@ -34,6 +32,7 @@ class Family(enum.Enum):
 class Target:
     name: str
     family: Family
+    """For float16."""
     wave_size: int
     compute_units: int
     """Of the chip's largest product. A device reports its own count."""
@@ -46,10 +45,6 @@ class Target:
     def __post_init__(self) -> None:
         if self.wave_size not in self.family.wave_sizes:
             raise UsageError(f"{self.name} cannot use {self.family.value} with waves of {self.wave_size}")
-
-    def family_for(self, dtype: str) -> Family:
-        """fp32 means fp32, which no chip's fp16 matrix instructions give."""
-        return self.family if dtype == "float16" else Family.FMA
 
     @property
     def is_amd(self) -> bool:

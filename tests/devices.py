@@ -11,13 +11,15 @@ from fusion.targets import find_target
 
 
 class Logged:
-    """Hands everything on to another device."""
+    """Hands everything on to another device, but for `launch`: so no trial runs, or shows in its log."""
 
     def __init__(self, device="emulator"):
         self.device = open_device(device) if isinstance(device, str) else device
         self.loaded, self.launched = {}, []
 
     def __getattr__(self, name):
+        if name == "launch":
+            raise AttributeError(name)
         return getattr(self.device, name)
 
     def load(self, kernel, code):

@@ -166,7 +166,7 @@ def _emit_batched(builder: Builder, schedule: ConvSchedule, tensors: Tensors, y:
         return view.permute((1, 0, 2)) if name == "x" else view
 
     operands = {name: arranged(name, each) for name, each in tensors.items()}
-    builder.launch(schedule.division.launch(schedule.problem, schedule.kernel, operands, arranged("y", y)))
+    builder.launch(schedule.launch(operands, arranged("y", y)))
 
 
 def _as_matrices(a: Lengths, b: Lengths, transposes: tuple[bool, bool]) -> tuple[Lengths, Lengths]:

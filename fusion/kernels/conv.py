@@ -8,14 +8,16 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
+import numpy as np
+
 from fusion.algebra.epilogue import TENSOR_OPERANDS
 from fusion.algebra.problems import ConvProblem
 from fusion.algebra.types import FLOATS
 from fusion.errors import UnsupportedError, UsageError
-from fusion.kernels import depthwise, gemm
+from fusion.kernels import depthwise, gemm, reference
 from fusion.kernels.arguments import INDEX_LIMIT
 from fusion.kernels.builder import Builder
-from fusion.kernels.kernel import Kernel
+from fusion.kernels.kernel import BUFFER_BYTES, Kernel, Launch, Trial
 from fusion.kernels.tensor import Tensor, Tensors, channels_last
 from fusion.targets import Target
 
@@ -34,7 +36,11 @@ class ConvSchedule:
 
     @functools.cached_property
     def kernel(self) -> Kernel:
-        return self.built.kernel if self.built else self.division.kernel(self.problem, self.target)
+        return (
+            self.built.kernel
+            if self.built
+            else self._with_trial(self.division.kernel(self.problem, self.target))
+        )
 
     @property
     def cost(self) -> float:
@@ -42,11 +48,57 @@ class ConvSchedule:
 
     def emit(self, builder: Builder, tensors: Tensors, y: Tensor) -> Tensor:
         """The tensors have ONNX's shapes, in any layout. `y` has its channels last, and is returned."""
+        if types := {each.dtype.name for each in tensors.values()} - {self.problem.dtype}:
+            raise UsageError(f"it mixes {self.problem.dtype} with {', '.join(sorted(types))}")
+        if y.size:
+            builder.launch(self.launch(*self._laid_out(builder, tensors, y)))
+        return y
+
+    def launch(self, operands: Tensors, y: Tensor) -> Launch:
+        """On tensors that lie as the division wants them."""
+        kernel = self.kernel
+        if kernel.uses_buffers and not all(map(_fits_a_buffer, (*operands.values(), y))):
+            kernel = self._with_trial(
+                replace(kernel, label=f"{kernel.label} by pointers", uses_buffers=False)
+            )
+        return self._launch(kernel, operands, y)
+
+    def __str__(self) -> str:
+        return str(self.division)
+
+    def _launch(self, kernel: Kernel, operands: Tensors, y: Tensor) -> Launch:
+        launch = self.division.launch(self.problem, kernel, operands, y)
+        return replace(launch, plain=functools.partial(self._plain_launch, operands, y))
+
+    def _plain_launch(self, operands: Tensors, y: Tensor) -> Launch:
+        plain = self.division.plain(self.target)
+        return plain.launch(self.problem, plain.kernel(self._built_for, self.target), operands, y)
+
+    @property
+    def _built_for(self) -> ConvProblem:
+        return self.built._built_for if self.built else self.problem
+
+    def _with_trial(self, kernel: Kernel) -> Kernel:
+        if self.division.plain(self.target) == self.division:
+            return kernel
+        return replace(kernel, trial=functools.partial(self._trial, kernel))
+
+    def _trial(self, kernel: Kernel) -> Trial:
+        division, problem = self.division.miniature(self._built_for)
+        own = problem.epilogue
+        parameters = reference.PARAMETERS.get(own.activation or "", (0.5, 1.5)[: len(own.parameters)])
+        seeds = not own.is_weighted  # Gemm's form has neither
+        problem = replace(problem, epilogue=replace(own, bias=seeds, z=seeds, parameters=parameters))
+        small, arrays = ConvSchedule(problem, self.target, division), reference.random_operands(problem)
+        # Constants are laid out on the host, so this needs no other kernel.
+        builder, order = Builder(self.target), channels_last(4)
+        y = builder.result(reference.result_shape(problem), np.dtype(problem.dtype))
+        tensors = {name: Tensor.constant(array) for name, array in arrays.items()}
+        launch = small._launch(kernel, *small._laid_out(builder, tensors, y))
+        return Trial(launch, y.permute(order), reference.convolve(problem, arrays).transpose(order))
+
+    def _laid_out(self, builder: Builder, tensors: Tensors, y: Tensor) -> tuple[Tensors, Tensor]:
         problem, operands = self.problem, dict(tensors)
-        if types := {each.dtype.name for each in tensors.values()} - {problem.dtype}:
-            raise UsageError(f"it mixes {problem.dtype} with {', '.join(sorted(types))}")
-        if not y.size:
-            return y
 
         def grouped(tensor: Tensor, vector: int = 1) -> Tensor:
             rows = builder.pixels(tensor, vector)
@@ -63,12 +115,7 @@ class ConvSchedule:
             weights = builder.dense(weights, order).permute(order).view(shape)
         for name, each in operands.items():
             operands[name] = grouped(each, output_vector) if name in TENSOR_OPERANDS else builder.dense(each)
-        operands |= {"x": grouped(x, input_vector), "weights": weights}
-        builder.launch(self.division.launch(problem, self.kernel, operands, grouped(y)))
-        return y
-
-    def __str__(self) -> str:
-        return str(self.division)
+        return operands | {"x": grouped(x, input_vector), "weights": weights}, grouped(y)
 
 
 Schedules: TypeAlias = Iterable[ConvSchedule]
@@ -86,6 +133,10 @@ def shortlist(samples: Iterable[ConvProblem], target: Target) -> Schedules:
     """The likely fastest schedule of each static problem, once for each kernel."""
     best = (min(_with_splits(_computed(each), target), key=lambda it: it.cost) for each in samples)
     return list({each.kernel: each for each in best}.values())
+
+
+def _fits_a_buffer(tensor: Tensor) -> bool:
+    return tensor.storage.nbytes < BUFFER_BYTES or tensor.span * tensor.dtype.itemsize < BUFFER_BYTES
 
 
 def _computed(problem: ConvProblem) -> ConvProblem:

@@ -11,16 +11,17 @@ import numpy as np
 
 from fusion.algebra.epilogue import Epilogue
 from fusion.algebra.problems import ConvProblem, PhasedProblem, Window
-from fusion.kernels import epilogue
-from fusion.kernels.costs import depthwise_cycles
+from fusion.kernels import amd_costs, epilogue, nvidia_costs
+from fusion.kernels.architectures import architecture_of
 from fusion.kernels.kernel import Argument, Kernel, Launch, define
 from fusion.kernels.tensor import Tensor, Tensors, ceil_div, widest_vector
+from fusion.kernels.work import DepthwiseWork
 from fusion.targets import Target
 
 MAX_TAPS, MAX_EXTENT, MAX_STRIDE = 49, 32, 4
 """The kernel unrolls its whole window. Larger ones run as a grouped GEMM."""
 THREADS = 128
-_AMD_REGISTERS, _NVIDIA_REGISTERS, _UNROLLED_LOADS = 80, 128, 80
+_UNROLLED_LOADS = 80
 
 
 @dataclass(frozen=True)
@@ -32,16 +33,31 @@ class Patch:
     channels: int
     is_unrolled: bool = True
     """Whether all its rows are loaded at once, which is quickest but takes many registers."""
+    is_plain: bool = False
+    """With ordinary loads, whatever the chip has."""
 
     def schedules(self, problem: ConvProblem, target: Target) -> Iterator[Patch]:
         yield self
+
+    def plain(self, target: Target) -> Patch:
+        """Itself, where the chip has only ordinary loads."""
+        return replace(self, is_plain=True) if architecture_of(target).buffer_flags else self
 
     def vectors(self, problem: ConvProblem) -> tuple[int, int]:
         return self.channels, self.channels
 
     def kernel(self, problem: ConvProblem, target: Target) -> Kernel:
         window = replace(problem.window, pads=())
-        return _kernel(self, problem.dtype, window, epilogue.variant_of(problem.epilogue))
+        uses_buffers = bool(architecture_of(target).buffer_flags) and not self.is_plain
+        return _kernel(self, problem.dtype, window, epilogue.variant_of(problem.epilogue), uses_buffers)
+
+    def miniature(self, problem: ConvProblem) -> tuple[Patch, ConvProblem]:
+        """A small job for the same kernel: patches whole and cut off, and padding on every side."""
+        window, (rows, columns) = replace(problem.window, pads=(1, 1, 1, 1)), self.span(problem.window)
+        size, count = (rows + 2 * window.strides[0], columns + 2 * window.strides[1]), 3 * self.channels
+        return self, replace(
+            problem, batch=2, channels=count, size=size, filters=count, window=window, groups=count
+        )
 
     def patches(self, problem: ConvProblem) -> tuple[int, int, int, int]:
         """Along the batch, the height, the width and the channels."""
@@ -53,9 +69,11 @@ class Patch:
         rows, columns = self.span(problem.window)
         trips = 1 if self.is_unrolled else problem.window.kernel[0]
         loads = (rows if self.is_unrolled else trips) * columns + taps
-        load_bytes = self.channels * np.dtype(problem.dtype).itemsize
-        threads = math.prod(self.patches(problem))
-        return depthwise_cycles(target, threads, outputs * self.channels, taps, loads, load_bytes, trips)
+        itemsize, threads = np.dtype(problem.dtype).itemsize, math.prod(self.patches(problem))
+        memory_bytes = (math.prod(problem.input_shape) + math.prod(problem.output_shape)) * itemsize
+        each = outputs * self.channels, taps, loads, self.channels * itemsize, trips
+        work = DepthwiseWork(threads, *each, memory_bytes)
+        return (amd_costs.depthwise_cycles if target.is_amd else nvidia_costs.depthwise_cycles)(work, target)
 
     def span(self, window: Window) -> tuple[int, int]:
         """The input rows and columns under the patch."""
@@ -66,7 +84,7 @@ class Patch:
         """Its sums, one row of inputs, and the weights of the rows that it is in the middle of."""
         rows, columns = self.span(window)
         live = self.rows * self.columns + columns + self.rows * window.kernel[1]
-        registers = _AMD_REGISTERS if target.is_amd else _NVIDIA_REGISTERS
+        registers = 128 if architecture_of(target).registers > 256 else 80
         loads = rows * columns if self.is_unrolled else columns
         return live * self.channels <= registers and loads <= _UNROLLED_LOADS
 
@@ -88,10 +106,11 @@ class Patch:
         return Launch.per_item(kernel, math.prod(counts), arguments, operations)
 
     def __str__(self) -> str:
-        return f"patch {self.rows}x{self.columns}x{self.channels}{'' if self.is_unrolled else ' by rows'}"
+        manner = " by rows" * (not self.is_unrolled) + " plain" * self.is_plain
+        return f"patch {self.rows}x{self.columns}x{self.channels}{manner}"
 
 
-_PATCHES = (
+_NVIDIA_PATCHES = (
     Patch(1, 1, 4),
     Patch(1, 1, 8),
     Patch(1, 2, 2),
@@ -99,6 +118,17 @@ _PATCHES = (
     Patch(2, 4, 2),
     Patch(2, 7, 2),
     Patch(1, 7, 4, is_unrolled=False),
+    Patch(1, 4, 4, is_unrolled=False),
+    Patch(1, 1, 1, is_unrolled=False),
+)
+# On AMD each load and store costs vector instructions for its offset, so these have wider ones.
+_AMD_PATCHES = (
+    Patch(1, 1, 8),
+    Patch(2, 2, 8),
+    Patch(1, 2, 4),
+    Patch(2, 4, 4),
+    Patch(2, 7, 4),
+    Patch(2, 4, 2),
     Patch(1, 4, 4, is_unrolled=False),
     Patch(1, 1, 1, is_unrolled=False),
 )
@@ -117,12 +147,13 @@ def accepts(problem: ConvProblem) -> bool:
 
 def variants(problem: ConvProblem, target: Target) -> list[Patch]:
     widest = widest_vector(problem.channels, problem.dtype)
-    patches = dict.fromkeys(replace(patch, channels=min(patch.channels, widest)) for patch in _PATCHES)
+    listed = _AMD_PATCHES if target.is_amd else _NVIDIA_PATCHES
+    patches = dict.fromkeys(replace(patch, channels=min(patch.channels, widest)) for patch in listed)
     return [patch for patch in patches if patch.fits_registers(problem.window, target)]
 
 
 @functools.cache
-def _kernel(patch: Patch, dtype: str, window: Window, variant: Epilogue) -> Kernel:
+def _kernel(patch: Patch, dtype: str, window: Window, variant: Epilogue, uses_buffers: bool) -> Kernel:
     constants = define(
         Element=np.dtype(dtype),
         ROWS=patch.rows,
@@ -138,4 +169,10 @@ def _kernel(patch: Patch, dtype: str, window: Window, variant: Epilogue) -> Kern
     )
     shape = "{}x{} stride {}x{}".format(*window.kernel, *window.strides)
     label = f"{dtype} {patch} {shape} {epilogue.label(variant)}"
-    return Kernel("depthwise", f"{constants}\n{epilogue.definitions(variant)}", label, THREADS)
+    return Kernel(
+        "depthwise",
+        f"{constants}\n{epilogue.definitions(variant)}",
+        label,
+        THREADS,
+        uses_buffers=uses_buffers,
+    )

@@ -5,18 +5,19 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from fusion.algebra.epilogue import Epilogue
-from fusion.algebra.problems import ConvProblem, PhasedProblem
-from fusion.kernels import epilogue
-from fusion.kernels.costs import gemm_cycles
+from fusion.algebra.problems import POINTWISE, ConvProblem, PhasedProblem, Window
+from fusion.kernels import amd_costs, epilogue, nvidia_costs
+from fusion.kernels.architectures import architecture_of, instruction_for
 from fusion.kernels.kernel import Argument, Kernel, Launch, define
 from fusion.kernels.tensor import VECTOR_BYTES, Tensor, Tensors, ceil_div, widest_vector
-from fusion.kernels.tiles import Tile, tiles_for
-from fusion.targets import Target
+from fusion.kernels.tiles import Tile, plain_tile, tiles_for
+from fusion.kernels.work import GemmWork, Windowing
+from fusion.targets import Family, Target
 
 SPLITS = (2, 3, 4, 6, 8, 12, 16)
 _Pair = tuple[int, int]
@@ -29,6 +30,8 @@ class Tiling:
     tile: Tile
     splits: int = 1
     """Blocks that share the depth of one tile. An argument, not part of the variant."""
+    is_plain: bool = False
+    """With FMAs and ordinary loads, whatever the chip has."""
 
     def schedules(self, problem: ConvProblem, target: Target) -> Iterator[Tiling]:
         """This tile with each split that gives every block work, and that the chip has room for."""
@@ -40,27 +43,52 @@ class Tiling:
             if (splits - 1) * ceil_div(steps, splits) < steps:
                 yield Tiling(self.tile, splits)
 
+    def plain(self, target: Target) -> Tiling:
+        return Tiling(plain_tile(target), is_plain=True)
+
     def vectors(self, problem: ConvProblem) -> tuple[int, int]:
         """The channels per access that it needs of the input and of the output."""
         channels, filters = problem.channels // problem.groups, _filters_per_phase(problem)
         return widest_vector(channels, problem.dtype), widest_vector(filters, problem.dtype)
 
+    def windowing(self, problem: ConvProblem) -> Windowing:
+        window = problem.window
+        if {*window.kernel, *window.strides} == {1} and not any(window.pads):
+            return Windowing.POINTWISE
+        is_whole = problem.channels // problem.groups % self.step_depth(problem) == 0
+        return Windowing.ONE_TAP if is_whole else Windowing.ANY_TAPS
+
     def kernel(self, problem: ConvProblem, target: Target) -> Kernel:
-        windowing = _is_pointwise(problem), isinstance(problem, PhasedProblem)
+        shape = self.vectors(problem), self.windowing(problem), isinstance(problem, PhasedProblem)
         variant = epilogue.variant_of(problem.epilogue)
-        return _kernel(self.tile, problem.dtype, self.vectors(problem), *windowing, variant, target)
+        return _kernel(self.tile, problem.dtype, *shape, variant, self.is_plain, target)
+
+    def miniature(self, problem: ConvProblem) -> tuple[Tiling, ConvProblem]:
+        """A small job for the same kernel: tiles whole and cut off, padding, nine steps, and a split."""
+        (vector, output_vector), windowing = self.vectors(problem), self.windowing(problem)
+        is_pointwise = windowing is Windowing.POINTWISE
+        channels = self.step_depth(problem) * (9 if is_pointwise else 1)
+        channels += vector * (windowing is not Windowing.ONE_TAP)
+        window = POINTWISE if is_pointwise else Window((3, 3), (1, 1), (1, 1), (1, 1, 1, 1))
+        height, filters = self.tile.pixels // 8, self.tile.filters + output_vector
+        small = replace(problem, batch=2, channels=channels, size=(height, 5), window=window, groups=1)
+        if isinstance(small, PhasedProblem):
+            small, filters = replace(small, phases=(1, 2), crops=((0, height), (1, 8))), 2 * filters
+        return replace(self, splits=2), replace(small, filters=filters)
 
     def blocks(self, problem: ConvProblem) -> tuple[int, int, int]:
         """The tiles along the pixels and the filters of a group, and the steps along the depth."""
         pixels, filters, depth = gemm_shape(problem)
-        depth_bytes = depth * np.dtype(problem.dtype).itemsize
-        steps = ceil_div(depth_bytes, self.tile.chunks * VECTOR_BYTES)
+        steps = ceil_div(depth, self.step_depth(problem))
         return ceil_div(pixels, self.tile.pixels), ceil_div(filters, self.tile.filters), steps
 
     def cost(self, problem: ConvProblem, target: Target) -> float:
         pixel_tiles, filter_tiles, steps = self.blocks(problem)
-        tiles = pixel_tiles * filter_tiles * problem.groups
-        return gemm_cycles(self.tile, problem.dtype, target, tiles, ceil_div(steps, self.splits), self.splits)
+        pieces = VECTOR_BYTES // np.dtype(problem.dtype).itemsize // self.vectors(problem)[0]
+        loop = self.tile, problem.dtype, self.windowing(problem), pieces
+        grid = problem.groups, pixel_tiles, filter_tiles, self.splits, ceil_div(steps, self.splits)
+        work = GemmWork(*loop, *grid, *_bytes_of(problem))
+        return (amd_costs.gemm_cycles if target.is_amd else nvidia_costs.gemm_cycles)(work, target)
 
     def launch(self, problem: ConvProblem, kernel: Kernel, tensors: Tensors, y: Tensor) -> Launch:
         """`x`, `y`, Z and the residual are [pixel, group, channel]; `weights` are [group, filter, depth]."""
@@ -102,7 +130,10 @@ class Tiling:
         return Launch(kernel, (tiles, self.splits), arguments, operations)
 
     def __str__(self) -> str:
-        return f"gemm {self.tile} splits {self.splits}"
+        return f"gemm {self.tile} splits {self.splits}" + " plain" * self.is_plain
+
+    def step_depth(self, problem: ConvProblem) -> int:
+        return self.tile.chunks * VECTOR_BYTES // np.dtype(problem.dtype).itemsize
 
 
 def variants(problem: ConvProblem, target: Target) -> list[Tiling]:
@@ -123,14 +154,23 @@ def _filters_per_phase(problem: ConvProblem) -> int:
     return problem.filters // problem.groups // phases
 
 
-def _is_pointwise(problem: ConvProblem) -> bool:
-    window = problem.window
-    return {*window.kernel, *window.strides} == {1} and not any(window.pads)
+@functools.lru_cache(maxsize=256)
+def _bytes_of(problem: ConvProblem) -> tuple[int, int, int]:
+    shapes = problem.input_shape, problem.weight_shape, problem.output_shape
+    x, weights, y = (math.prod(shape) * np.dtype(problem.dtype).itemsize for shape in shapes)
+    return x, weights, y
 
 
 @functools.cache
 def _kernel(
-    tile: Tile, dtype: str, vectors: _Pair, pointwise: bool, phased: bool, variant: Epilogue, target: Target
+    tile: Tile,
+    dtype: str,
+    vectors: _Pair,
+    windowing: Windowing,
+    phased: bool,
+    variant: Epilogue,
+    is_plain: bool,
+    target: Target,
 ) -> Kernel:
     constants = define(
         Element=np.dtype(dtype),
@@ -143,11 +183,18 @@ def _kernel(
         STAGES=tile.stages,
         VECTOR=vectors[0],
         OUTPUT_VECTOR=vectors[1],
-        POINTWISE=pointwise,
+        POINTWISE=windowing is Windowing.POINTWISE,
+        STEP_IN_ONE_TAP=windowing is Windowing.ONE_TAP,
         PHASED=phased,
     )
-    filter_kind = ("pointwise" if pointwise else "windowed") + " in phases" * phased
-    family = target.family_for(dtype)
-    label = f"{dtype} {tile} {filter_kind} x{vectors[0]} to x{vectors[1]} {epilogue.label(variant)}"
+    family = Family.FMA if is_plain else instruction_for(dtype, target).family
+    kind = windowing.value + " in phases" * phased
+    label = (
+        f"{dtype} {tile} {kind} x{vectors[0]} to x{vectors[1]} {epilogue.label(variant)}"
+        + " plain" * is_plain
+    )
     definitions, title = f"{constants}\n{epilogue.definitions(variant)}", f"implicit GEMM on {family.value}"
-    return Kernel("gemm", definitions, label, tile.threads(target), tile.lds_bytes, family, title)
+    uses_buffers = bool(architecture_of(target).buffer_flags) and not is_plain
+    return Kernel(
+        "gemm", definitions, label, tile.threads(target), tile.lds_bytes, family, title, uses_buffers
+    )

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+import numpy.typing as npt
 
 from fusion.kernels import layout
+from fusion.kernels.architectures import architecture_of
 from fusion.kernels.sources import flattened
 from fusion.kernels.tensor import Tensor, ceil_div
 from fusion.targets import Family, Target
@@ -18,6 +20,7 @@ GENERATED = "generated.h"
 """A kernel file includes this name to get its variant's definitions."""
 THREADS = 256
 """Per block, unless a kernel has reasons of its own."""
+BUFFER_BYTES = 2**31
 
 DEVICE_TYPES = {
     "float32": "float",
@@ -50,6 +53,10 @@ class Kernel:
     """The branch of matrix.h that it takes."""
     title: str = ""
     """What reports call it, if not by its name."""
+    uses_buffers: bool = False
+    """With buffer loads and 32-bit offsets, every tensor must be under `BUFFER_BYTES`."""
+    trial: Callable[[], Trial] | None = field(default=None, compare=False, repr=False)
+    """Unless it is plain: what a GPU must get right before it is trusted with this variant."""
 
     def source(self, target: Target, extra_headers: Path | None = None) -> str:
         """One self-contained text. Includes of headers that are in neither folder stay as they are."""
@@ -57,6 +64,7 @@ class Kernel:
             "VENDOR_AMD" if target.is_amd else "VENDOR_NVIDIA": 1,
             f"MATRIX_{self.family.name}": 1,
             "MATRIX_CHUNKS": self.family.chunks,
+            "BUFFER_FLAGS": architecture_of(target).buffer_flags if self.uses_buffers else 0,
             "WAVE_SIZE": target.wave_size,
             "THREADS": self.threads,
             "LDS_BYTES": self.lds_bytes,
@@ -81,6 +89,8 @@ class Launch:
     """By the field names of the kernel file's `struct Arguments`."""
     operations: int = 0
     """The floating-point operations that the job needs, for a profile's floor."""
+    plain: Callable[[], Launch] | None = None
+    """If its kernel has a trial: the same job with no matrix instruction, buffer load or split depth."""
 
     @staticmethod
     def per_item(
@@ -88,6 +98,15 @@ class Launch:
     ) -> Launch:
         """A thread for each of `items`."""
         return Launch(kernel, (ceil_div(items, kernel.threads), 1), arguments, operations)
+
+
+class Trial(NamedTuple):
+    """A small launch on constants."""
+
+    launch: Launch
+    result: Tensor
+    """Contiguous."""
+    expected: npt.NDArray[np.float64]
 
 
 def define(**constants: bool | int | np.dtype[Any]) -> str:

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from fusion.kernels.architectures import instruction_for
 from fusion.kernels.kernel import THREADS, Kernel, Launch, define
 from fusion.kernels.tensor import VECTOR_BYTES, Tensor
 from fusion.targets import Target
@@ -11,7 +12,7 @@ _BLOCKS = 2
 
 
 def launch(dtype: str, target: Target, blocks: int, rounds: int) -> Launch:
-    family, element = target.family_for(dtype), np.dtype(dtype)
+    family, element = instruction_for(dtype, target).family, np.dtype(dtype)
     kernel = Kernel("peak", define(Element=element, BLOCKS=_BLOCKS), dtype, family=family)
     depth = family.chunks * VECTOR_BYTES // element.itemsize
     products = blocks * THREADS // target.wave_size * rounds * _BLOCKS

@@ -3,6 +3,7 @@
 import functools
 from dataclasses import dataclass
 
+from fusion.kernels.architectures import instruction_for
 from fusion.kernels.tensor import VECTOR_BYTES
 from fusion.targets import Family, Target
 
@@ -80,16 +81,56 @@ _NVIDIA_REGISTER_TILES = (
     Tile(16, 32, 8, (1, 1, 4), 4),
     Tile(16, 32, 32, (1, 1, 8), 3),
 )
-# Four waves and 32 KiB at most, so that two blocks share a compute unit.
-_AMD_TILES = (
-    Tile(128, 128, 4, (2, 2, 1), 2),
+# AMD's take at most 32 KiB, so that two blocks share a compute unit, and 64 sums a lane: with 128 hipRTC is
+# at the edge of spilling. After a change, `benchmarks/amd_loops.py` must read their loops again.
+_WMMA_TILES = (
+    Tile(128, 128, 4, (4, 2, 1), 2),
+    Tile(128, 128, 8, (4, 2, 1), 1),
     Tile(128, 64, 4, (2, 2, 1), 2),
     Tile(64, 64, 4, (2, 2, 1), 2),
+    Tile(64, 64, 8, (2, 1, 2), 2),
     Tile(128, 32, 4, (4, 1, 1), 2),
     Tile(64, 32, 4, (4, 1, 1), 2),
-    Tile(64, 32, 8, (4, 1, 1), 2),
-    Tile(32, 32, 16, (2, 1, 2), 2),
+    Tile(64, 32, 8, (2, 1, 2), 2),
+    Tile(32, 32, 16, (1, 1, 4), 2),
     Tile(16, 32, 8, (1, 1, 4), 2),
+    Tile(16, 32, 16, (1, 1, 4), 2),
+)
+# An MFMA outruns the LDS unless a wave has many sums, so the small tiles deal their waves along the depth.
+_MFMA_TILES = (
+    Tile(128, 128, 4, (2, 2, 1), 2),
+    Tile(128, 128, 8, (2, 2, 1), 1),
+    Tile(128, 64, 4, (2, 2, 1), 2),
+    Tile(128, 64, 8, (2, 1, 2), 1),
+    Tile(64, 64, 4, (2, 2, 1), 2),
+    Tile(64, 64, 16, (2, 1, 2), 1),
+    Tile(128, 32, 4, (2, 1, 1), 2),
+    Tile(64, 32, 8, (4, 1, 1), 2),
+    Tile(64, 32, 16, (1, 1, 4), 1),
+    Tile(32, 32, 16, (1, 1, 4), 2),
+    Tile(16, 32, 16, (1, 1, 4), 2),
+)
+# A lane reads 8 filters and an eighth of its wave's pixels, so a wave of 64 by 32 spares the LDS most.
+_RDNA_REGISTER_TILES = (
+    Tile(128, 128, 4, (2, 4, 1), 2),
+    Tile(128, 64, 4, (2, 2, 1), 2),
+    Tile(64, 64, 4, (2, 2, 1), 2),
+    Tile(64, 64, 8, (1, 2, 2), 2),
+    Tile(256, 32, 4, (4, 1, 1), 1),
+    Tile(128, 32, 4, (4, 1, 1), 2),
+    Tile(64, 32, 4, (4, 1, 1), 2),
+    Tile(64, 32, 8, (1, 1, 4), 2),
+    Tile(32, 32, 8, (1, 1, 4), 2),
+    Tile(16, 32, 8, (1, 1, 4), 2),
+)
+# GCN has half the registers.
+_GCN_TILES = (
+    Tile(128, 64, 4, (2, 2, 1), 1),
+    Tile(64, 64, 4, (2, 2, 1), 2),
+    Tile(64, 32, 4, (2, 1, 1), 1),
+    Tile(64, 32, 8, (4, 1, 1), 2),
+    Tile(32, 32, 8, (1, 1, 4), 2),
+    Tile(32, 32, 16, (2, 1, 2), 2),
     Tile(16, 32, 16, (1, 1, 4), 2),
 )
 
@@ -97,34 +138,27 @@ _AMD_TILES = (
 @functools.cache
 def tiles_for(dtype: str, load_bytes: int, target: Target) -> tuple[Tile, ...]:
     """The tiles that the chip holds two of, with no register spilled, when a load is `load_bytes` wide."""
-    family = target.family_for(dtype)
-    tiles: tuple[Tile, ...] = _AMD_TILES
-    if not target.is_amd:
-        tiles = _NVIDIA_MATRIX_TILES if family is Family.MMA else _NVIDIA_REGISTER_TILES
-    most_sums = _most_sums(dtype, target)
+    family = instruction_for(dtype, target).family
+    # Without packed products, GCN widens its fp16 operands into registers.
+    most_sums = 8 if (dtype, family, target.wave_size) == ("float16", Family.FMA, 64) else 128
     return tuple(
         tile
-        for tile in tiles
-        if _divides(tile, family, target)
-        and 2 * tile.lds_bytes <= target.lds_per_unit
+        for tile in _tiles_of(family, target)
+        if 2 * tile.lds_bytes <= target.lds_per_unit
         and tile.sums(target) <= most_sums
         # A narrow load takes a register and an address all the same.
-        and (load_bytes >= 8 or (tile.sums(target) <= min(16, most_sums // 2) and tile.copies(target) <= 3))
+        and (load_bytes >= 8 or (tile.sums(target) <= 16 and tile.copies(target) <= 3))
     )
 
 
-def _divides(tile: Tile, family: Family, target: Target) -> bool:
-    rows_per_copy = tile.threads(target) // tile.chunks
-    return (
-        tile.pixels % rows_per_copy == tile.filters % rows_per_copy == 0
-        and tile.chunks // tile.waves[2] % family.chunks == 0
-    )
+def plain_tile(target: Target) -> Tile:
+    """It suits FMAs and loads of any width, and each of its waves has the whole depth."""
+    return Tile(64, 32, target.wave_size // 8, (4, 1, 1), 2)
 
 
-def _most_sums(dtype: str, target: Target) -> int:
+def _tiles_of(family: Family, target: Target) -> tuple[Tile, ...]:
     if not target.is_amd:
-        return 128
-    if target.wave_size == 32 or target.family_for(dtype) is Family.MFMA:
-        return 64
-    # GCN has half the registers, and without packed products it widens its fp16 operands into them.
-    return 16 if (dtype, target.family) == ("float16", Family.FMA) else 32
+        return _NVIDIA_MATRIX_TILES if family is Family.MMA else _NVIDIA_REGISTER_TILES
+    if family in (Family.FMA, Family.DOT2):
+        return _RDNA_REGISTER_TILES if target.wave_size == 32 else _GCN_TILES
+    return _MFMA_TILES if family is Family.MFMA else _WMMA_TILES

@@ -22,6 +22,7 @@ from fusion.runtime.execute.engine import Engine
 from fusion.runtime.execute.plan import Plan
 from fusion.runtime.execute.program import Program
 from fusion.runtime.execute.runner import CLOSED, Runner
+from fusion.runtime.execute.self_check import SelfCheck
 from fusion.runtime.execute.sharing import SharedDevice
 from fusion.runtime.execute.tuning import Tuner
 from fusion.runtime.load.loader import Assumptions, Loader
@@ -63,7 +64,7 @@ class InferenceSession:
 
     Raises:
         ModelError: The model is malformed, or needs the CPU and may not use it.
-        DeviceError: The GPU or its compiler is absent, or fails.
+        DeviceError: The GPU or its compiler is absent or fails, or even our plain kernel is wrong on it.
     """
 
     def __init__(
@@ -157,7 +158,7 @@ class InferenceSession:
         self.close()
 
     def _start(self, kernels: str) -> None:
-        self._tuner = Tuner(self._engine)
+        self._tuner, self._check = Tuner(self._engine), SelfCheck(self._engine)
         self._miopen = open_miopen(self._engine, self._tuner, kernels, tune=self._tune)
         if self._miopen:
             self._cleanup.callback(self._miopen.close)
@@ -176,7 +177,7 @@ class InferenceSession:
             )
         runner = Runner(prepared, self._shared, self._program_for)
         self._cleanup.callback(runner.close)
-        self._engine.load(kernel for program in runner.programs for kernel in program.kernels())
+        self._check.load(kernel for program in runner.programs for kernel in program.kernels())
         for program in runner.programs:
             program.plan_ahead()
         if prepared.refusals and not self._cpu_nodes:
@@ -186,7 +187,7 @@ class InferenceSession:
         return runner
 
     def _program_for(self, lowering: Lowering) -> Program:
-        return Program(lowering, self._engine, self._tuner, tune=self._tune, miopen=self._miopen)
+        return Program(lowering, self._engine, self._tuner, self._check, tune=self._tune, miopen=self._miopen)
 
     def _run(
         self, names: Iterable[str] | None, input_feed: Mapping[str, Any], *, on_device: bool

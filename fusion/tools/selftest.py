@@ -1,15 +1,12 @@
 """Every path through our convolution kernels, against float64 NumPy."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 
-from fusion.algebra.elementwise import evaluate
-from fusion.algebra.epilogue import ACTIVATIONS, TENSOR_OPERANDS, Epilogue
+from fusion.algebra.epilogue import ACTIVATIONS, Epilogue
 from fusion.algebra.problems import ConvProblem, Window
 from fusion.algebra.types import FLOATS
 from fusion.errors import DeviceError
@@ -17,16 +14,12 @@ from fusion.kernels import conv, depthwise, gemm
 from fusion.kernels.builder import Builder
 from fusion.kernels.conv import ConvSchedule
 from fusion.kernels.kernel import Launch
+from fusion.kernels.reference import PARAMETERS, TOLERANCES, convolve, random_operands, relative_error
 from fusion.kernels.steps import Trace
 from fusion.kernels.tensor import Tensor
 from fusion.runtime.execute.engine import Engine
 from fusion.runtime.execute.plan import Plan
 from fusion.targets import Target
-
-TOLERANCES = {"float32": 1e-5, "float16": 2e-3}
-"""On the norm of the error over the norm of the reference."""
-
-_PARAMETERS = {"LeakyRelu": (0.1,), "Clip": (-0.5, 0.75), "HardSigmoid": (0.3, 0.4), "Elu": (1.5,)}
 
 
 @dataclass(frozen=True)
@@ -72,17 +65,21 @@ def cases(target: Target) -> list[Case]:
 
 
 def variant_cases(dtype: str, target: Target) -> Iterator[Case]:
-    """Each tile and patch, on sizes that fill none, with and without a split depth."""
+    """Each tile and patch, on sizes that fill none, with and without a split depth; and the plain path."""
     epilogue = Epilogue(bias=True, z=True, activation="Relu")
     windowed = ConvProblem(dtype, 2, 40, (13, 11), 136, _window((3, 3), pads=(1, 0, 1, 2)), 1, epilogue)
     pointwise = replace(windowed, channels=328, window=_window((1, 1)))
     for variant in gemm.variants(windowed, target):
         yield Case(windowed, replace(variant, splits=2))
         yield Case(pointwise, variant)
+        yield Case(replace(windowed, channels=variant.step_depth(windowed), size=(7, 11)), variant)
+    plain = variant.plain(target)
+    yield from (Case(windowed, plain), Case(pointwise, plain))
     for kernel, strides in (((3, 3), (1, 1)), ((5, 5), (2, 2))):
         window = _window(kernel, strides, pads=(1, 2, 2, 1))
         problem = replace(windowed, channels=24, filters=24, groups=24, window=window)
         yield from (Case(problem, variant) for variant in depthwise.variants(problem, target))
+    yield Case(problem, depthwise.variants(problem, target)[0].plain(target))
 
 
 def shape_cases(dtype: str) -> Iterator[Case]:
@@ -109,7 +106,7 @@ def epilogue_cases(dtype: str) -> Iterator[Case]:
     """Each activation, and in turn each step around it, in both kernels."""
     extras = itertools.cycle(({"bias": True}, {"z": True, "scale": True, "shift": True}, {"residual": True}))
     for index, (name, extra) in enumerate(zip((None, *ACTIVATIONS), extras, strict=False)):
-        epilogue = Epilogue(activation=name, parameters=_PARAMETERS.get(name or "", ()), **extra)
+        epilogue = Epilogue(activation=name, parameters=PARAMETERS.get(name or "", ()), **extra)
         groups = 16 if index % 2 else 1
         yield Case(ConvProblem(dtype, 1, 16, (5, 6), 16, _window((3, 3)), groups, epilogue))
 
@@ -126,37 +123,14 @@ def trace(case: Case, target: Target) -> Trace:
 
 
 def error_of(case: Case, engine: Engine) -> float:
-    problem, random = case.problem, np.random.default_rng(0)
-    arrays = {name: random.standard_normal(shape) for name, shape in problem.operand_shapes.items()}
-    arrays["weights"] /= np.sqrt(arrays["weights"][0].size)
-    arrays = {name: array.astype(problem.dtype) for name, array in arrays.items()}
+    arrays = random_operands(case.problem)
     plan = Plan(trace(case, engine.device.target), engine)
     try:
         plan.run(list(arrays.values()))  # the second run shows that the first left its counters at zero
         (actual,) = plan.run(list(arrays.values()))
     finally:
         plan.close()
-    expected = reference(problem, arrays)
-    return float(np.linalg.norm(actual - expected) / np.linalg.norm(expected))
-
-
-def reference(problem: ConvProblem, arrays: Mapping[str, npt.NDArray[Any]]) -> npt.NDArray[np.float64]:
-    """The fused convolution in float64. `arrays` are named as in `operand_shapes`."""
-    wide = {name: array.astype(np.float64) for name, array in arrays.items()}
-    x, weights = wide.pop("x"), wide.pop("weights")
-    window, groups = problem.window.at(x.shape[2:]), problem.groups
-    x = np.pad(x, [(0, 0), (0, 0), *zip(window.pads[: window.rank], window.pads[window.rank :], strict=True)])
-    views = np.lib.stride_tricks.sliding_window_view(x, window.extents, range(2, x.ndim))  # type: ignore[call-overload]
-    views = views[(..., *(slice(None, None, step) for step in (*window.strides, *window.dilations)))]
-    taps = weights[0, 0].size
-    patches = views.reshape(len(x), groups, problem.channels // groups, -1, taps)
-    filters = weights.reshape(groups, problem.filters // groups, -1, taps)
-    y = np.einsum("ngcpt,gfct->ngfp", patches, filters, optimize=True).reshape(problem.output_shape)
-    per_channel = (-1,) + (1,) * window.rank
-    operands = {
-        name: each if name in TENSOR_OPERANDS else each.reshape(per_channel) for name, each in wide.items()
-    }
-    return np.asarray(evaluate(problem.epilogue.formula(), {"x": y, **operands}))
+    return relative_error(actual, convolve(case.problem, arrays))
 
 
 def _window(

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from onnx import helper, numpy_helper
 
+from fusion.kernels.reference import convolve
 from fusion.runtime.compilers import compiler_for
 from fusion.runtime.compilers.code_cache import build_all
 from fusion.runtime.devices import open_device
@@ -67,7 +68,7 @@ def test_the_reference_agrees_with_onnx_runtime(case):
     constants = [numpy_helper.from_array(array, name) for name, array in arrays.items()]
     graph = helper.make_graph(nodes, "conv", [], [helper.make_tensor_value_info("y", 1, None)], constants)
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
-    assert relative_error(run_on_onnxruntime(model, {})[0], selftest.reference(problem, arrays)) < 1e-6
+    assert relative_error(run_on_onnxruntime(model, {})[0], convolve(problem, arrays)) < 1e-6
 
 
 @pytest.mark.ci

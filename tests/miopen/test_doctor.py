@@ -66,8 +66,8 @@ def test_the_chip_and_its_override(tmp_path, monkeypatch, value, says):
 def test_the_self_test(one_case, monkeypatch):
     output = doctor("--self-test", "--device", "emulator")
     assert "on emulated gfx1102" in output and "1 of 1 cases passed" in output
-    right = selftest.reference
-    monkeypatch.setattr(selftest, "reference", lambda *given: right(*given) * 1.001)
+    right = selftest.convolve
+    monkeypatch.setattr(selftest, "convolve", lambda *given: right(*given) * 1.001)
     assert "FAILED 1.0e-03" in doctor("--self-test", "--device", "emulator", status=1)
 
 

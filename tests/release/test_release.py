@@ -52,6 +52,7 @@ def test_a_stored_model_passes_check_and_unfuses(name):
 def test_a_stored_model_runs_on_a_callers_own_device(name):
     device = OwnDevice()
     with fusion.InferenceSession(HERE / name, device, cpu_fallback=False) as session:
+        device.launched.clear()  # of the trials, if the cache had no verdicts
         assert_as_the_original(session.run(None, FEED), name)
         assert (session.stats.device, session.stats.launches) == (device.name, len(device.launched))
 

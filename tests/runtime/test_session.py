@@ -241,6 +241,7 @@ def test_a_bad_call_gets_one_line_and_the_session_stays_usable(session, names, f
 
 def test_it_stays_usable_whichever_allocation_fails(device):
     failures = 0
+    fusion.InferenceSession(two_convs(), device).close()  # The first one needs memory for its trials.
     for device.memory_bytes in range(0, 12_000, 500):
         with fusion.InferenceSession(two_convs(), device) as session:
             try:

@@ -19,12 +19,40 @@ DEVICE int count_arrival(int* counter) {
     return __hip_atomic_fetch_add(counter, 1, __ATOMIC_ACQ_REL, __HIP_MEMORY_SCOPE_AGENT);
 }
 // Has `x` computed by here. The compiler would put off a whole window's sums, and spill their inputs.
-DEVICE void settle(float& x) { asm volatile("" : "+v"(x)); }
+template <class T> DEVICE void settle(T& x) { asm volatile("" : "+v"(x)); }
+// Hides how `x` came about. Of x + n * pitch, with n the same in all lanes, the compiler would make one slow product.
+DEVICE int opaque(int x) {
+    asm("" : "+v"(x));
+    return x;
+}
+// No instruction is scheduled across this.
+DEVICE void keep_order() { __builtin_amdgcn_sched_barrier(0); }
 template <class T> DEVICE T load_unchanging(const T* address) { return *address; }
 
 DEVICE char* lds_start() {
     __shared__ Words<16> lds[LDS_BYTES / 16 + (LDS_BYTES == 0)];
     return reinterpret_cast<char*>(lds);
+}
+DEVICE void await_lds() {
+#if defined(__GFX12__)
+    asm volatile("s_wait_dscnt 0" ::: "memory");
+#else
+    asm volatile("s_waitcnt lgkmcnt(0)" ::: "memory");
+#endif
+}
+
+// By LLVM's names, since clang has had built-ins for them only since ROCm 6.4.
+#define BUFFER_LOAD(BYTES, type) \
+    __device__ Words<BYTES> buffer_load_##BYTES(Words<16> descriptor, int offset, int scalar_offset, int policy) \
+        __asm("llvm.amdgcn.raw.buffer.load." type);
+BUFFER_LOAD(16, "v4i32") BUFFER_LOAD(8, "v2i32") BUFFER_LOAD(2, "i16")
+__device__ unsigned buffer_load_4(Words<16>, int, int, int) __asm("llvm.amdgcn.raw.buffer.load.i32");
+
+template <int BYTES> DEVICE auto buffer_load(Words<16> descriptor, unsigned offset) {
+    if constexpr (BYTES == 16) return buffer_load_16(descriptor, offset, 0, 0);
+    else if constexpr (BYTES == 8) return buffer_load_8(descriptor, offset, 0, 0);
+    else if constexpr (BYTES == 4) return buffer_load_4(descriptor, offset, 0, 0);
+    else return buffer_load_2(descriptor, offset, 0, 0);
 }
 #endif
 
@@ -32,36 +60,75 @@ DEVICE char* lds_start() {
 DEVICE float at_least(float x, float low) { return x < low ? low : x; }
 DEVICE float at_most(float x, float high) { return x > high ? high : x; }
 
-// Unrolled further, a register tile's loads are all moved to the front and spill.
-constexpr int REGISTER_TILE_UNROLL = 1;
+// RDNA 3 and 4 issue two FMAs at once only if their operands lie in different banks of registers.
+constexpr bool FMAS_ISSUE_IN_PAIRS = WAVE_SIZE == 32;
 
-// Whatever `index` is when not present. A branch would make each load wait for the one before.
+// Orders the block's accesses to LDS, and no others. On RDNA, `barrier` also empties the first cache.
+DEVICE void lds_barrier() {
+#if BUFFER_FLAGS
+    await_lds();
+    __builtin_amdgcn_s_barrier();
+    asm volatile("" ::: "memory");
+#else
+    __syncthreads();  // the plain path does nothing unusual
+#endif
+}
+
+// The word of the lane `lane_index() ^ DISTANCE`. It crosses the LDS's switch, and touches none of its memory.
+template <int DISTANCE> DEVICE unsigned swap_lanes(unsigned word) {
+    if constexpr (DISTANCE < 32) return __builtin_amdgcn_ds_swizzle(word, DISTANCE << 10 | 31);
+    else return __builtin_amdgcn_ds_bpermute((threadIdx.x % WAVE_SIZE ^ DISTANCE) * 4, word);
+}
+
+// A load whose result is zeros unless `is_present`. It takes no branch, which would make each load wait
+// for the one before. `start` must lie in the tensor; `offset` may be anything when not present.
+template <class T, int N> class LoadOrZero {
+    using Payload = Words<N * sizeof(T)>;
+    Payload words;
+#if BUFFER_FLAGS
+    // Every tensor of this variant is shorter, so the range check turns an offset past it into zeros.
+    static constexpr unsigned RANGE = 1u << 31, SIZE = sizeof(T);
+
+public:
+    template <class Buffer> DEVICE void start(Buffer source, int start, int offset, bool is_present) {
+        const auto base = reinterpret_cast<unsigned long long>(source.data);
+        const Words<16> descriptor = {unsigned(base), unsigned(base >> 32), RANGE, BUFFER_FLAGS};
+        words = bit_cast<Payload>(buffer_load<sizeof words>(descriptor, start * SIZE + (is_present ? offset * SIZE : RANGE)));
+    }
+    DEVICE Payload result() const { return words; }
+#else
+    int present;
+
+public:
+    template <class Buffer> DEVICE void start(Buffer source, int start, int offset, bool is_present) {
+        words = bit_cast<Payload>(source.template load<N>(is_present ? start + offset : 0));
+        present = is_present;
+    }
+    DEVICE Payload result() const {
+        Payload arrived = words;
+        if (!present) arrived = Payload{};
+        return arrived;
+    }
+#endif
+};
+
 template <int N, class Buffer> DEVICE auto load_or_zero(Buffer source, int index, bool is_present) {
-    const auto loaded = source.template load<N>(is_present ? index : 0);
-    auto words = bit_cast<Words<sizeof loaded>>(loaded);
-    if (!is_present) words = decltype(words){};
-    return bit_cast<decltype(loaded)>(words);
+    LoadOrZero<decltype(source[0]), N> load;
+    load.start(source, 0, index, is_present);
+    return bit_cast<Pack<decltype(source[0]), N>>(load.result());
 }
 
 // A copy from global memory to LDS, in two halves so that the block computes while it is under way.
-// Here it travels through registers, which can hold only one tile.
+// Here it travels through registers.
 constexpr bool COPIES_NEED_REGISTERS = true;
 
 template <class T, int N, bool READ_AGAIN> struct TileCopy {
-    using Payload = Words<N * sizeof(T)>;
-    Payload words;
-    int present;
+    LoadOrZero<T, N> load;
 
-    // What is not present arrives as zeros, whatever `index` is.
-    template <class Buffer> DEVICE void start(void*, Buffer source, int index, bool is_present) {
-        words = bit_cast<Payload>(source.template load<N>(is_present ? index : 0));
-        present = is_present;
+    template <class Buffer> DEVICE void start(void*, Buffer source, int start, int offset, bool is_present) {
+        load.start(source, start, offset, is_present);
     }
-    DEVICE void finish(void* destination) const {
-        Payload arrived = words;
-        if (!present) arrived = Payload{};
-        *static_cast<Payload*>(destination) = arrived;
-    }
+    DEVICE void finish(void* destination) const { *static_cast<Words<N * sizeof(T)>*>(destination) = load.result(); }
 };
 
 DEVICE void commit_copies() {}

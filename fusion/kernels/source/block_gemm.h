@@ -3,7 +3,7 @@
 #pragma once
 #include "matrix.h"
 
-// Copies ROWS rows to LDS. A thread moves the same chunk of several rows, in pieces of VECTOR elements.
+// One step's rows on their way to LDS. A thread moves the same chunk of several rows, in pieces of VECTOR elements.
 template <int ROWS, int CHUNKS, int VECTOR, bool READ_AGAIN> class TileLoader {
     static constexpr int ROW_STEP = THREADS / CHUNKS;
     static_assert(ROW_STEP % 8 == 0 && ROWS % ROW_STEP == 0);
@@ -17,13 +17,17 @@ template <int ROWS, int CHUNKS, int VECTOR, bool READ_AGAIN> class TileLoader {
 public:
     static constexpr int OWN_ROWS = ROWS / ROW_STEP, PIECES = RUN / VECTOR;
     static DEVICE int row(int i) { return i * ROW_STEP + thread_index() / CHUNKS; }
-    static DEVICE int depth(int step, int piece) { return step * CHUNKS * RUN + chunk() * RUN + piece * VECTOR; }
+    // Within a step.
+    static DEVICE int depth(int piece) { return chunk() * RUN + piece * VECTOR; }
 
-    DEVICE void start(Swizzled<CHUNKS> tile, int i, int piece, Input<Element> source, int index, bool is_present) {
-        copies[i][piece].start(slot(tile, i, piece), source, index, is_present);
+    // From `source[start + offset]`, or zeros. `start` must lie in the tensor even then.
+    DEVICE void start(
+        Swizzled<CHUNKS> tile, int i, int piece, Input<Element> source, int start, int offset, bool is_present) {
+        copies[i][piece].start(slot(tile, i, piece), source, start, offset, is_present);
     }
-    DEVICE void finish(Swizzled<CHUNKS> tile, int piece) const {
-        UNROLL for (int i = 0; i < OWN_ROWS; ++i) copies[i][piece].finish(slot(tile, i, piece));
+    DEVICE void finish(Swizzled<CHUNKS> tile) const {
+        UNROLL for (int i = 0; i < OWN_ROWS; ++i)
+            UNROLL for (int piece = 0; piece < PIECES; ++piece) copies[i][piece].finish(slot(tile, i, piece));
     }
 };
 
@@ -72,8 +76,10 @@ public:
     }
 
     DEVICE void multiply(TileStage<PIXELS, FILTERS, CHUNKS>& stage) {
-        _Pragma("unroll Matrix::STEP_UNROLL") for (int offset = 0; offset < WAVE_CHUNKS; offset += MATRIX_CHUNKS) {
-            const int chunk = depth_wave() * WAVE_CHUNKS + offset;
+        UNROLL for (int offset = 0; offset < WAVE_CHUNKS; offset += MATRIX_CHUNKS) {
+            int chunk = depth_wave() * WAVE_CHUNKS + offset;
+            // GCN has too few registers to keep each chunk's addresses from step to step.
+            if constexpr (MATRIX_CHUNKS == 1 && WAVE_SIZE == 64) settle(chunk);
             Matrix::Filters filters[FILTER_BLOCKS];
             UNROLL for (int j = 0; j < FILTER_BLOCKS; ++j)
                 filters[j] = Matrix::load_filters(stage.filters(first_filter()), j * MATRIX_FILTERS, chunk);
@@ -81,17 +87,23 @@ public:
                 const auto pixels = Matrix::load_pixels(stage.pixels(first_pixel()), i * MATRIX_PIXELS, chunk);
                 UNROLL for (int j = 0; j < FILTER_BLOCKS; ++j) Matrix::multiply(sums[i][j], pixels, filters[j]);
             }
+            // Or AMD's compiler puts off the FMAs until all their operands are loaded, and spills those.
+            if constexpr (MATRIX_CHUNKS == 1 && COPIES_NEED_REGISTERS) {
+                keep_order();
+                each_quad([](float* own, int) { UNROLL for (int n = 0; n < 4; ++n) settle(own[n]); });
+            }
         }
     }
 
-    DEVICE void gather_waves(Pack<float, 4>* wave_sums) {
-        barrier();
-        if (!is_owner())
-            each_quad([&](float* own, int q) { wave_sums[(depth_wave() - 1) * QUADS * OWNERS + q] = quad(own); });
-        barrier();
+    // `wave_sums` is LDS for the sums of all waves but the owners. As chunks they move whole, and meet no conflict.
+    DEVICE void gather_waves(Chunk* wave_sums) {
+        const auto slot = [&](int wave, int q) -> Chunk& { return wave_sums[(wave - 1) * QUADS * OWNERS + q]; };
+        lds_barrier();
+        if (!is_owner()) each_quad([&](float* own, int q) { slot(depth_wave(), q) = bit_cast<Chunk>(quad(own)); });
+        lds_barrier();
         if (is_owner())
-            UNROLL for (int wave = 0; wave < DEPTH_WAVES - 1; ++wave)
-                each_quad([&](float* own, int q) { add_to(own, wave_sums[wave * QUADS * OWNERS + q]); });
+            UNROLL for (int wave = 1; wave < DEPTH_WAVES; ++wave)
+                each_quad([&](float* own, int q) { add_to(own, bit_cast<Pack<float, 4>>(Chunk(slot(wave, q)))); });
     }
 
     // True in the one block that is left with the whole sums.
@@ -107,3 +119,60 @@ public:
         return true;
     }
 };
+
+// The main loop: `sums.multiply(stage)` for each of `steps` steps, at least one, while later ones are loaded.
+//
+// `rows.load_next(stage)` starts a step's copies, and returns what has `finish(stage)` to complete them. It may be
+// called twice more than there are steps, and must then read nothing. `meanwhile()` runs during the first load.
+template <class Stage, int STAGES, class Rows, class Sums, class Meanwhile>
+DEVICE void multiply_steps(Stage (&stages)[STAGES], int steps, Rows& rows, Sums& sums, Meanwhile meanwhile) {
+    if constexpr (COPIES_NEED_REGISTERS && STAGES == 1) {
+        // The registers are the only other buffer. That takes a second barrier, but steps may be twice as deep.
+        auto next = rows.load_next(stages[0]);
+        meanwhile();
+        ROLLED do {
+            next.finish(stages[0]);
+            lds_barrier();
+            next = rows.load_next(stages[0]);
+            keep_order();
+            sums.multiply(stages[0]);
+            keep_order();
+            lds_barrier();
+        } while (--steps > 0);
+    } else if constexpr (COPIES_NEED_REGISTERS) {
+        // One step is multiplied, the next goes from the registers to LDS, and the one after that is loaded.
+        static_assert(STAGES == 2);
+        const auto first = rows.load_next(stages[0]);
+        constexpr bool IS_ROOMY = sizeof sums + 2 * sizeof first <= 112 * 4;  // in registers, for `meanwhile` too
+        if constexpr (!IS_ROOMY) meanwhile();
+        auto next = rows.load_next(stages[1]);
+        if constexpr (IS_ROOMY) meanwhile();
+        first.finish(stages[0]);
+        int current = 0;
+        ROLLED do {
+            lds_barrier();
+            next.finish(stages[current ^ 1]);
+            next = rows.load_next(stages[current]);
+            keep_order();  // or the products sink below the wait for these loads
+            sums.multiply(stages[current]);
+            keep_order();
+            current ^= 1;
+        } while (--steps > 0);
+    } else {
+        UNROLL for (int ahead = 0; ahead < STAGES - 1; ++ahead) {
+            if (ahead == 0 || ahead < steps) rows.load_next(stages[ahead]);
+            commit_copies();
+        }
+        meanwhile();
+        int current = 0, vacant = STAGES - 1;
+        ROLLED for (; steps > 0; --steps) {
+            await_copies_except<STAGES - 2>();
+            lds_barrier();
+            if (steps >= STAGES) rows.load_next(stages[vacant]);
+            commit_copies();
+            sums.multiply(stages[current]);
+            vacant = current;
+            current = current + 1 == STAGES ? 0 : current + 1;
+        }
+    }
+}

@@ -22,16 +22,16 @@ KERNEL depthwise(const Arguments a) {
     const auto [line, patch_x] = divide(patch, a.patch_columns);
     const auto [image, patch_y] = divide(line, a.patch_rows);
     const int channel = vector * VECTOR, channels = a.vectors.value * VECTOR;
-    const int first_y = patch_y * ROWS, first_x = patch_x * COLUMNS, first_image_row = image * a.output_height;
+    const int first_y = patch_y * ROWS, first_x = patch_x * COLUMNS;
+    const int first_pixel = (image * a.output_height + first_y) * a.output_width + first_x;
 
-    // Calls `visit(sums, place, is_real)` on each pixel. A place is readable even if not real.
+    // Calls `visit(sums, place, is_real)` on each pixel.
     float sums[ROWS][COLUMNS][VECTOR] = {};
     const auto each_pixel = [&, channel](auto visit) {
         UNROLL for (int r = 0; r < ROWS; ++r)
             UNROLL for (int c = 0; c < COLUMNS; ++c) {
-                const int y = lesser(first_y + r, a.output_height - 1), x = lesser(first_x + c, a.output_width - 1);
-                const Place place = {(first_image_row + y) * a.output_width + x, channel, channel};
-                visit(sums[r][c], place, y == first_y + r && x == first_x + c);
+                const bool is_real = (r == 0 || first_y + r < a.output_height) & (c == 0 || first_x + c < a.output_width);
+                visit(sums[r][c], Place{first_pixel, channel, channel, r * a.output_width + c}, is_real);
             }
     };
     const Epilogue& e = a.epilogue;
@@ -40,7 +40,7 @@ KERNEL depthwise(const Arguments a) {
     if (e.bias) bias = e.bias.load<VECTOR>(channel);
 
     const int top = first_y * STRIDE_Y - a.pad_top, left = first_x * STRIDE_X - a.pad_left;
-    const int corner = ((image * a.height + top) * a.width + left) * a.x_pitch + channel;
+    const int corner = opaque(((image * a.height + top) * a.width + left) * a.x_pitch + channel);
     _Pragma("unroll ROW_UNROLL") for (int down = 0; down < SPAN_Y; down += ROWS == 1 ? DILATION_Y : 1) {
         Pack<float, VECTOR> inputs[SPAN_X];
         UNROLL for (int across = 0; across < SPAN_X; ++across) {
@@ -61,7 +61,10 @@ KERNEL depthwise(const Arguments a) {
         }
     }
 
-    if (e.z) each_pixel([&](float* own, Place at, bool) { add_z<VECTOR>(e, at, own); });
+    if (e.z)
+        each_pixel([&](float* own, Place at, bool is_real) {
+            add_to(own, convert<float>(load_or_zero<VECTOR>(e.z, at.index(e.z_pitch), is_real)));
+        });
     each_pixel([&](float* own, Place at, bool is_real) {
         add_to(own, convert<float>(bias));
         if (is_real) finish_and_store<VECTOR>(e, at, own);

@@ -11,13 +11,18 @@ struct alignas(8) Epilogue {
 };
 
 // Where N neighbouring results belong: `column` in y, Z and the residual, `channel` in the rest.
-struct Place { int pixel, column, channel; };
+struct Place {
+    int pixel, column, channel;
+    int further;  // pixels on from `pixel`, the same in all lanes
+
+    DEVICE int index(int pitch) const { return opaque(pixel * pitch + column) + further * pitch; }
+};
 
 template <int N> DEVICE void add_bias(const Epilogue& e, Place at, float* sums) {
     add_to(sums, e.bias.read<N>(at.channel));
 }
 template <int N> DEVICE void add_z(const Epilogue& e, Place at, float* sums) {
-    add_to(sums, e.z.read<N>(at.pixel * e.z_pitch + at.column));
+    add_to(sums, e.z.read<N>(at.index(e.z_pitch)));
 }
 
 template <int N> DEVICE void finish_and_store(const Epilogue& e, Place at, const float* sums) {
@@ -25,8 +30,8 @@ template <int N> DEVICE void finish_and_store(const Epilogue& e, Place at, const
     if constexpr (HAS_SLOPE) slope = e.slope.read<N>(at.channel);
     if constexpr (HAS_SCALE) scale = e.scale.read<N>(at.channel);
     if constexpr (HAS_SHIFT) shift = e.shift.read<N>(at.channel);
-    if constexpr (HAS_RESIDUAL) residual = e.residual.read<N>(at.pixel * e.residual_pitch + at.column);
+    if constexpr (HAS_RESIDUAL) residual = e.residual.read<N>(at.index(e.residual_pitch));
     UNROLL for (int i = 0; i < N; ++i)
         y[i] = finished(sums[i], slope[i], scale[i], shift[i], residual[i], e.parameters[0], e.parameters[1]);
-    e.y.store(at.pixel * e.y_pitch + at.column, y);
+    e.y.store(at.index(e.y_pitch), y);
 }

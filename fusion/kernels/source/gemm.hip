@@ -27,32 +27,73 @@ struct Arguments {
 };
 
 constexpr int TILE_DEPTH = TILE_CHUNKS * RUN;
-static_assert(STAGES == 2 || !COPIES_NEED_REGISTERS);
 
 using Stage = TileStage<TILE_PIXELS, TILE_FILTERS, TILE_CHUNKS>;
 using Accumulator = TileSums<TILE_PIXELS, TILE_FILTERS, TILE_CHUNKS, PIXEL_WAVES, FILTER_WAVES, DEPTH_WAVES>;
 
 union Shared {
     Stage stages[STAGES];
-    Pack<float, 4> wave_sums[DEPTH_WAVES > 1 ? (DEPTH_WAVES - 1) * TILE_PIXELS * TILE_FILTERS / 4 : 1];
+    Chunk wave_sums[DEPTH_WAVES > 1 ? (DEPTH_WAVES - 1) * TILE_PIXELS * TILE_FILTERS / 4 : 1];
     int is_last;
 };
 
 struct TileOrigin { int group, pixel, filter; };
 
-// Rows past the end repeat the last one; their sums are never stored.
-class Loader {
-    using Pixels = TileLoader<TILE_PIXELS, TILE_CHUNKS, VECTOR, !POINTWISE>;
-    using Filters = TileLoader<TILE_FILTERS, TILE_CHUNKS, VECTOR, false>;
-    static constexpr int PIXEL_ROWS = Pixels::OWN_ROWS, FILTER_ROWS = Filters::OWN_ROWS;
+// A place along the depth, as one in the window. It moves a step at a time, by adding.
+struct Tap {
+    unsigned channel, across, down;
+    int offset;  // in x, from the window's corner
+
+    DEVICE Tap() {}
+    DEVICE Tap(const Arguments& a, int depth) {
+        const auto [tap, own_channel] = divide(depth, a.channels);
+        const auto [tap_y, tap_x] = divide(tap, a.kernel_width);
+        channel = own_channel;
+        across = tap_x * a.dilation_x;
+        down = tap_y * a.dilation_y;
+        offset = (down * a.width + across) * a.x_pitch + channel;
+    }
+    DEVICE void advance(const Arguments& a) {
+        const Tap step(a, TILE_DEPTH);
+        const unsigned channels = a.channels.value, line = 1u * a.kernel_width.value * a.dilation_x;
+        const bool ends_pixel = channel >= channels - step.channel;
+        channel += step.channel - (ends_pixel ? channels : 0);
+        const unsigned sideways = step.across + (ends_pixel ? a.dilation_x : 0);
+        const bool ends_line = across >= line - sideways;
+        across += sideways - (ends_line ? line : 0);
+        down += step.down + (ends_line ? a.dilation_y : 0);
+        offset += step.offset + (ends_pixel ? 1u * a.dilation_x * a.x_pitch - channels : 0) +
+                  (ends_line ? (1u * a.dilation_y * a.width - line) * a.x_pitch : 0);
+    }
+};
+
+using PixelLoader = TileLoader<TILE_PIXELS, TILE_CHUNKS, VECTOR, !POINTWISE>;
+using FilterLoader = TileLoader<TILE_FILTERS, TILE_CHUNKS, VECTOR, false>;
+
+struct Copies {
+    PixelLoader pixels;
+    FilterLoader filters;
+
+    DEVICE void finish(Stage& stage) const {
+        pixels.finish(stage.pixels());
+        filters.finish(stage.filters());
+    }
+};
+
+// Where a thread's rows come from. Rows past the end repeat the last one; their sums are never stored.
+class Rows {
+    static constexpr int PIXEL_ROWS = PixelLoader::OWN_ROWS, FILTER_ROWS = FilterLoader::OWN_ROWS;
+    static constexpr int PIECES = PixelLoader::PIECES;
+    const Arguments& a;
     int pixel_start[PIXEL_ROWS], top[PIXEL_ROWS], left[PIXEL_ROWS], filter_start[FILTER_ROWS];
-    Pixels pixels;
-    Filters filters;
+    unsigned depth, end;
+    // If STEP_IN_ONE_TAP the whole block has the same, so AMD's scalar unit moves it.
+    Tap taps[PIECES];
 
 public:
-    DEVICE Loader(const Arguments& a, TileOrigin origin) {
+    DEVICE Rows(const Arguments& a, TileOrigin origin, int first_depth, int end) : a(a), depth(first_depth), end(end) {
         UNROLL for (int i = 0; i < PIXEL_ROWS; ++i) {
-            int pixel = lesser(origin.pixel + Pixels::row(i), a.pixels - 1);
+            int pixel = lesser(origin.pixel + PixelLoader::row(i), a.pixels - 1);
             if constexpr (!POINTWISE) {
                 const auto [line, x] = divide(pixel, a.output_width);
                 const auto [image, y] = divide(line, a.output_height);
@@ -61,42 +102,39 @@ public:
                 pixel = (image * a.height + top[i]) * a.width + left[i];
             }
             pixel_start[i] = origin.group * a.x_group_pitch + pixel * a.x_pitch;
+            if constexpr (STEP_IN_ONE_TAP) pixel_start[i] += PixelLoader::depth(0);
         }
         UNROLL for (int i = 0; i < FILTER_ROWS; ++i) {
-            const int own = Filters::row(i), within = own % MATRIX_FILTERS;
+            const int own = FilterLoader::row(i), within = own % MATRIX_FILTERS;
             const int filter = lesser(origin.filter + own - within + Matrix::filter_in_row(within), a.filters - 1);
             filter_start[i] = origin.group * a.weights_group_pitch + filter * a.weights_pitch;
         }
+        if constexpr (!POINTWISE)
+            UNROLL for (int piece = 0; piece < PIECES; ++piece)
+                taps[piece] = Tap(a, depth + (STEP_IN_ONE_TAP ? 0 : PixelLoader::depth(piece)));
     }
 
-    DEVICE void start(const Arguments& a, Stage& stage, int step) {
-        UNROLL for (int piece = 0; piece < Pixels::PIECES; ++piece) {
-            const int k = Pixels::depth(step, piece);
-            const bool in_depth = k < a.depth;
-            int down = 0, across = 0, offset = k;
-            if constexpr (!POINTWISE) {
-                const auto [tap, channel] = divide(k, a.channels);
-                const auto [tap_y, tap_x] = divide(tap, a.kernel_width);
-                down = tap_y * a.dilation_y;
-                across = tap_x * a.dilation_x;
-                offset = (down * a.width + across) * a.x_pitch + channel;
-            }
-            const int height = in_depth ? a.height : 0;
+    DEVICE Copies load_next(Stage& stage) {
+        Copies copies;
+        UNROLL for (int piece = 0; piece < PIECES; ++piece) {
+            const unsigned k = depth + PixelLoader::depth(piece);
+            const bool in_depth = (STEP_IN_ONE_TAP ? depth : k) < end;
             UNROLL for (int i = 0; i < PIXEL_ROWS; ++i) {
-                const bool present =
-                    POINTWISE ? in_depth : inside(top[i] + down, height) & inside(left[i] + across, a.width);
-                pixels.start(stage.pixels(), i, piece, a.x, pixel_start[i] + offset, present);
+                if constexpr (POINTWISE) {
+                    copies.pixels.start(stage.pixels(), i, piece, a.x, pixel_start[i], k, in_depth);
+                } else {
+                    const Tap& tap = taps[piece];
+                    const bool is_present =
+                        inside(top[i] + tap.down, in_depth ? a.height : 0) & inside(left[i] + tap.across, a.width);
+                    copies.pixels.start(stage.pixels(), i, piece, a.x, 0, pixel_start[i] + tap.offset, is_present);
+                }
             }
             UNROLL for (int i = 0; i < FILTER_ROWS; ++i)
-                filters.start(stage.filters(), i, piece, a.weights, filter_start[i] + k, in_depth);
+                copies.filters.start(stage.filters(), i, piece, a.weights, filter_start[i], k, in_depth);
+            if constexpr (!POINTWISE) taps[piece].advance(a);
         }
-    }
-
-    DEVICE void finish(Stage& stage) const {
-        UNROLL for (int piece = 0; piece < Pixels::PIECES; ++piece) {
-            pixels.finish(stage.pixels(), piece);
-            filters.finish(stage.filters(), piece);
-        }
+        depth += TILE_DEPTH;
+        return copies;
     }
 };
 
@@ -129,36 +167,19 @@ KERNEL gemm(const Arguments a) {
     const auto [rest, filter_tile] = divide(block_index(), a.filter_tiles);
     const auto [group, pixel_tile] = divide(rest, a.pixel_tiles);
     const TileOrigin origin = {group, pixel_tile * TILE_PIXELS, filter_tile * TILE_FILTERS};
-    const int first_step = blockIdx.y * a.steps_per_split;
-    const int end_step = lesser(first_step + a.steps_per_split, (a.depth + TILE_DEPTH - 1) / TILE_DEPTH);
+    const int first_depth = blockIdx.y * a.steps_per_split * TILE_DEPTH;
+    const int depth = lesser<unsigned>(1u * a.steps_per_split * TILE_DEPTH, a.depth - first_depth);
 
-    Loader loader(a, origin);
-    UNROLL for (int ahead = 0; ahead < STAGES - 1; ++ahead) {
-        if (ahead == 0 || first_step + ahead < end_step) loader.start(a, shared.stages[ahead], first_step + ahead);
-        commit_copies();
-    }
     const Epilogue& e = a.epilogue;
+    Rows rows(a, origin, first_depth, first_depth + depth);
     Accumulator accumulator;
-    if (Accumulator::is_owner() && blockIdx.y == 0) {
+    multiply_steps(shared.stages, (depth + TILE_DEPTH - 1u) / TILE_DEPTH, rows, accumulator, [&]() INLINED {
+        if (!Accumulator::is_owner() || blockIdx.y > 0) return;
         const auto bias = [&](float* sums, Place at, bool) { add_bias<OUTPUT_VECTOR>(e, at, sums); };
         const auto z = [&](float* sums, Place at, bool) { add_z<OUTPUT_VECTOR>(e, at, sums); };
         if (e.bias) each_place(a, origin, accumulator, bias);
         if (e.z) each_place(a, origin, accumulator, z);
-    }
-    loader.finish(shared.stages[0]);
-
-    int current = 0, vacant = STAGES - 1;
-    ROLLED for (int step = first_step; step < end_step; ++step) {
-        await_copies_except<STAGES - 2>();
-        barrier();
-        const bool more = step + STAGES - 1 < end_step;
-        if (more) loader.start(a, shared.stages[vacant], step + STAGES - 1);
-        commit_copies();
-        accumulator.multiply(shared.stages[current]);
-        if (more) loader.finish(shared.stages[vacant]);
-        vacant = current;
-        current = current + 1 == STAGES ? 0 : current + 1;
-    }
+    });
 
     if constexpr (DEPTH_WAVES > 1) accumulator.gather_waves(shared.wave_sums);
     if (a.splits > 1 && !accumulator.gather_blocks(a.partial_sums, a.arrivals, a.splits, shared.is_last)) return;

@@ -29,6 +29,12 @@ template <int N> DEVICE void add_to(float* sums, const Pack<float, N>& addends) 
     UNROLL for (int i = 0; i < N; ++i) sums[i] += addends[i];
 }
 
+// Under 2 GiB an offset in bytes fits one register, which AMD's loads and stores add to a scalar base.
+template <class T> DEVICE T* element_at(T* data, int index) {
+    if constexpr (!BUFFER_FLAGS) return data + index;
+    else return (T*)((const char*)data + index * unsigned(sizeof(T)));
+}
+
 // Global memory is reached only through these two, so the emulator can check every access.
 // A pack must be aligned to its size, or to 16 bytes. An absent buffer is false.
 template <class T> struct Input {
@@ -36,8 +42,8 @@ template <class T> struct Input {
 
     DEVICE explicit operator bool() const { return data != nullptr; }
     template <int N> DEVICE const T* address(int index, bool will_be_read = true) const {
-        if (will_be_read) CHECK_ACCESS(data, data + index, N * sizeof(T));
-        return data + index;
+        if (will_be_read) CHECK_ACCESS(data, element_at(data, index), N * sizeof(T));
+        return element_at(data, index);
     }
     template <int N> DEVICE Pack<T, N> load(int index) const {
         return bit_cast<Pack<T, N>>(load_unchanging(reinterpret_cast<const Words<N * sizeof(T)>*>(address<N>(index))));
@@ -51,8 +57,8 @@ template <class T> struct Output {
 
     DEVICE explicit operator bool() const { return data != nullptr; }
     template <int N> DEVICE Words<N * sizeof(T)>& words(int index) const {
-        CHECK_ACCESS(data, data + index, N * sizeof(T));
-        return *reinterpret_cast<Words<N * sizeof(T)>*>(data + index);
+        CHECK_ACCESS(data, element_at(data, index), N * sizeof(T));
+        return *reinterpret_cast<Words<N * sizeof(T)>*>(element_at(data, index));
     }
     template <int N> DEVICE Pack<T, N> load(int index) const { return bit_cast<Pack<T, N>>(words<N>(index)); }
     template <class From, int N> DEVICE void store(int index, const Pack<From, N>& values) const {

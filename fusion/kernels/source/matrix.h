@@ -12,7 +12,7 @@ constexpr int RUN = 16 / sizeof(Element);
 constexpr int RUNS = MATRIX_PIXELS * MATRIX_FILTERS / WAVE_SIZE / RUN;
 
 using Chunk = Words<16>;
-using Sums = Pack<float, RUN>[RUNS];
+using Sums = Pack<Pack<float, RUN>, RUNS>;
 
 // Rows of chunks, shuffled so that one chunk of eight successive rows covers every bank once.
 template <int CHUNKS> struct Swizzled {
@@ -30,7 +30,6 @@ template <int N> struct Fragment { Chunk chunks[N]; };
 #if defined(MATRIX_WMMA_GFX11)
 // A lane holds all 16 terms of a row; lanes 16-31 repeat 0-15.
 struct Matrix {
-    static constexpr int STEP_UNROLL = 8;
     using Pixels = Fragment<2>;
     struct Filters { Pixels halves[2]; };
 
@@ -55,7 +54,6 @@ struct Matrix {
 #elif defined(MATRIX_WMMA_GFX12)
 // Each half of the wave holds half of a row's 16 terms.
 struct Matrix {
-    static constexpr int STEP_UNROLL = 8;
     using Pixels = Chunk;
     using Filters = Fragment<2>;
 
@@ -78,15 +76,14 @@ struct Matrix {
 };
 
 #elif defined(MATRIX_MFMA)
-// Each quarter of the wave holds 4 of a row's 16 terms, so one chunk feeds two instructions.
+// Each quarter of the wave holds a quarter of a row's terms. A chunk feeds two instructions, or four in float32.
 struct Matrix {
-    static constexpr int STEP_UNROLL = 8;
     using Pixels = Chunk;
     using Filters = Fragment<2>;
 
-    static DEVICE int filter_in_row(int row) { return row % 16 / 4 * 8 + row / 16 * 4 + row % 4; }
+    static DEVICE int filter_in_row(int row) { return RUNS == 2 ? row : row % 16 / 4 * 8 + row / 16 * 4 + row % 4; }
     static DEVICE int pixel_of(int) { return lane_index() % 16; }
-    static DEVICE int filter_of(int) { return lane_index() / 16 * 8; }
+    static DEVICE int filter_of(int run) { return run * 16 + lane_index() / 16 * RUN; }
 
     template <class Tile> static DEVICE Pixels load_pixels(Tile tile, int first, int chunk) {
         return tile.at(first, lane_index() % 16, chunk + lane_index() / 16);
@@ -94,21 +91,30 @@ struct Matrix {
     template <class Tile> static DEVICE Filters load_filters(Tile tile, int first, int chunk) {
         return {{load_pixels(tile, first, chunk), load_pixels(tile, first + 16, chunk)}};
     }
+    using Quad = Native<float, 4>;
+    static DEVICE Quad add_products(Native<f16, 4> filters, Native<f16, 4> pixels, Quad sums) {
+        return __builtin_amdgcn_mfma_f32_16x16x16f16(filters, pixels, sums, 0, 0, 0);
+    }
+    static DEVICE Quad add_products(float filters, float pixels, Quad sums) {
+        return __builtin_amdgcn_mfma_f32_16x16x4f32(filters, pixels, sums, 0, 0, 0);
+    }
+    static DEVICE Pack<Native<f16, 4>, 2> terms(Pack<f16, 8> run) { return bit_cast<Pack<Native<f16, 4>, 2>>(run); }
+    static DEVICE Pack<float, 4> terms(Pack<float, 4> run) { return run; }
+
     static DEVICE void multiply(Sums& sums, const Pixels& pixels, const Filters& filters) {
-        using Terms = Pack<Native<f16, 4>, 2>;
-        auto halves = bit_cast<Pack<Native<float, 4>, 2>>(sums[0]);
-        UNROLL for (int part = 0; part < 2; ++part)
+        using Run = Pack<Element, RUN>;
+        auto halves = bit_cast<Pack<Quad, 2>>(sums);
+        UNROLL for (int part = 0; part < sizeof(Element); ++part)
             UNROLL for (int half = 0; half < 2; ++half)
-                halves[half] = __builtin_amdgcn_mfma_f32_16x16x16f16(
-                    bit_cast<Terms>(filters.chunks[half])[part], bit_cast<Terms>(pixels)[part], halves[half], 0, 0, 0);
-        sums[0] = bit_cast<Pack<float, 8>>(halves);
+                halves[half] = add_products(
+                    terms(bit_cast<Run>(filters.chunks[half]))[part], terms(bit_cast<Run>(pixels))[part], halves[half]);
+        sums = bit_cast<Sums>(halves);
     }
 };
 
 #elif defined(MATRIX_MMA)
 // Four instructions of 8 filters each; a lane gets two filters of two pixels from each.
 struct Matrix {
-    static constexpr int STEP_UNROLL = 8;
     using Pixels = Chunk;
     using Filters = Fragment<2>;
 
@@ -136,7 +142,6 @@ struct Matrix {
 #else
 // No matrix instruction: a lane multiplies its own pixels by its own 8 filters.
 struct Matrix {
-    static constexpr int STEP_UNROLL = REGISTER_TILE_UNROLL;
     static constexpr int LANE_PIXELS = 64 / WAVE_SIZE, PIXEL_RUNS = 8 / RUN;
     using Pixels = Fragment<LANE_PIXELS>;
     using Filters = Fragment<8>;
@@ -175,7 +180,8 @@ struct Matrix {
             UNROLL for (int i = 0; i < LANE_PIXELS; ++i)
                 UNROLL for (int j = 0; j < 8; ++j) {
                     float& sum = sums[i * PIXEL_RUNS + j / RUN][j % RUN];
-                    sum = add_products(sum, pixels.chunks[i][word], filters.chunks[j][word]);
+                    const int own = FMAS_ISSUE_IN_PAIRS ? word ^ j % 2 : word;
+                    sum = add_products(sum, pixels.chunks[i][own], filters.chunks[j][own]);
                 }
     }
 };

@@ -43,6 +43,7 @@ DEVICE int count_arrival(int* counter) {
     return earlier;
 }
 DEVICE void settle(float& x) { asm volatile("" : "+f"(x)); }
+DEVICE void settle(int& x) { asm volatile("" : "+r"(x)); }
 
 // Tells the compiler that no store of this launch changes the value, so that it may load early.
 template <class T> DEVICE T load_unchanging(const T* address) {
@@ -86,7 +87,14 @@ DEVICE Pack<float, 4> mma_m16n8k16(Words<16> a, Words<8> b, Pack<float, 4> c) {
 }
 #endif
 
-constexpr int REGISTER_TILE_UNROLL = 8;
+constexpr bool FMAS_ISSUE_IN_PAIRS = false;
+
+// This compiler orders a main loop well by itself.
+DEVICE void keep_order() {}
+DEVICE int opaque(int x) { return x; }
+DEVICE void lds_barrier() { __syncthreads(); }
+
+template <int DISTANCE> DEVICE unsigned swap_lanes(unsigned word) { return __shfl_xor_sync(~0u, word, DISTANCE); }
 
 template <int N, class Buffer> DEVICE auto load_or_zero(Buffer source, int index, bool is_present) {
     using Loaded = decltype(source.template load<N>(index));
@@ -99,8 +107,9 @@ template <int N, class Buffer> DEVICE auto load_or_zero(Buffer source, int index
 constexpr bool COPIES_NEED_REGISTERS = false;
 
 template <class T, int N, bool READ_AGAIN> struct TileCopy {
-    template <class Buffer> DEVICE void start(void* destination, Buffer source, int index, bool is_present) {
+    template <class Buffer> DEVICE void start(void* destination, Buffer source, int start, int offset, bool is_present) {
         constexpr int BYTES = N * sizeof(T);
+        const int index = start + offset;
         if constexpr (BYTES >= 4)
             cp_async<BYTES, READ_AGAIN>(
                 destination, source.template address<N>(index, is_present), is_present ? BYTES : 0);

@@ -3,6 +3,7 @@
 #pragma once
 
 #define DEVICE __device__ __forceinline__
+#define INLINED __attribute__((always_inline))  // for a lambda so large that it would be called
 #define UNROLL _Pragma("unroll")
 #define ROLLED _Pragma("unroll 1")
 

@@ -1,6 +1,7 @@
 // A block as teams of threads, each of which shares the elements of one row.
 #pragma once
 #include "walk.h"
+#include "wave.h"
 
 struct alignas(8) Teams {
     Axes axes;  // that tell the rows apart
@@ -22,22 +23,17 @@ struct Member {
         row = has_row ? wanted : teams.rows - 1;
     }
 
-    // Gives each member the combination of all members' values, in a fixed order. Each round joins four.
+    // Gives each member the combination of all members' values, in one order on every chip.
     template <class T, class Combine> DEVICE T pool(T own, T* lds, Combine combine) const {
-        if (size == 1) return own;
+        const int member_bits = (size - 1) * spacing, far_bits = member_bits & ~31;
+        own = across_lanes<32>(own, member_bits, combine);
+        if (!far_bits) return own;
         barrier();
         lds[thread_index()] = own;
-        for (int left = size; left > 1;) {
-            const int next = left >= 4 ? left / 4 : 1;
-            barrier();
-            if (rank < next) {
-                UNROLL for (int i = 1; i < 4; ++i)
-                    if (i * next < left) own = combine(own, lds[thread_index() + i * next * spacing]);
-                lds[thread_index()] = own;
-            }
-            left = next;
-        }
         barrier();
-        return lds[thread_index() - rank * spacing];
+        const int first = thread_index() & ~far_bits, step = far_bits & -far_bits;
+        own = lds[first];
+        ROLLED for (int other = step; other <= far_bits; other += step) own = combine(own, lds[first + other]);
+        return own;
     }
 };

@@ -17,6 +17,7 @@ from fusion.runtime.devices.protocol import Memory
 from fusion.runtime.execute.dlpack import Borrowed
 from fusion.runtime.execute.engine import Engine
 from fusion.runtime.execute.plan import Plan
+from fusion.runtime.execute.self_check import SelfCheck
 from fusion.runtime.execute.tuning import Tuner
 from fusion.runtime.load.lowering import Lowering
 
@@ -39,11 +40,12 @@ class Program:
         lowering: Lowering,
         engine: Engine,
         tuner: Tuner,
+        check: SelfCheck,
         *,
         tune: bool,
         miopen: "MiopenConvolutions | None" = None,
     ) -> None:
-        self.lowering = lowering
+        self.lowering, self._check = lowering, check
         self._engine, self._tuner, self._tune, self._miopen = engine, tuner, tune, miopen
         self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
 
@@ -104,7 +106,7 @@ class Program:
         known = self._plans.get(key)
         # A plan that has shed its steps cannot be recorded again, once the arena has moved.
         if known is None or not (known.has_steps or (known.is_recorded and not with_steps)):
-            self._keep(key, Plan(self._trace(inputs), self._engine))
+            self._keep(key, Plan(self._check.trusted(self._trace(inputs)), self._engine))
         self._plans.move_to_end(key)
         return self._plans[key]
 

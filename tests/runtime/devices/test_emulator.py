@@ -94,7 +94,7 @@ def run(tmp_path_factory):
         (1, "offset -4 is outside its buffer, in thread 0 of block 0"),
         (2, "16 bytes at offset 20 is misaligned"),
         (3, "lanes 16-31 to repeat"),
-        (4, "only some lanes of a wave reached a matrix instruction"),
+        (4, "only some lanes of a wave reached an instruction that needs them all"),
         (5, "only some threads of a block reached a barrier"),
         (6, "outside the LDS"),
     ],

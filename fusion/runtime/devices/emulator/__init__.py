@@ -97,7 +97,7 @@ class Emulator:
 
 @functools.cache
 def _machine() -> ctypes.CDLL:
-    files = ("machine.h", "instructions.h", "machine.cpp")
+    files = ("machine.h", "instructions.h", "buffers.h", "machine.cpp")
     source = "".join((EMULATOR_FOLDER / file).read_text(encoding="utf-8") for file in files)
     source = re.sub(r'#pragma once|#include ".*"', "", source)
     # A fortified longjmp refuses to change stacks.

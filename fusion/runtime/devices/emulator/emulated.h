@@ -30,7 +30,7 @@ inline float quick_reciprocal(float x) { return 1.0f / x; }
 inline float at_least(float x, float low) { return x < low || low != low ? low : x; }
 inline float at_most(float x, float high) { return x > high || high != high ? high : x; }
 #endif
-inline void settle(float&) {}
+template <class T> void settle(T&) {}
 template <class T> T load_unchanging(const T* address) { return *address; }
 inline char* lds_start() { return fuse_position.lds; }
 
@@ -52,10 +52,33 @@ inline Pack<float, 4> __builtin_amdgcn_mfma_f32_16x16x16f16(
     Pack<f16, 4> a, Pack<f16, 4> b, Pack<float, 4> c, int, int, int) {
     return on_whole_wave(Instruction::MFMA, a, b, c);
 }
+inline Pack<float, 4> __builtin_amdgcn_mfma_f32_16x16x4f32(float a, float b, Pack<float, 4> c, int, int, int) {
+    return on_whole_wave(Instruction::MFMA_FP32, a, b, c);
+}
 inline float __builtin_amdgcn_fdot2(Pack<f16, 2> a, Pack<f16, 2> b, float sum, bool) {
     return sum + widen(a[0]) * widen(b[0]) + widen(a[1]) * widen(b[1]);
 }
+#if defined(VENDOR_AMD)
+inline void keep_order() {}
+inline int opaque(int x) { return x; }
+inline void await_lds() {}
+inline void __builtin_amdgcn_s_barrier() { fuse_barrier(); }
+inline unsigned __builtin_amdgcn_ds_swizzle(unsigned word, unsigned pattern) {
+    return on_whole_wave(Instruction::SWIZZLE, word, pattern, 0u);
+}
+inline unsigned __builtin_amdgcn_ds_bpermute(unsigned address, unsigned word) {
+    return on_whole_wave(Instruction::PERMUTE, word, address, 0u);
+}
+template <int BYTES> Words<BYTES> buffer_load(Words<16> descriptor, unsigned offset) {
+    Words<BYTES> result;
+    fuse_buffer_load(&result, BYTES, &descriptor, offset, EMULATED_GENERATION);
+    return result;
+}
+#endif
 
+inline unsigned __shfl_xor_sync(unsigned, unsigned word, unsigned mask) {
+    return on_whole_wave(Instruction::BUTTERFLY, word, mask, 0u);
+}
 inline Pack<float, 4> mma_m16n8k16(Words<16> a, Words<8> b, Pack<float, 4> c) {
     return on_whole_wave(Instruction::MMA, a, b, c);
 }

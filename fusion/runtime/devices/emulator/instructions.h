@@ -1,4 +1,4 @@
-// The matrix instructions, lane by lane, from the vendors' register layouts.
+// The instructions of a whole wave, lane by lane, from the vendors' manuals.
 // l is the lane, e an element of an operand and r one of the accumulator.
 #pragma once
 #include <cstring>
@@ -25,9 +25,19 @@ void multiply(const Operands* lanes, ACell a_cell, BCell b_cell, CCell c_cell) {
             static_cast<float*>(lanes[l].c)[r] += product[c_cell(l, r).row][c_cell(l, r).column];
 }
 
+// Each lane's `c` becomes the `a` of the lane that `source` names, given its own index and its `b`.
+template <class Source> void exchange(const Operands* lanes, int wave_size, Source source) {
+    for (int l = 0; l < wave_size; ++l) {
+        const unsigned from = source(l, *static_cast<const unsigned*>(lanes[l].b)) % wave_size;
+        *static_cast<unsigned*>(lanes[l].c) = *static_cast<const unsigned*>(lanes[from].a);
+    }
+}
+
 // Returns what is wrong, or null.
 inline const char* execute(Instruction instruction, const Operands* lanes, int wave_size) {
-    if (wave_size != (instruction == Instruction::MFMA ? 64 : 32)) return "the instruction is not for this wave size";
+    const bool is_any_size = instruction == Instruction::SWIZZLE || instruction == Instruction::PERMUTE;
+    const bool is_mfma = instruction == Instruction::MFMA || instruction == Instruction::MFMA_FP32;
+    if (!is_any_size && wave_size != (is_mfma ? 64 : 32)) return "the instruction is not for this wave size";
     switch (instruction) {
     case Instruction::WMMA_GFX11: {
         for (int l = 0; l < 16; ++l)
@@ -47,6 +57,14 @@ inline const char* execute(Instruction instruction, const Operands* lanes, int w
         multiply<64, 4, 4, 4>(lanes, operand, operand, [](int l, int r) { return Cell{4 * (l / 16) + r, l % 16}; });
         break;
     }
+    case Instruction::MFMA_FP32:
+        // Lane 16k + i holds the one term k of A's row i, and of B's column i.
+        for (int l = 0; l < 64; ++l)
+            for (int r = 0; r < 4; ++r)
+                for (int k = 0; k < 4; ++k)
+                    static_cast<float*>(lanes[l].c)[r] += *static_cast<const float*>(lanes[16 * k + 4 * (l / 16) + r].a) *
+                                                          *static_cast<const float*>(lanes[16 * k + l % 16].b);
+        break;
     case Instruction::MMA:
         multiply<32, 8, 4, 4>(
             lanes, [](int l, int e) { return Cell{l / 4 + 8 * (e / 2 % 2), 2 * (l % 4) + e % 2 + 8 * (e / 4)}; },
@@ -59,6 +77,15 @@ inline const char* execute(Instruction instruction, const Operands* lanes, int w
             for (int r = 0; r < 4; ++r)
                 static_cast<unsigned*>(lanes[l].c)[r] = static_cast<const unsigned*>(lanes[8 * r + l / 4].a)[l % 4];
         break;
+    case Instruction::SWIZZLE:
+        // Within each 32 lanes, by three masks of 5 bits: and, or, exclusive or.
+        if (*static_cast<const unsigned*>(lanes[0].b) >> 15) return "only ds_swizzle's mode of masks is modelled";
+        exchange(lanes, wave_size, [](int l, unsigned masks) {
+            return (l & 32) | (((l & masks) | masks >> 5) ^ masks >> 10) & 31;
+        });
+        break;
+    case Instruction::PERMUTE: exchange(lanes, wave_size, [](int, unsigned address) { return address / 4; }); break;
+    case Instruction::BUTTERFLY: exchange(lanes, wave_size, [](int l, unsigned mask) { return l ^ mask; }); break;
     }
     return nullptr;
 }

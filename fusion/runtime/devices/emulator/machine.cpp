@@ -1,6 +1,6 @@
-// Runs a grid on one host thread. Each GPU thread is a coroutine that runs until its next barrier or
-// matrix instruction. A wave runs as far ahead of the others as barriers allow, first to last in even
-// blocks and last to first in odd ones, so a missing barrier gives wrong numbers and not a rare race.
+// Runs a grid on one host thread. Each GPU thread is a coroutine that runs until its next barrier or instruction
+// of the whole wave. A wave runs as far ahead of the others as barriers allow, first to last in even blocks and
+// last to first in odd ones, so a missing barrier gives wrong numbers and not a rare race.
 #include <setjmp.h>
 #include <ucontext.h>
 
@@ -12,6 +12,7 @@
 #include <mutex>
 #include <vector>
 
+#include "buffers.h"
 #include "instructions.h"
 
 struct Region { const char *start, *end; };
@@ -91,6 +92,11 @@ bool fail(const char* what) {
     return false;
 }
 
+[[noreturn]] void abandon(const char* what) {
+    fail(what);
+    _longjmp(scheduler, 1);
+}
+
 bool run_wave_to_barrier(unsigned first) {
     for (;;) {
         Operands lanes[64];
@@ -103,7 +109,7 @@ bool run_wave_to_barrier(unsigned first) {
             if (thread.state == State::AT_INSTRUCTION) lanes[waiting++] = thread.operands;
         }
         if (waiting == 0) return true;
-        if (waiting < launch->wave_size) return fail("only some lanes of a wave reached a matrix instruction");
+        if (waiting < launch->wave_size) return fail("only some lanes of a wave reached an instruction that needs them all");
         if (const char* what = execute(threads[first]->instruction, lanes, waiting)) return fail(what);
     }
 }
@@ -176,8 +182,17 @@ void fuse_check_access(const void* buffer, const void* address, unsigned long by
     char what[128];
     std::snprintf(what, sizeof what, "an access of %lu bytes at offset %td is %s", bytes,
                   first - static_cast<const char*>(buffer), aligned ? "outside its buffer" : "misaligned");
-    fail(what);
-    _longjmp(scheduler, 1);
+    abandon(what);
+}
+
+void fuse_buffer_load(void* result, int bytes, const void* words, unsigned offset, int generation) {
+    const Descriptor& descriptor = *static_cast<const Descriptor*>(words);
+    if (const char* what = fault_of(descriptor, generation)) abandon(what);
+    const bool is_out = is_out_of_range(descriptor, generation, offset);
+    if (is_out != is_out_of_range(descriptor, generation, offset + (bytes - 1ul)))
+        abandon("a buffer load straddles the end of its range, where generations differ");
+    if (!is_out) fuse_check_access(descriptor.base(), descriptor.base() + offset, bytes);
+    is_out ? std::memset(result, 0, bytes) : std::memcpy(result, descriptor.base() + offset, bytes);
 }
 
 void fuse_barrier() { suspend(State::AT_BARRIER); }

@@ -1,7 +1,7 @@
 // What a kernel that was built for the host and the machine that runs it say to each other.
 #pragma once
 
-enum class Instruction { WMMA_GFX11, WMMA_GFX12, MFMA, MMA, LDMATRIX };
+enum class Instruction { WMMA_GFX11, WMMA_GFX12, MFMA, MFMA_FP32, MMA, LDMATRIX, SWIZZLE, PERMUTE, BUTTERFLY };
 
 // One lane's registers for an instruction of the whole wave. The result replaces `c`.
 struct Operands {
@@ -21,6 +21,7 @@ extern float fuse_widened[65536];
 
 unsigned short fuse_narrow(float value);
 void fuse_check_access(const void* buffer, const void* address, unsigned long bytes);
+void fuse_buffer_load(void* result, int bytes, const void* descriptor, unsigned offset, int generation);
 void fuse_barrier();
 void fuse_execute(Instruction instruction, Operands operands);
 void fuse_copy_later(void* destination, const void* source, int bytes, int present);

@@ -1,0 +1,65 @@
+"""What the convolution kernels must compute, in float64 NumPy."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from fusion.algebra.elementwise import evaluate
+from fusion.algebra.epilogue import TENSOR_OPERANDS
+from fusion.algebra.problems import ConvProblem, PhasedProblem
+
+TOLERANCES = {"float32": 1e-5, "float16": 2e-3}
+"""On `relative_error`."""
+PARAMETERS = {"LeakyRelu": (0.1,), "Clip": (-0.5, 0.75), "HardSigmoid": (0.3, 0.4), "Elu": (1.5,)}
+"""With which `random_operands` reach every piece of these activations."""
+
+
+def relative_error(actual: npt.NDArray[Any], expected: npt.NDArray[np.float64]) -> float:
+    return float(np.linalg.norm(actual - expected) / np.linalg.norm(expected))
+
+
+def result_shape(problem: ConvProblem) -> tuple[int, ...]:
+    if not isinstance(problem, PhasedProblem):
+        return problem.output_shape
+    (batch, filters, *_), (down, across) = problem.output_shape, problem.phases
+    return (batch, filters // down // across, *(length for _, length in problem.crops))
+
+
+def random_operands(problem: ConvProblem) -> dict[str, npt.NDArray[Any]]:
+    """Seeded, of both signs, and with sums of order one."""
+    result, random = result_shape(problem), np.random.default_rng(0)
+    shapes = {"x": problem.input_shape, "weights": problem.weight_shape}
+    shapes |= {name: result if name in TENSOR_OPERANDS else result[1:2] for name in problem.epilogue.operands}
+    arrays = {name: random.standard_normal(shape) for name, shape in shapes.items()}
+    arrays["weights"] /= np.sqrt(arrays["weights"][0].size)
+    return {name: array.astype(problem.dtype) for name, array in arrays.items()}
+
+
+def convolve(problem: ConvProblem, arrays: Mapping[str, npt.NDArray[Any]]) -> npt.NDArray[np.float64]:
+    """With its epilogue. `arrays` are named as in `operand_shapes`."""
+    wide = {name: array.astype(np.float64) for name, array in arrays.items()}
+    x, weights = wide.pop("x"), wide.pop("weights")
+    window, groups = problem.window.at(x.shape[2:]), problem.groups
+    x = np.pad(x, [(0, 0), (0, 0), *zip(window.pads[: window.rank], window.pads[window.rank :], strict=True)])
+    views = np.lib.stride_tricks.sliding_window_view(x, window.extents, range(2, x.ndim))  # type: ignore[call-overload]
+    views = views[(..., *(slice(None, None, step) for step in (*window.strides, *window.dilations)))]
+    patches = views.reshape(len(x), groups, problem.channels // groups, -1, weights[0, 0].size).swapaxes(3, 4)
+    filters = weights.reshape(groups, problem.filters // groups, -1)
+    y = (filters @ patches.reshape(len(x), groups, weights[0].size, -1)).reshape(problem.output_shape)
+    if isinstance(problem, PhasedProblem):
+        y = _interleaved(problem, y)
+    per_channel = (-1,) + (1,) * window.rank
+    operands = {
+        name: each if name in TENSOR_OPERANDS else each.reshape(per_channel) for name, each in wide.items()
+    }
+    return np.asarray(evaluate(problem.epilogue.formula(), {"x": y, **operands}))
+
+
+def _interleaved(problem: PhasedProblem, y: npt.NDArray[np.float64]) -> npt.NDArray[np.float64]:
+    (batch, _, height, width), (down, across) = y.shape, problem.phases
+    phases = y.reshape(batch, problem.groups, down, across, -1, height, width)
+    whole = phases.transpose(0, 1, 4, 5, 2, 6, 3).reshape(batch, -1, height * down, width * across)
+    (top, rows), (left, columns) = problem.crops
+    return whole[..., top : top + rows, left : left + columns]
