@@ -37,10 +37,9 @@ def gemm_cycles(work: GemmWork, target: Target) -> float:
     filling = blocks * work.steps * tile.stage_bytes / (_CACHE_RATE * architecture.units)
     moving = _memory_bytes(work, resident * processors, target) / memory_of(target).bytes_per_cycle
 
-    barriers = _BARRIER * (3 - tile.stages)
-    waits = (
-        2 * _TRIP + work.steps * (step + barriers) + max(work.steps - tile.stages, 0) * max(_TRIP - step, 0)
-    )
+    multiplying = step + _BARRIER * (3 - tile.stages)
+    loading = _TRIP + _BARRIER * (2 - tile.stages)  # With one stage, the next loads start after a barrier.
+    waits = 2 * _TRIP + (work.steps - 1) * max(multiplying, loading) + multiplying
     waits += 2 * _BARRIER * (tile.waves[2] > 1)
     if work.splits > 1:  # The stores, the count, and then each block's sums in turn.
         waits += _TRIP * (3 + work.splits / 2)

@@ -115,6 +115,8 @@ class ConvSchedule:
             weights = builder.dense(weights, order).permute(order).view(shape)
         for name, each in operands.items():
             operands[name] = grouped(each, output_vector) if name in TENSOR_OPERANDS else builder.dense(each)
+        if isinstance(self.division, gemm.Tiling):
+            operands |= self.division.bundles(builder, weights)
         return operands | {"x": grouped(x, input_vector), "weights": weights}, grouped(y)
 
 

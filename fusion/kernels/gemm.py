@@ -13,6 +13,7 @@ from fusion.algebra.epilogue import Epilogue
 from fusion.algebra.problems import POINTWISE, ConvProblem, PhasedProblem, Window
 from fusion.kernels import amd_costs, epilogue, nvidia_costs
 from fusion.kernels.architectures import architecture_of, instruction_for
+from fusion.kernels.builder import Builder
 from fusion.kernels.kernel import Argument, Kernel, Launch, define
 from fusion.kernels.tensor import VECTOR_BYTES, Tensor, Tensors, ceil_div, widest_vector
 from fusion.kernels.tiles import Tile, plain_tile, tiles_for
@@ -20,6 +21,8 @@ from fusion.kernels.work import GemmWork, Windowing
 from fusion.targets import Family, Target
 
 SPLITS = (2, 3, 4, 6, 8, 12, 16)
+_BUNDLE = 4
+"""The neighbouring lanes whose loads AMD's chips merge."""
 _Pair = tuple[int, int]
 
 
@@ -90,6 +93,14 @@ class Tiling:
         work = GemmWork(*loop, *grid, *_bytes_of(problem))
         return (amd_costs.gemm_cycles if target.is_amd else nvidia_costs.gemm_cycles)(work, target)
 
+    def bundles(self, builder: Builder, weights: Tensor) -> Tensors:
+        """For a direct tile, constant weights in the order in which its lanes load them."""
+        (groups, filters, depth), run = weights.shape, VECTOR_BYTES // weights.dtype.itemsize
+        if not (self.tile.is_direct and weights.is_constant) or filters % _BUNDLE or depth % run:
+            return {}
+        chunks = weights.view((groups * filters // _BUNDLE, _BUNDLE, depth // run, run))
+        return {"bundles": builder.dense(chunks, (0, 2, 1, 3))}
+
     def launch(self, problem: ConvProblem, kernel: Kernel, tensors: Tensors, y: Tensor) -> Launch:
         """`x`, `y`, Z and the residual are [pixel, group, channel]; `weights` are [group, filter, depth]."""
         x, weights = tensors["x"], tensors["weights"]
@@ -123,6 +134,8 @@ class Tiling:
             arguments |= {"kept_top": top, "kept_left": left, "kept_height": height, "kept_width": width}
             arguments |= {"phases_down": down, "phases_across": across}
             arguments["phase_filters"] = _filters_per_phase(problem)
+        if self.tile.is_direct and "bundles" in tensors:
+            arguments |= {"weights": tensors["bundles"], "bundle_shift": _BUNDLE.bit_length() - 1}
         if self.splits > 1:
             shape = (tiles, self.splits, self.tile.pixels, self.tile.filters)
             arguments |= {"partial_sums": Tensor.empty(shape, np.float32), "arrivals": Tensor.counters(tiles)}
@@ -181,6 +194,7 @@ def _kernel(
         FILTER_WAVES=tile.waves[1],
         DEPTH_WAVES=tile.waves[2],
         STAGES=tile.stages,
+        DIRECT=tile.is_direct,
         VECTOR=vectors[0],
         OUTPUT_VECTOR=vectors[1],
         POINTWISE=windowing is Windowing.POINTWISE,

@@ -20,6 +20,8 @@ class Tile:
     """Along the pixels, the filters and the depth."""
     stages: int
     """Steps that LDS holds at once."""
+    is_direct: bool = False
+    """Whether the filters skip the LDS."""
 
     def threads(self, target: Target) -> int:
         along_pixels, along_filters, along_depth = self.waves
@@ -40,13 +42,13 @@ class Tile:
     @property
     def lds_bytes(self) -> int:
         wave_sums = (self.waves[2] - 1) * self.pixels * self.filters * 4
-        return max(self.stages * self.stage_bytes, wave_sums)
+        rows = self.pixels + self.filters * (not self.is_direct)
+        return max(self.stages * rows * self.chunks * VECTOR_BYTES, wave_sums)
 
     def __str__(self) -> str:
         waves = "x".join(map(str, self.waves))
-        return (
-            f"{self.pixels}x{self.filters}x{self.chunks * VECTOR_BYTES}B waves {waves} stages {self.stages}"
-        )
+        size = f"{self.pixels}x{self.filters}x{self.chunks * VECTOR_BYTES}B"
+        return f"{size} waves {waves} stages {self.stages}" + " direct" * self.is_direct
 
 
 # Copies that bypass the registers allow more stages, and there is LDS for them.
@@ -96,7 +98,8 @@ _WMMA_TILES = (
     Tile(16, 32, 8, (1, 1, 4), 2),
     Tile(16, 32, 16, (1, 1, 4), 2),
 )
-# An MFMA outruns the LDS unless a wave has many sums, so the small tiles deal their waves along the depth.
+# An MFMA outruns the LDS unless a wave has many sums. So the small tiles deal their waves along the depth,
+# and keep their filters out of it.
 _MFMA_TILES = (
     Tile(128, 128, 4, (2, 2, 1), 2),
     Tile(128, 128, 8, (2, 2, 1), 1),
@@ -106,9 +109,10 @@ _MFMA_TILES = (
     Tile(64, 64, 16, (2, 1, 2), 1),
     Tile(128, 32, 4, (2, 1, 1), 2),
     Tile(64, 32, 8, (4, 1, 1), 2),
-    Tile(64, 32, 16, (1, 1, 4), 1),
-    Tile(32, 32, 16, (1, 1, 4), 2),
-    Tile(16, 32, 16, (1, 1, 4), 2),
+    Tile(64, 32, 16, (1, 1, 4), 1, is_direct=True),
+    Tile(32, 32, 16, (1, 1, 4), 1, is_direct=True),
+    Tile(32, 32, 32, (1, 1, 4), 1, is_direct=True),
+    Tile(16, 32, 16, (1, 1, 4), 1, is_direct=True),
 )
 # A lane reads 8 filters and an eighth of its wave's pixels, so a wave of 64 by 32 spares the LDS most.
 _RDNA_REGISTER_TILES = (

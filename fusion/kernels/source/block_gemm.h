@@ -31,7 +31,36 @@ public:
     }
 };
 
-// One step's operands, in LDS.
+// One step's filters, where waves differ only in depth. No other wave wants them, so they skip the LDS: a lane
+// loads the very chunks that it gives to an MFMA, which are those of row `lane % 16`.
+template <int ROWS, int CHUNKS, int VECTOR> class DirectLoader {
+    static constexpr int RUN_PIECES = RUN / VECTOR, OWN_CHUNKS = CHUNKS * 16 / THREADS;
+    LoadOrZero<Element, VECTOR> loads[ROWS / 16][OWN_CHUNKS * RUN_PIECES];
+
+public:
+    static constexpr int OWN_ROWS = ROWS / 16, PIECES = OWN_CHUNKS * RUN_PIECES;
+    static DEVICE int row(int i) { return i * 16 + lane_index() % 16; }
+    static DEVICE int depth(int piece) {
+        const int chunk = (wave_index() * OWN_CHUNKS + piece / RUN_PIECES) * MATRIX_CHUNKS + lane_index() / 16;
+        return chunk * RUN + piece % RUN_PIECES * VECTOR;
+    }
+
+    DEVICE void start(Swizzled<CHUNKS>, int i, int piece, Input<Element> source, int start, int offset, bool is_present) {
+        loads[i][piece].start(source, start, offset, is_present);
+    }
+    DEVICE void finish(Swizzled<CHUNKS>) const {}
+
+    // For the wave's `round`th product along the depth.
+    DEVICE Matrix::Filters filters(int first, int round) const {
+        Words<VECTOR * sizeof(Element)> pieces[2][RUN_PIECES];
+        UNROLL for (int i = 0; i < 2; ++i)
+            UNROLL for (int n = 0; n < RUN_PIECES; ++n)
+                pieces[i][n] = loads[first / 16 + i][round * RUN_PIECES + n].result();
+        return bit_cast<Matrix::Filters>(pieces);
+    }
+};
+
+// One step's operands, in LDS. FILTERS is 0 if they skip it.
 template <int PIXELS, int FILTERS, int CHUNKS> struct TileStage {
     Chunk chunks[(PIXELS + FILTERS) * CHUNKS];
     DEVICE Swizzled<CHUNKS> pixels(int first = 0) { return {chunks + first * CHUNKS}; }
@@ -75,14 +104,19 @@ public:
                           tile_filter + first_filter() + j * MATRIX_FILTERS + Matrix::filter_of(n / RUN) + n % RUN);
     }
 
-    DEVICE void multiply(TileStage<PIXELS, FILTERS, CHUNKS>& stage) {
+    // `copies` are the step's own, and needed only if its filters skip the LDS.
+    template <int STAGED_FILTERS, class Copies = bool>
+    DEVICE void multiply(TileStage<PIXELS, STAGED_FILTERS, CHUNKS>& stage, const Copies& copies = {}) {
         UNROLL for (int offset = 0; offset < WAVE_CHUNKS; offset += MATRIX_CHUNKS) {
             int chunk = depth_wave() * WAVE_CHUNKS + offset;
             // GCN has too few registers to keep each chunk's addresses from step to step.
             if constexpr (MATRIX_CHUNKS == 1 && WAVE_SIZE == 64) settle(chunk);
             Matrix::Filters filters[FILTER_BLOCKS];
-            UNROLL for (int j = 0; j < FILTER_BLOCKS; ++j)
-                filters[j] = Matrix::load_filters(stage.filters(first_filter()), j * MATRIX_FILTERS, chunk);
+            UNROLL for (int j = 0; j < FILTER_BLOCKS; ++j) {
+                const int first = j * MATRIX_FILTERS;
+                if constexpr (STAGED_FILTERS) filters[j] = Matrix::load_filters(stage.filters(first_filter()), first, chunk);
+                else filters[j] = copies.filters.filters(first, offset / MATRIX_CHUNKS);
+            }
             UNROLL for (int i = 0; i < PIXEL_BLOCKS; ++i) {
                 const auto pixels = Matrix::load_pixels(stage.pixels(first_pixel()), i * MATRIX_PIXELS, chunk);
                 UNROLL for (int j = 0; j < FILTER_BLOCKS; ++j) Matrix::multiply(sums[i][j], pixels, filters[j]);
@@ -131,11 +165,12 @@ DEVICE void multiply_steps(Stage (&stages)[STAGES], int steps, Rows& rows, Sums&
         auto next = rows.load_next(stages[0]);
         meanwhile();
         ROLLED do {
-            next.finish(stages[0]);
+            const auto current = next;
+            current.finish(stages[0]);
             lds_barrier();
             next = rows.load_next(stages[0]);
             keep_order();
-            sums.multiply(stages[0]);
+            sums.multiply(stages[0], current);
             keep_order();
             lds_barrier();
         } while (--steps > 0);

@@ -15,6 +15,7 @@ struct Arguments {
     Output<int> arrivals;
     int pixels, filters, depth;  // of one group
     int x_pitch, weights_pitch;
+    int bundle_shift;  // if DIRECT: each 2^bundle_shift filters are interleaved, a chunk at a time
     int x_group_pitch, weights_group_pitch, y_group_pitch;
     int splits, steps_per_split;
     Divisor filter_tiles, pixel_tiles;
@@ -28,7 +29,7 @@ struct Arguments {
 
 constexpr int TILE_DEPTH = TILE_CHUNKS * RUN;
 
-using Stage = TileStage<TILE_PIXELS, TILE_FILTERS, TILE_CHUNKS>;
+using Stage = TileStage<TILE_PIXELS, DIRECT ? 0 : TILE_FILTERS, TILE_CHUNKS>;
 using Accumulator = TileSums<TILE_PIXELS, TILE_FILTERS, TILE_CHUNKS, PIXEL_WAVES, FILTER_WAVES, DEPTH_WAVES>;
 
 union Shared {
@@ -68,7 +69,9 @@ struct Tap {
 };
 
 using PixelLoader = TileLoader<TILE_PIXELS, TILE_CHUNKS, VECTOR, !POINTWISE>;
-using FilterLoader = TileLoader<TILE_FILTERS, TILE_CHUNKS, VECTOR, false>;
+using FilterLoader = Either<DIRECT, DirectLoader<TILE_FILTERS, TILE_CHUNKS, VECTOR>,
+                            TileLoader<TILE_FILTERS, TILE_CHUNKS, VECTOR, false>>;
+static_assert(!DIRECT || (STAGES == 1 && PIXEL_WAVES * FILTER_WAVES == 1));
 
 struct Copies {
     PixelLoader pixels;
@@ -90,6 +93,9 @@ class Rows {
     // If STEP_IN_ONE_TAP the whole block has the same, so AMD's scalar unit moves it.
     Tap taps[PIECES];
 
+    DEVICE int bundle_shift() const { return DIRECT ? a.bundle_shift : 0; }
+    DEVICE bool is_in_depth(unsigned own) const { return (STEP_IN_ONE_TAP ? depth : own) < end; }
+
 public:
     DEVICE Rows(const Arguments& a, TileOrigin origin, int first_depth, int end) : a(a), depth(first_depth), end(end) {
         UNROLL for (int i = 0; i < PIXEL_ROWS; ++i) {
@@ -107,7 +113,8 @@ public:
         UNROLL for (int i = 0; i < FILTER_ROWS; ++i) {
             const int own = FilterLoader::row(i), within = own % MATRIX_FILTERS;
             const int filter = lesser(origin.filter + own - within + Matrix::filter_in_row(within), a.filters - 1);
-            filter_start[i] = origin.group * a.weights_group_pitch + filter * a.weights_pitch;
+            const int rank = filter & ((1 << bundle_shift()) - 1);
+            filter_start[i] = origin.group * a.weights_group_pitch + (filter - rank) * a.weights_pitch + rank * RUN;
         }
         if constexpr (!POINTWISE)
             UNROLL for (int piece = 0; piece < PIECES; ++piece)
@@ -118,7 +125,7 @@ public:
         Copies copies;
         UNROLL for (int piece = 0; piece < PIECES; ++piece) {
             const unsigned k = depth + PixelLoader::depth(piece);
-            const bool in_depth = (STEP_IN_ONE_TAP ? depth : k) < end;
+            const bool in_depth = is_in_depth(k);
             UNROLL for (int i = 0; i < PIXEL_ROWS; ++i) {
                 if constexpr (POINTWISE) {
                     copies.pixels.start(stage.pixels(), i, piece, a.x, pixel_start[i], k, in_depth);
@@ -129,9 +136,13 @@ public:
                     copies.pixels.start(stage.pixels(), i, piece, a.x, 0, pixel_start[i] + tap.offset, is_present);
                 }
             }
-            UNROLL for (int i = 0; i < FILTER_ROWS; ++i)
-                copies.filters.start(stage.filters(), i, piece, a.weights, filter_start[i], k, in_depth);
             if constexpr (!POINTWISE) taps[piece].advance(a);
+        }
+        UNROLL for (int piece = 0; piece < FilterLoader::PIECES; ++piece) {
+            const unsigned k = depth + FilterLoader::depth(piece), within = piece * VECTOR % RUN;
+            const int offset = ((k - within) << bundle_shift()) + within;
+            UNROLL for (int i = 0; i < FILTER_ROWS; ++i)
+                copies.filters.start(stage.filters(), i, piece, a.weights, filter_start[i], offset, is_in_depth(k));
         }
         depth += TILE_DEPTH;
         return copies;

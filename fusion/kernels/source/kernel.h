@@ -6,6 +6,10 @@
 template <class A, class B> constexpr bool SAME = false;
 template <class A> constexpr bool SAME<A, A> = true;
 
+template <bool FIRST, class A, class B> struct EitherOf { using type = A; };
+template <class A, class B> struct EitherOf<false, A, B> { using type = B; };
+template <bool FIRST, class A, class B> using Either = typename EitherOf<FIRST, A, B>::type;
+
 template <class To, class From> DEVICE To convert(From x) {
     if constexpr (SAME<To, From>) return x;
     else if constexpr (SAME<From, f16>) return static_cast<To>(widen(x));

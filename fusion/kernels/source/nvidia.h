@@ -96,6 +96,8 @@ DEVICE void lds_barrier() { __syncthreads(); }
 
 template <int DISTANCE> DEVICE unsigned swap_lanes(unsigned word) { return __shfl_xor_sync(~0u, word, DISTANCE); }
 
+template <class T, int N> class LoadOrZero;  // No tile has a use for it here.
+
 template <int N, class Buffer> DEVICE auto load_or_zero(Buffer source, int index, bool is_present) {
     using Loaded = decltype(source.template load<N>(index));
     Words<sizeof(Loaded)> words{};
