@@ -67,6 +67,8 @@ template <int PIXELS, int FILTERS, int CHUNKS> struct TileStage {
     DEVICE Swizzled<CHUNKS> filters(int first = 0) { return pixels(PIXELS + first); }
 };
 
+struct Idle { DEVICE void operator()() const {} };
+
 // One wave's share of a tile. Partial sums are added in a fixed order, so results repeat exactly.
 template <int PIXELS, int FILTERS, int CHUNKS, int PIXEL_WAVES, int FILTER_WAVES, int DEPTH_WAVES> class TileSums {
     static constexpr int WAVE_PIXELS = PIXELS / PIXEL_WAVES, WAVE_FILTERS = FILTERS / FILTER_WAVES;
@@ -105,8 +107,10 @@ public:
     }
 
     // `copies` are the step's own, and needed only if its filters skip the LDS.
-    template <int STAGED_FILTERS, class Copies = bool>
-    DEVICE void multiply(TileStage<PIXELS, STAGED_FILTERS, CHUNKS>& stage, const Copies& copies = {}) {
+    // `meanwhile()` runs while the first operands come from there.
+    template <int STAGED_FILTERS, class Copies = bool, class Meanwhile = Idle>
+    DEVICE void multiply(
+        TileStage<PIXELS, STAGED_FILTERS, CHUNKS>& stage, const Copies& copies = {}, Meanwhile meanwhile = {}) {
         UNROLL for (int offset = 0; offset < WAVE_CHUNKS; offset += MATRIX_CHUNKS) {
             int chunk = depth_wave() * WAVE_CHUNKS + offset;
             // GCN has too few registers to keep each chunk's addresses from step to step.
@@ -119,6 +123,7 @@ public:
             }
             UNROLL for (int i = 0; i < PIXEL_BLOCKS; ++i) {
                 const auto pixels = Matrix::load_pixels(stage.pixels(first_pixel()), i * MATRIX_PIXELS, chunk);
+                if (offset == 0 && i == 0) meanwhile();
                 UNROLL for (int j = 0; j < FILTER_BLOCKS; ++j) Matrix::multiply(sums[i][j], pixels, filters[j]);
             }
             // Or AMD's compiler puts off the FMAs until all their operands are loaded, and spills those.
@@ -154,7 +159,7 @@ public:
     }
 };
 
-// The main loop: `sums.multiply(stage)` for each of `steps` steps, at least one, while later ones are loaded.
+// The main loop: `sums.multiply` for each of `steps` steps, at least one, while later ones are loaded.
 //
 // `rows.load_next(stage)` starts a step's copies, and returns what has `finish(stage)` to complete them. It may be
 // called twice more than there are steps, and must then read nothing. `meanwhile()` runs during the first load.
@@ -203,9 +208,10 @@ DEVICE void multiply_steps(Stage (&stages)[STAGES], int steps, Rows& rows, Sums&
         ROLLED for (; steps > 0; --steps) {
             await_copies_except<STAGES - 2>();
             lds_barrier();
-            if (steps >= STAGES) rows.load_next(stages[vacant]);
-            commit_copies();
-            sums.multiply(stages[current]);
+            sums.multiply(stages[current], false, [&]() INLINED {
+                if (steps >= STAGES) rows.load_next(stages[vacant]);
+                commit_copies();
+            });
             vacant = current;
             current = current + 1 == STAGES ? 0 : current + 1;
         }

@@ -67,7 +67,8 @@ template <int ROWS, int RUN> DEVICE void reduce_rows(const Arguments& a) {
     const int place = at.offset(a.y_strides);
     const bool is_writer = member.has_row && member.rank == 0;
 
-    auto total = member.pool(reduce_share<ROWS, RUN>(a, member, at.offset(a.x_strides), place), shared.shares, join);
+    auto total = reduce_share<ROWS, RUN>(a, member, at.offset(a.x_strides), place);
+    total = member.pool(total, shared.shares, join, is_writer);
     if (a.splits > 1) {
         const auto index = [&](int split) { return (split * a.teams.rows + member.row) * ROWS; };
         if (is_writer) a.partials.store(index(blockIdx.y), total);
@@ -75,7 +76,7 @@ template <int ROWS, int RUN> DEVICE void reduce_rows(const Arguments& a) {
         total = repeated<Partial, ROWS>(neutral());
         for (int split = member.rank; split < a.splits; split += member.size)
             total = join(total, a.partials.load<ROWS>(index(split)));
-        total = member.pool(total, shared.shares, join);
+        total = member.pool(total, shared.shares, join, is_writer);
     }
     Pack<Computed<Result>, ROWS> results;
     UNROLL for (int i = 0; i < ROWS; ++i) results[i] = finish(total[i], a.count);

@@ -23,17 +23,19 @@ struct Member {
         row = has_row ? wanted : teams.rows - 1;
     }
 
-    // Gives each member the combination of all members' values, in one order on every chip.
-    template <class T, class Combine> DEVICE T pool(T own, T* lds, Combine combine) const {
+    // Gives each member that `wants` it the combination of all members' values, in one order on every chip.
+    template <class T, class Combine> DEVICE T pool(T own, T* lds, Combine combine, bool wants = true) const {
         const int member_bits = (size - 1) * spacing, far_bits = member_bits & ~31;
         own = across_lanes<32>(own, member_bits, combine);
         if (!far_bits) return own;
         barrier();
-        lds[thread_index()] = own;
+        if (!(thread_index() & member_bits & 31)) lds[thread_index()] = own;
         barrier();
-        const int first = thread_index() & ~far_bits, step = far_bits & -far_bits;
+        if (!wants) return own;
+        const int first = thread_index() & ~member_bits, step = far_bits & -far_bits;
         own = lds[first];
-        ROLLED for (int other = step; other <= far_bits; other += step) own = combine(own, lds[first + other]);
+        UNROLL for (int i = 1; i < THREADS / 32; ++i)
+            if (i * step <= far_bits) own = combine(own, lds[first + i * step]);
         return own;
     }
 };
