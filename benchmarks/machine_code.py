@@ -124,7 +124,9 @@ def ceiling(issue, target, dtype):
 
 def compiled(kernels, target):
     """Each of our kernels, as the installed hipRTC builds it."""
-    return {kernel: next(read(code)) for kernel, code, _ in build_all(HipCompiler(target), kernels)}
+    built = {kernel: code for kernel, code, _ in build_all(HipCompiler(target), kernels)}
+    assert all(f"amdgcn-amd-amdhsa--{target.name}".encode() in code for code in built.values())
+    return {kernel: next(read(code)) for kernel, code in built.items()}
 
 
 def read(code):

@@ -2,9 +2,11 @@
 
 import itertools
 import re
-import subprocess
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+import amd_code
+import amd_loops
+import machine_code
 import numpy as np
 import pytest
 
@@ -12,37 +14,19 @@ from fusion.algebra.epilogue import Epilogue
 from fusion.algebra.problems import ConvProblem, ExciteProblem, PhasedProblem, Window
 from fusion.algebra.types import FLOATS
 from fusion.errors import DeviceError
-from fusion.kernels import copy, depthwise, gemm, peak, reductions
+from fusion.kernels import conv, copy, depthwise, gemm, peak, reductions
+from fusion.kernels.amd_loops import loop_of
+from fusion.kernels.architectures import architecture_of, instruction_for
 from fusion.kernels.excite import ExciteKernel
 from fusion.kernels.pool import Pool
 from fusion.kernels.reduce import Reduce
+from fusion.kernels.tiles import tiles_for
 from fusion.runtime.compilers import hiprtc
-from fusion.runtime.compilers.code_cache import build_all
 from fusion.targets import find_target
+from tests.runtime.models import noise, parse
 from tests.support import installed, prefix_of
 
 pytestmark = pytest.mark.ci
-
-
-@dataclass(frozen=True)
-class Chip:
-    simds: int
-    """Per compute unit."""
-    registers: int
-    """Per lane of one SIMD."""
-    granule: int
-    fp16_instruction: str | None
-
-
-CHIPS = {
-    "gfx900": Chip(4, 256, 4, None),
-    "gfx1030": Chip(2, 1024, 16, "v_dot2"),
-    "gfx1102": Chip(2, 1024, 16, "v_wmma"),
-    "gfx1201": Chip(2, 1536, 24, "v_wmma"),
-    "gfx90a": Chip(4, 512, 8, "v_mfma"),
-    "gfx942": Chip(4, 512, 8, "v_mfma"),
-}
-LDS_PER_UNIT = 64 * 1024
 
 RELU = Epilogue(activation="Relu")
 MOST_OPERANDS = Epilogue(activation="PRelu", scale=True, shift=True, residual=True)
@@ -53,35 +37,42 @@ def window(kernel, stride=1, dilation=1):
     return Window(kernel, (stride, stride), (dilation, dilation), (0, 0, 0, 0))
 
 
-def variants(target):
-    """Each tile and patch, in the settings hardest on its registers, and whether it is aligned."""
+def products(target):
+    """Each tile, in the settings hardest on its registers, with its type and whether it is aligned."""
     for dtype in FLOATS:
-        base = ConvProblem(dtype, 1, 64, (64, 64), 64, window((3, 3)))
-        for channels, filters, kernel, epilogue in (
-            (64, 64, (1, 1), MOST_OPERANDS),
-            (64, 64, (3, 3), RELU),
-            (2, 4, (3, 3), RELU),
-            (1, 1, (3, 3), MOST_ARITHMETIC),
-        ):
-            problem = replace(
-                base, channels=channels, filters=filters, window=window(kernel), epilogue=epilogue
+        problems = [
+            ConvProblem(dtype, 1, channels, (64, 64), filters, window(kernel), 1, epilogue)
+            for channels, filters, kernel, epilogue in (
+                (256, 64, (1, 1), MOST_OPERANDS),
+                (256, 64, (3, 3), RELU),
+                (2, 4, (3, 3), RELU),
+                (1, 1, (3, 3), MOST_ARITHMETIC),
             )
-            yield from (
-                (each.kernel(problem, target), channels == 64) for each in gemm.variants(problem, target)
-            )
-        for filters in (256, 4):
-            problem = PhasedProblem(dtype, 1, 64, (64, 64), filters, window((2, 2)), 1, MOST_OPERANDS, (2, 2))
-            yield from ((each.kernel(problem, target), True) for each in gemm.variants(problem, target))
-        windows = (
-            window((3, 3)),
-            window((3, 3), 2),
-            window((5, 5), 1, 2),
-            window((7, 7), 4),
-            window((1, 31)),
-        )
+        ]
+        problems += [
+            PhasedProblem(dtype, 1, channels, (64, 64), filters, window((2, 2)), 1, MOST_OPERANDS, (2, 2))
+            for channels, filters in ((40, 256), (256, 4))
+        ]
+        for problem in problems:
+            for each in gemm.variants(problem, target):
+                yield each.kernel(problem, target), (dtype, problem.channels % 8 == 0)
+
+
+def patches(target):
+    windows = (window((3, 3)), window((3, 3), 2), window((5, 5), 1, 2), window((7, 7), 4), window((1, 31)))
+    for dtype in FLOATS:
         for each_window, epilogue in zip(windows, itertools.cycle((MOST_OPERANDS, MOST_ARITHMETIC))):
-            problem = replace(base, groups=64, window=each_window, epilogue=epilogue)
-            yield from ((each.kernel(problem, target), False) for each in depthwise.variants(problem, target))
+            problem = ConvProblem(dtype, 1, 64, (64, 64), 64, each_window, 64, epilogue)
+            yield from (each.kernel(problem, target) for each in depthwise.variants(problem, target))
+
+
+def stand_ins(target):
+    """What runs on tensors of 2 GiB, and in the place of a variant that a GPU gets wrong."""
+    for dtype, groups in itertools.product(FLOATS, (1, 256)):
+        problem = ConvProblem(dtype, 32, 256, (512, 512), 256, window((3, 3)), groups, RELU)
+        best = min(conv.schedules(problem, target), key=lambda it: it.cost)
+        yield replace(best.kernel, uses_buffers=False)
+        yield best.division.plain(target).kernel(replace(problem, epilogue=MOST_OPERANDS), target)
 
 
 def companions(target):
@@ -96,74 +87,87 @@ def companions(target):
         yield copy.kernels(element, element)[0]
 
 
-def main_loop(listing):
-    """The instructions of the loops that hold a barrier."""
-    lines = [(int(address, 16), text) for text, address in re.findall(r"\t(.*?)\s*// ([0-9A-F]+):", listing)]
-    inside = set()
-    for address, text in lines:
-        if (jump := re.match(r"s_c?branch\w* (\d+)", text)) and int(jump[1]) >= 2**15:
-            start = address + 4 + 4 * (int(jump[1]) - 2**16)
-            body = {line for line in lines if start <= line[0] <= address}
-            if any(text.startswith("s_barrier") for _, text in body):
-                inside |= body
-    return "\n".join(text for _, text in inside)
+def faults(function, target):
+    architecture, held = architecture_of(target), (function.threads, function.registers, function.lds_bytes)
+    if function.scratch_bytes:
+        yield f"{function.scratch_bytes} bytes of scratch"
+    if architecture.resident_blocks(*held) < 2 * architecture.units:
+        yield f"two blocks do not fit a compute unit: threads, registers and LDS are {held}"
+    if store := next(unawaited_lds_stores(function), None):
+        yield f"{store} may be under way at a barrier"
 
 
-def faults(kernel, is_aligned, notes, listing, target):
-    chip = CHIPS[target.name]
-    scratch, lds, registers = (
-        int(re.search(rf"\.{field}:\s+(\d+)", notes)[1])
-        for field in ("private_segment_fixed_size", "group_segment_fixed_size", "vgpr_count")
-    )
-    waves_per_simd = -(-2 * kernel.threads // target.wave_size // chip.simds)
-    if scratch:
-        yield f"{scratch} bytes of scratch"
-    if (
-        2 * lds > LDS_PER_UNIT
-        or waves_per_simd * -(-registers // chip.granule) * chip.granule > chip.registers
-    ):
-        yield f"two blocks do not fit a compute unit: {lds} bytes of LDS, {registers} registers"
-    if kernel.name == "gemm":
-        loop = main_loop(listing)
-        if is_aligned and set(re.findall(r"global_load_(\w+)", loop)) not in ({"b128"}, {"dwordx4"}):
-            yield "the main loop's global loads are not all 128 bits wide"
-        if "float16" in kernel.label and chip.fp16_instruction and chip.fp16_instruction not in loop:
-            yield f"no {chip.fp16_instruction} in the main loop"
+def loop_faults(function, dtype, is_aligned, target):
+    issue, mnemonic = function.issue(target, dtype), instruction_for(dtype, target).mnemonic
+    loop = "\n".join(each.text for each in function.main_loop)
+    if mnemonic not in loop:
+        yield f"no {mnemonic} in the main loop"
+    if issue.overlapped < issue.products / 2:
+        yield f"only {issue.overlapped} of {issue.products} products are issued while a load is in flight"
+    if "dual" in mnemonic and issue.dual < issue.products * (0.9 if is_aligned else 0.5):
+        yield f"only {issue.dual} of {issue.products} FMAs are issued in pairs"
+    if "buffer_gl0_inv" in loop or "global_inv" in loop:
+        yield "a barrier in the main loop empties the first cache"
+    loads = set(re.findall(r"(?:global|buffer|flat)_load_\w+", loop))
+    if is_aligned and loads not in ({"buffer_load_b128"}, {"buffer_load_dwordx4"}):
+        yield f"the main loop's loads are {loads}"
+
+
+def unawaited_lds_stores(function):
+    """The loop is followed twice, for the barrier at its top."""
+    store = None
+    for _, text in (function.main_loop or []) * 2:
+        if re.match(r"ds_(write|store)", text):
+            store = text
+        elif re.match(r"s_waitcnt .*lgkmcnt\(0\)|s_wait_dscnt 0x0|s_wait_\w+_dscnt 0x(0|\w*00)$", text):
+            store = None
+        elif text.startswith("s_barrier") and store:
+            yield store
 
 
 @pytest.fixture(params=["ROCm 6.3", "ROCm 7.2"])
-def build(request, monkeypatch, tmp_path):
-    """A function that yields each kernel with its code object's notes and disassembly."""
-    rocm, path = installed("FUSE_TEST_ROCM", "hipRTC and LLVM's tools"), tmp_path / "kernel.hsaco"
-    monkeypatch.setenv("ROCM_PATH", str(rocm))
+def rocm(request, monkeypatch):
+    monkeypatch.setenv("ROCM_PATH", str(installed("FUSE_TEST_ROCM", "hipRTC and LLVM's tools")))
     if request.param == "ROCm 7.2":
         worker = [prefix_of(request.param), "python3", "-c", hiprtc.WORKER.read_text(), "libhiprtc.so.7"]
         monkeypatch.setattr(hiprtc.HipCompiler, "_command", worker)
 
-    def inspect(tool, option):
-        return subprocess.run(
-            [rocm / "bin" / tool, option, path], capture_output=True, text=True, check=True
-        ).stdout
 
-    def build(kernels, target):
-        for kernel, code, _ in build_all(hiprtc.HipCompiler(target), kernels):
-            path.write_bytes(code)
-            notes = inspect("llvm-readelf", "--notes")
-            assert f"amdgcn-amd-amdhsa--{target.name}" in notes
-            yield kernel, notes, inspect("llvm-objdump", "--disassemble")
-
-    return build
-
-
-@pytest.mark.parametrize("name", CHIPS)
-def test_every_variant_is_fit_for_the_chip(name, build):
+@pytest.mark.parametrize("name", ["gfx900", *amd_code.CHIPS])
+def test_every_variant_is_fit_for_the_chip(name, rocm):
     target = find_target(name)
-    aligned, found = dict(variants(target)) | dict.fromkeys(companions(target), False), {}
-    for kernel, notes, listing in build(aligned, target):
-        found[str(kernel)] = list(faults(kernel, aligned[kernel], notes, listing, target))
-    assert len(found) > 40
-    report = "\n".join(f"{kernel}: {'; '.join(each)}" for kernel, each in found.items() if each)
-    assert not report, report
+    settings, report = dict(products(target)), []
+    kernels = [*settings, *patches(target), *stand_ins(target), *companions(target)]
+    functions = machine_code.compiled(kernels, target)
+    for kernel, function in functions.items():
+        found = [*faults(function, target)]
+        if kernel in settings:
+            found += loop_faults(function, *settings[kernel], target)
+        report += [f"{kernel}: {fault}" for fault in found]
+    assert len(functions) > 40
+    assert not report, "\n".join(report)
+
+
+@pytest.mark.parametrize("rocm", ["ROCm 6.3"], indirect=True)
+@pytest.mark.parametrize("name", ["gfx1030", "gfx1102", "gfx942"])
+def test_the_table_of_loops_is_of_the_present_kernels(name, rocm):
+    """If not, run benchmarks/amd_loops.py."""
+    target = find_target(name)
+    stored = [loop_of(tile, dtype, target) for dtype in FLOATS for tile in tiles_for(dtype, 16, target)]
+    assert stored == [loop for _, loop in amd_loops.loops(target)]
+
+
+def test_the_benchmark_weighs_each_kernel_by_its_work(rocm):
+    model = parse(
+        "g (float[2, 64, 30, 30] x) => (y) { a = Conv(x, W)  y = Conv<group = 32>(a, D) }",
+        W=noise(32, 64, 3, 3),
+        D=noise(32, 1, 3, 3),
+    )
+    rows = amd_code.ours(model, find_target("gfx1102"))
+    (product,), (patch,) = rows["gemm"], rows["depthwise"]
+    assert (product.work, patch.work) == (2 * 2 * 28 * 28 * 32 * 64 * 9, 2 * 2 * 26 * 26 * 32 * 9)
+    assert amd_code.summary("", [product])["Ceiling"] == f"{product.ceiling:.0%}"
+    assert 0 < patch.ceiling < product.ceiling < 1
 
 
 def splitting_kernels(target):
@@ -174,10 +178,10 @@ def splitting_kernels(target):
         yield Reduce(reductions.MEAN, np.dtype(dtype), np.dtype(dtype)).kernel
 
 
-def unawaited_stores(listing):
+def unawaited_stores(function):
     """For each arrival that is counted, the store that a wave may have under way at the barrier before it."""
     store = at_barrier = None
-    for text in re.findall(r"\t(.*?)\s*//", listing):
+    for _, text in function.instructions:
         if text.startswith("global_store"):
             store = text
         elif re.match(r"s_waitcnt .*vmcnt\(0\)", text):
@@ -189,16 +193,16 @@ def unawaited_stores(listing):
 
 
 @pytest.mark.parametrize("name", ["gfx90a", "gfx942"])
-def test_each_wave_waits_for_its_partial_sums_before_the_block_arrives(name, build):
+def test_each_wave_waits_for_its_partial_sums_before_the_block_arrives(name, rocm):
     """On these chips a barrier waits for no store, and the wave that counts waits only for its own."""
     target = find_target(name)
-    for kernel, _, listing in build(splitting_kernels(target), target):
-        assert set(unawaited_stores(listing)) == {None}, kernel
+    for kernel, function in machine_code.compiled(splitting_kernels(target), target).items():
+        assert set(unawaited_stores(function)) == {None}, kernel
 
 
-@pytest.mark.parametrize("build", ["ROCm 7.2"], indirect=True)
-def test_a_missing_device_library_is_not_blamed_on_our_kernel(build):
+@pytest.mark.parametrize("rocm", ["ROCm 7.2"], indirect=True)
+def test_a_missing_device_library_is_not_blamed_on_our_kernel(rocm):
     """This hipRTC takes the generic targets, and then looks for their libraries under other names."""
     target = find_target("gfx11-generic")
     with pytest.raises(DeviceError, match=r"does not know gfx11-generic \(.*cannot find ROCm device library"):
-        list(build([peak.launch("float16", target, 1, 1).kernel], target))
+        machine_code.compiled([peak.launch("float16", target, 1, 1).kernel], target)

@@ -4,11 +4,16 @@ import numpy as np
 import pytest
 from onnx import helper, numpy_helper
 
+from fusion.algebra.problems import POINTWISE, ConvProblem
+from fusion.kernels import conv
 from fusion.kernels.reference import convolve
 from fusion.runtime.compilers import compiler_for
 from fusion.runtime.compilers.code_cache import build_all
 from fusion.runtime.devices import open_device
+from fusion.runtime.disk_cache import DiskCache
 from fusion.runtime.execute.engine import Engine
+from fusion.runtime.execute.self_check import FOLDER as VERDICTS
+from fusion.runtime.execute.self_check import SelfCheck
 from fusion.targets import find_target
 from fusion.tools import selftest
 from tests.support import KERNEL_TOLERANCE, relative_error, run_on_onnxruntime
@@ -42,6 +47,40 @@ def test_any_window_and_channel_count_matches_numpy(chip, dtype):
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 def test_every_epilogue_matches_numpy(dtype):
     assert not failures("gfx1102", selftest.epilogue_cases(dtype))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize("chip", FAMILIES)
+def test_every_variant_passes_its_own_trial(chip, dtype, tuning_folder, caplog):
+    """A trial that failed a sound kernel would stop models from loading."""
+    target = find_target(chip)
+    cases = [*selftest.variant_cases(dtype, target), *selftest.shape_cases(dtype)]
+    cases += selftest.epilogue_cases(dtype) if chip == "gfx1102" else []
+    launches = (step.work for case in cases for step in selftest.trace(case, target).steps)
+    kernels = {each.kernel for each in launches if each.kernel.trial}
+    SelfCheck(Engine(open_device(f"emulator:{chip}"))).load(kernels)
+    assert len([*DiskCache(VERDICTS).folder.iterdir()]) == len(kernels) > 20
+    assert not caplog.records
+
+
+@pytest.mark.parametrize("chip", ["gfx1102", "gfx90a"])
+def test_the_path_for_large_tensors_matches_numpy(chip, monkeypatch):
+    monkeypatch.setattr(conv, "BUFFER_BYTES", 0)
+    cases = list(selftest.shape_cases("float16"))
+    steps = [step for case in cases for step in selftest.trace(case, find_target(chip)).steps]
+    assert not any(step.work.kernel.uses_buffers for step in steps)
+    assert not failures(chip, cases)
+
+
+@pytest.mark.parametrize(("channels", "filters", "groups"), [(64, 16, 1), (16, 64, 1), (64, 64, 64)])
+def test_a_tensor_of_2_gib_is_not_read_as_a_buffer(groups, channels, filters):
+    def uses_buffers(height):
+        case = selftest.Case(ConvProblem("float16", 1, channels, (height, 4096), filters, POINTWISE, groups))
+        return any(
+            step.work.kernel.uses_buffers for step in selftest.trace(case, find_target("gfx1102")).steps
+        )
+
+    assert uses_buffers(4095) and not uses_buffers(4096)
 
 
 @pytest.mark.parametrize("case", list(selftest.shape_cases("float32")), ids=str)
