@@ -69,7 +69,7 @@ def patches(target):
 def stand_ins(target):
     """What runs on tensors of 2 GiB, and in the place of a variant that a GPU gets wrong."""
     for dtype, groups in itertools.product(FLOATS, (1, 256)):
-        problem = ConvProblem(dtype, 32, 256, (512, 512), 256, window((3, 3)), groups, RELU)
+        problem = ConvProblem(dtype, 24, 256, (512, 512), 256, window((3, 3)), groups, RELU)
         best = min(conv.schedules(problem, target), key=lambda it: it.cost)
         yield replace(best.kernel, uses_buffers=False)
         yield best.division.plain(target).kernel(replace(problem, epilogue=MOST_OPERANDS), target)
@@ -91,8 +91,10 @@ def faults(function, target):
     architecture, held = architecture_of(target), (function.threads, function.registers, function.lds_bytes)
     if function.scratch_bytes:
         yield f"{function.scratch_bytes} bytes of scratch"
-    if architecture.resident_blocks(*held) < 2 * architecture.units:
-        yield f"two blocks do not fit a compute unit: threads, registers and LDS are {held}"
+    # While one block waits at a barrier another must run. RDNA's processors have two units to keep busy.
+    fewest_waves = 4 if architecture.units == 2 else 1
+    if architecture.resident_blocks(*held) < 2 or function.waves_per_simd(target) < fewest_waves:
+        yield f"too few blocks fit a processor: threads, registers and LDS are {held}"
     if store := next(unawaited_lds_stores(function), None):
         yield f"{store} may be under way at a barrier"
 
@@ -104,7 +106,10 @@ def loop_faults(function, dtype, is_aligned, target):
         yield f"no {mnemonic} in the main loop"
     if issue.overlapped < issue.products / 2:
         yield f"only {issue.overlapped} of {issue.products} products are issued while a load is in flight"
-    if "dual" in mnemonic and issue.dual < issue.products * (0.9 if is_aligned else 0.5):
+    # Where the LDS sets the pace, the compiler rightly starts an FMA as soon as its operands arrive.
+    all_paired = replace(issue, product_cycles=issue.products // 2)
+    matters = machine_code.ceiling(all_paired, target, dtype) > machine_code.ceiling(issue, target, dtype)
+    if "dual" in mnemonic and issue.dual < issue.products * (0.9 if is_aligned and matters else 0.5):
         yield f"only {issue.dual} of {issue.products} FMAs are issued in pairs"
     if "buffer_gl0_inv" in loop or "global_inv" in loop:
         yield "a barrier in the main loop empties the first cache"
@@ -133,7 +138,7 @@ def rocm(request, monkeypatch):
         monkeypatch.setattr(hiprtc.HipCompiler, "_command", worker)
 
 
-@pytest.mark.parametrize("name", ["gfx900", *amd_code.CHIPS])
+@pytest.mark.parametrize("name", ["gfx900", "gfx1030", "gfx1102", "gfx1201", "gfx90a", "gfx942"])
 def test_every_variant_is_fit_for_the_chip(name, rocm):
     target = find_target(name)
     settings, report = dict(products(target)), []

@@ -40,7 +40,7 @@ union Shared {
 
 struct TileOrigin { int group, pixel, filter; };
 
-// A place along the depth, as one in the window. It moves a step at a time, by adding.
+// A place along the depth, as one in the window. It moves by adding.
 struct Tap {
     unsigned channel, across, down;
     int offset;  // in x, from the window's corner
@@ -54,8 +54,8 @@ struct Tap {
         down = tap_y * a.dilation_y;
         offset = (down * a.width + across) * a.x_pitch + channel;
     }
-    DEVICE void advance(const Arguments& a) {
-        const Tap step(a, TILE_DEPTH);
+    DEVICE void advance(const Arguments& a, int distance) {
+        const Tap step(a, distance);
         const unsigned channels = a.channels.value, line = 1u * a.kernel_width.value * a.dilation_x;
         const bool ends_pixel = channel >= channels - step.channel;
         channel += step.channel - (ends_pixel ? channels : 0);
@@ -91,7 +91,7 @@ class Rows {
     int pixel_start[PIXEL_ROWS], top[PIXEL_ROWS], left[PIXEL_ROWS], filter_start[FILTER_ROWS];
     unsigned depth, end;
     // If STEP_IN_ONE_TAP the whole block has the same, so AMD's scalar unit moves it.
-    Tap taps[PIECES];
+    Tap tap;
 
     DEVICE int bundle_shift() const { return DIRECT ? a.bundle_shift : 0; }
     DEVICE bool is_in_depth(unsigned own) const { return (STEP_IN_ONE_TAP ? depth : own) < end; }
@@ -116,9 +116,7 @@ public:
             const int rank = filter & ((1 << bundle_shift()) - 1);
             filter_start[i] = origin.group * a.weights_group_pitch + (filter - rank) * a.weights_pitch + rank * RUN;
         }
-        if constexpr (!POINTWISE)
-            UNROLL for (int piece = 0; piece < PIECES; ++piece)
-                taps[piece] = Tap(a, depth + (STEP_IN_ONE_TAP ? 0 : PixelLoader::depth(piece)));
+        if constexpr (!POINTWISE) tap = Tap(a, depth + (STEP_IN_ONE_TAP ? 0 : PixelLoader::depth(0)));
     }
 
     DEVICE Copies load_next(Stage& stage) {
@@ -130,13 +128,12 @@ public:
                 if constexpr (POINTWISE) {
                     copies.pixels.start(stage.pixels(), i, piece, a.x, pixel_start[i], k, in_depth);
                 } else {
-                    const Tap& tap = taps[piece];
                     const bool is_present =
                         inside(top[i] + tap.down, in_depth ? a.height : 0) & inside(left[i] + tap.across, a.width);
                     copies.pixels.start(stage.pixels(), i, piece, a.x, 0, pixel_start[i] + tap.offset, is_present);
                 }
             }
-            if constexpr (!POINTWISE) taps[piece].advance(a);
+            if constexpr (!POINTWISE) tap.advance(a, piece + 1 < PIECES ? VECTOR : TILE_DEPTH - piece * VECTOR);
         }
         UNROLL for (int piece = 0; piece < FilterLoader::PIECES; ++piece) {
             const unsigned k = depth + FilterLoader::depth(piece), within = piece * VECTOR % RUN;
