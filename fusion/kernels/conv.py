@@ -17,7 +17,7 @@ from fusion.errors import UnsupportedError, UsageError
 from fusion.kernels import depthwise, gemm, reference
 from fusion.kernels.arguments import INDEX_LIMIT
 from fusion.kernels.builder import Builder
-from fusion.kernels.kernel import BUFFER_BYTES, Kernel, Launch, Trial
+from fusion.kernels.kernel import Kernel, Launch, Trial
 from fusion.kernels.tensor import Tensor, Tensors, channels_last
 from fusion.targets import Target
 
@@ -56,12 +56,8 @@ class ConvSchedule:
 
     def launch(self, operands: Tensors, y: Tensor) -> Launch:
         """On tensors that lie as the division wants them."""
-        kernel = self.kernel
-        if kernel.uses_buffers and not all(map(_fits_a_buffer, (*operands.values(), y))):
-            kernel = self._with_trial(
-                replace(kernel, label=f"{kernel.label} by pointers", uses_buffers=False)
-            )
-        return self._launch(kernel, operands, y)
+        kernel = self.kernel.reaching((*operands.values(), y))
+        return self._launch(kernel if kernel is self.kernel else self._with_trial(kernel), operands, y)
 
     def __str__(self) -> str:
         return str(self.division)
@@ -135,10 +131,6 @@ def shortlist(samples: Iterable[ConvProblem], target: Target) -> Schedules:
     """The likely fastest schedule of each static problem, once for each kernel."""
     best = (min(_with_splits(_computed(each), target), key=lambda it: it.cost) for each in samples)
     return list({each.kernel: each for each in best}.values())
-
-
-def _fits_a_buffer(tensor: Tensor) -> bool:
-    return tensor.storage.nbytes < BUFFER_BYTES or tensor.span * tensor.dtype.itemsize < BUFFER_BYTES
 
 
 def _computed(problem: ConvProblem) -> ConvProblem:

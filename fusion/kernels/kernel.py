@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -55,6 +55,8 @@ class Kernel:
     """What reports call it, if not by its name."""
     uses_buffers: bool = False
     """With buffer loads and 32-bit offsets, every tensor must be under `BUFFER_BYTES`."""
+    fewest_blocks: int = 2
+    """That NVIDIA's compiler must leave registers for, on one compute unit."""
     trial: Callable[[], Trial] | None = field(default=None, compare=False, repr=False)
     """Unless it is plain: what a GPU must get right before it is trusted with this variant."""
 
@@ -67,14 +69,25 @@ class Kernel:
             "BUFFER_FLAGS": architecture_of(target).buffer_flags if self.uses_buffers else 0,
             "WAVE_SIZE": target.wave_size,
             "THREADS": self.threads,
+            "FEWEST_BLOCKS": self.fewest_blocks,
             "LDS_BYTES": self.lds_bytes,
         }
         head = "".join(f"#define {name} {value}\n" for name, value in macros.items())
         body = flattened(self.name, target.is_amd, extra_headers)
         return head + body.replace(f'#include "{GENERATED}"', self.definitions) + layout.assertions(self.name)
 
+    def reaching(self, tensors: Iterable[Tensor]) -> Kernel:
+        """Itself, or the variant with pointers if one of these is too large for a buffer."""
+        if not self.uses_buffers or all(map(_fits_a_buffer, tensors)):
+            return self
+        return replace(self, label=f"{self.label} by pointers", uses_buffers=False)
+
     def __str__(self) -> str:
         return f"{self.name} {self.label}"
+
+
+def _fits_a_buffer(tensor: Tensor) -> bool:
+    return tensor.storage.nbytes < BUFFER_BYTES or tensor.span * tensor.dtype.itemsize < BUFFER_BYTES
 
 
 Argument: TypeAlias = Tensor | int | float | Sequence["Argument"] | Mapping[str, "Argument"] | None

@@ -1,4 +1,4 @@
-"""What the convolution kernels must compute, in float64 NumPy."""
+"""What the kernels of convolution and attention must compute, in float64 NumPy."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from fusion.algebra.elementwise import evaluate
+from fusion.algebra.attention import SCORES, AttentionProblem
+from fusion.algebra.elementwise import evaluate, formula
 from fusion.algebra.epilogue import TENSOR_OPERANDS
+from fusion.algebra.formula import Variable
 from fusion.algebra.problems import ConvProblem, PhasedProblem
 
 TOLERANCES = {"float32": 1e-5, "float16": 2e-3}
@@ -63,3 +65,29 @@ def _interleaved(problem: PhasedProblem, y: npt.NDArray[np.float64]) -> npt.NDAr
     whole = phases.transpose(0, 1, 4, 5, 2, 6, 3).reshape(batch, -1, height * down, width * across)
     (top, rows), (left, columns) = problem.crops
     return whole[..., top : top + rows, left : left + columns]
+
+
+def random_attention(problem: AttentionProblem) -> dict[str, npt.NDArray[Any]]:
+    """Seeded `q`, `k` and `v`, with a key in each row, and then the masks."""
+    batch, queries, keys = (length or 0 for length in (problem.batch, problem.queries, problem.keys))
+    random = np.random.default_rng(0)
+    shapes = {"q": (queries, problem.depth), "k": (keys, problem.depth), "v": (keys, problem.width)}
+    arrays = {name: random.standard_normal((batch, *it)).astype(problem.dtype) for name, it in shapes.items()}
+    for index, dtype in enumerate(problem.masks):
+        numbers = random.uniform(0.5, 2, (batch, queries, keys))
+        arrays[f"mask{index}"] = numbers > 1 if dtype == "bool" else numbers.astype(dtype)
+    return arrays
+
+
+def attend(problem: AttentionProblem, arrays: Mapping[str, npt.NDArray[Any]]) -> npt.NDArray[np.float64]:
+    """For operands like those of `random_attention`."""
+    wide = {name: array.astype(np.float64) for name, array in arrays.items()}
+    x = wide["q"] @ wide["k"].swapaxes(-1, -2) * problem.scale
+    for step in problem.arithmetic:
+        if step.op_type == "Cast":
+            x = x.astype(np.float16).astype(np.float64)
+        else:
+            inputs = [Variable(each) if isinstance(each, str) else each for each in step.inputs]
+            x = evaluate(formula(step.op_type, inputs, {}), {**wide, SCORES: x})
+    weights = np.exp(x - x.max(-1, keepdims=True))
+    return np.asarray(weights / weights.sum(-1, keepdims=True) @ wide["v"])

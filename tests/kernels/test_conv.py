@@ -65,7 +65,7 @@ def test_every_variant_passes_its_own_trial(chip, dtype, tuning_folder, caplog):
 
 @pytest.mark.parametrize("chip", ["gfx1102", "gfx90a"])
 def test_the_path_for_large_tensors_matches_numpy(chip, monkeypatch):
-    monkeypatch.setattr(conv, "BUFFER_BYTES", 0)
+    monkeypatch.setattr("fusion.kernels.kernel.BUFFER_BYTES", 0)
     cases = list(selftest.shape_cases("float16"))
     steps = [step for case in cases for step in selftest.trace(case, find_target(chip)).steps]
     assert not any(step.work.kernel.uses_buffers for step in steps)

@@ -74,10 +74,11 @@ DEVICE void lds_barrier() {
 #endif
 }
 
-// The word of the lane `lane_index() ^ DISTANCE`. It crosses the LDS's switch, and touches none of its memory.
+// These cross the LDS's switch, and touch none of its memory. The second reads the lane `lane_index() ^ DISTANCE`.
+DEVICE unsigned read_lane(unsigned word, int lane) { return __builtin_amdgcn_ds_bpermute(lane * 4, word); }
 template <int DISTANCE> DEVICE unsigned swap_lanes(unsigned word) {
     if constexpr (DISTANCE < 32) return __builtin_amdgcn_ds_swizzle(word, DISTANCE << 10 | 31);
-    else return __builtin_amdgcn_ds_bpermute((threadIdx.x % WAVE_SIZE ^ DISTANCE) * 4, word);
+    else return read_lane(word, threadIdx.x % WAVE_SIZE ^ DISTANCE);
 }
 
 // A load whose result is zeros unless `is_present`. It takes no branch, which would make each load wait
@@ -111,12 +112,6 @@ public:
     }
 #endif
 };
-
-template <int N, class Buffer> DEVICE auto load_or_zero(Buffer source, int index, bool is_present) {
-    LoadOrZero<decltype(source[0]), N> load;
-    load.start(source, 0, index, is_present);
-    return bit_cast<Pack<decltype(source[0]), N>>(load.result());
-}
 
 // A copy from global memory to LDS, in two halves so that the block computes while it is under way.
 // Here it travels through registers.

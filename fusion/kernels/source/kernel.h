@@ -71,6 +71,12 @@ template <class T> struct Output {
     template <class From> DEVICE void store(int index, From value) const { store(index, Pack<From, 1>{{value}}); }
 };
 
+template <int N, class T> DEVICE Pack<T, N> load_or_zero(Input<T> source, int index, bool is_present) {
+    LoadOrZero<T, N> load;
+    load.start(source, 0, index, is_present);
+    return bit_cast<Pack<T, N>>(load.result());
+}
+
 // True in the last of `blocks` blocks to get here, which then sees what the others stored before.
 // The counter starts at zero and is left so. `flag` is in LDS.
 DEVICE bool arrives_last(Output<int> counters, int index, int blocks, int& flag) {

@@ -4,8 +4,11 @@
 // ignores the order of its terms, so each lane reads whole chunks whatever order the instruction
 // documents. Filters are dealt to rows (`filter_in_row`) so that a lane's sums come out as runs of
 // neighbouring filters of one pixel: the epilogue stores 16 bytes at a time, straight from registers.
+//
+// Such runs can be the pixels of a second product (`as_pixels`), whose depth is the filters of the first.
+// A lane has a part in LANE_PIXELS pixels, and shares them with the lanes that differ from it in PIXEL_LANES.
 #pragma once
-#include "kernel.h"
+#include "wave.h"
 
 constexpr int MATRIX_PIXELS = 16, MATRIX_FILTERS = 32;
 constexpr int RUN = 16 / sizeof(Element);
@@ -13,6 +16,7 @@ constexpr int RUNS = MATRIX_PIXELS * MATRIX_FILTERS / WAVE_SIZE / RUN;
 
 using Chunk = Words<16>;
 using Sums = Pack<Pack<float, RUN>, RUNS>;
+using Runs = Pack<Chunk, RUNS>;  // Sums, as Elements
 
 // Rows of chunks, shuffled so that one chunk of eight successive rows covers every bank once.
 template <int CHUNKS> struct Swizzled {
@@ -32,6 +36,7 @@ template <int N> struct Fragment { Chunk chunks[N]; };
 struct Matrix {
     using Pixels = Fragment<2>;
     struct Filters { Pixels halves[2]; };
+    static constexpr int LANE_PIXELS = 1, PIXEL_LANES = 16;
 
     static DEVICE int filter_in_row(int row) { return row / 16 * 16 + row % 2 * 8 + row % 16 / 2; }
     static DEVICE int pixel_of(int) { return lane_index() % 16; }
@@ -42,6 +47,10 @@ struct Matrix {
     }
     template <class Tile> static DEVICE Filters load_filters(Tile tile, int first, int chunk) {
         return {{load_pixels(tile, first, chunk), load_pixels(tile, first + 16, chunk)}};
+    }
+    static DEVICE Pixels as_pixels(const Runs& runs, int chunk) {
+        const Chunk own = runs[chunk / 2], other = from_other_lane<16>(own);
+        return {{lane_index() < 16 ? own : other, lane_index() < 16 ? other : own}};
     }
     static DEVICE void multiply(Sums& sums, const Pixels& pixels, const Filters& filters) {
         UNROLL for (int run = 0; run < 2; ++run)
@@ -56,6 +65,7 @@ struct Matrix {
 struct Matrix {
     using Pixels = Chunk;
     using Filters = Fragment<2>;
+    static constexpr int LANE_PIXELS = 1, PIXEL_LANES = 16;
 
     static DEVICE int filter_in_row(int row) { return row; }
     static DEVICE int pixel_of(int) { return lane_index() % 16; }
@@ -67,6 +77,7 @@ struct Matrix {
     template <class Tile> static DEVICE Filters load_filters(Tile tile, int first, int chunk) {
         return {{load_pixels(tile, first, chunk), load_pixels(tile, first + 16, chunk)}};
     }
+    static DEVICE Pixels as_pixels(const Runs& runs, int chunk) { return runs[chunk / 2]; }
     static DEVICE void multiply(Sums& sums, const Pixels& pixels, const Filters& filters) {
         UNROLL for (int run = 0; run < 2; ++run)
             sums[run] = bit_cast<Pack<float, 8>>(__builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12(
@@ -80,6 +91,7 @@ struct Matrix {
 struct Matrix {
     using Pixels = Chunk;
     using Filters = Fragment<2>;
+    static constexpr int LANE_PIXELS = 1, PIXEL_LANES = 48;
 
     static DEVICE int filter_in_row(int row) { return RUNS == 2 ? row : row % 16 / 4 * 8 + row / 16 * 4 + row % 4; }
     static DEVICE int pixel_of(int) { return lane_index() % 16; }
@@ -91,6 +103,8 @@ struct Matrix {
     template <class Tile> static DEVICE Filters load_filters(Tile tile, int first, int chunk) {
         return {{load_pixels(tile, first, chunk), load_pixels(tile, first + 16, chunk)}};
     }
+    static DEVICE Pixels as_pixels(const Runs& runs, int chunk) { return runs[chunk / 4]; }
+
     using Quad = Native<float, 4>;
     static DEVICE Quad add_products(Native<f16, 4> filters, Native<f16, 4> pixels, Quad sums) {
         return __builtin_amdgcn_mfma_f32_16x16x16f16(filters, pixels, sums, 0, 0, 0);
@@ -117,6 +131,7 @@ struct Matrix {
 struct Matrix {
     using Pixels = Chunk;
     using Filters = Fragment<2>;
+    static constexpr int LANE_PIXELS = 2, PIXEL_LANES = 3;
 
     static DEVICE int filter_in_row(int row) { return row % 8 / 2 * 8 + row / 8 * 2 + row % 2; }
     static DEVICE int pixel_of(int run) { return run * 8 + lane_index() / 4; }
@@ -128,6 +143,27 @@ struct Matrix {
     template <class Tile> static DEVICE Filters load_filters(Tile tile, int first, int chunk) {
         const int row = lane_index() / 16 * 8 + lane_index() % 8, own = chunk + lane_index() / 8 % 2;
         return {{ldmatrix_x4(&tile.at(first, row, own)), ldmatrix_x4(&tile.at(first + 16, row, own))}};
+    }
+    // Its terms come in the order of `filter_in_row`.
+    static DEVICE Pixels as_pixels(const Runs& runs, int chunk) {
+        return {{runs[0][chunk], runs[1][chunk], runs[0][chunk + 1], runs[1][chunk + 1]}};
+    }
+    // From a tile with the depth down its rows. These filters are not dealt, so their sums need `redealt`.
+    template <class Tile> static DEVICE Filters load_filters_across(Tile tile, int first, int chunk) {
+        const int row = lane_index() % 16, own = chunk + lane_index() / 16;
+        return {{ldmatrix_x4_trans(&tile.at(first, row, own)), ldmatrix_x4_trans(&tile.at(first, row, own + 2))}};
+    }
+    // Word w of lane l becomes word l of lane w, among each four lanes.
+    template <int BIT = 2> static DEVICE Chunk redealt(Chunk run) {
+        const bool is_upper = lane_index() & BIT;
+        UNROLL for (int low = 0; low < 4; ++low) {
+            if (low & BIT) continue;
+            const unsigned taken = swap_lanes<BIT>(is_upper ? run[low] : run[low + BIT]);
+            run[low] = is_upper ? taken : run[low];
+            run[low + BIT] = is_upper ? run[low + BIT] : taken;
+        }
+        if constexpr (BIT == 2) run = redealt<1>(run);
+        return run;
     }
     static DEVICE void multiply(Sums& sums, const Pixels& pixels, const Filters& filters) {
         UNROLL for (int i = 0; i < 8; i += 2) {
@@ -142,7 +178,7 @@ struct Matrix {
 #else
 // No matrix instruction: a lane multiplies its own pixels by its own 8 filters.
 struct Matrix {
-    static constexpr int LANE_PIXELS = 64 / WAVE_SIZE, PIXEL_RUNS = 8 / RUN;
+    static constexpr int LANE_PIXELS = 64 / WAVE_SIZE, PIXEL_LANES = 18, PIXEL_RUNS = 8 / RUN;
     using Pixels = Fragment<LANE_PIXELS>;
     using Filters = Fragment<8>;
 
@@ -164,6 +200,14 @@ struct Matrix {
         UNROLL for (int j = 0; j < 8; ++j)
             filters.chunks[j] = tile.at(first + j / 2 * 8, j % 2 * 4 + lane_filter(), chunk);
         return filters;
+    }
+    static DEVICE Pixels as_pixels(const Runs& runs, int chunk) {
+        const int holder = (lane_index() & ~PIXEL_LANES) + chunk % 2 * 2 + chunk / 2 % 2 * 16;
+        Pixels pixels;
+        UNROLL for (int i = 0; i < LANE_PIXELS; ++i)
+            UNROLL for (int word = 0; word < 4; ++word)
+                pixels.chunks[i][word] = read_lane(runs[i * PIXEL_RUNS + chunk / 4][word], holder);
+        return pixels;
     }
     static DEVICE float add_products(float sum, unsigned pixel, unsigned filter) {
 #if defined(MATRIX_DOT2)

@@ -2,7 +2,7 @@
 #pragma once
 
 #if !defined(EMULATED)
-#define KERNEL extern "C" __global__ __launch_bounds__(THREADS, 2) void
+#define KERNEL extern "C" __global__ __launch_bounds__(THREADS, FEWEST_BLOCKS) void
 
 DEVICE float widen(f16 x) {
     float wide;
@@ -78,6 +78,12 @@ DEVICE Words<16> ldmatrix_x4(const void* row) {
                  : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(lds_address(row)));
     return r;
 }
+DEVICE Words<16> ldmatrix_x4_trans(const void* row) {
+    Words<16> r;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(lds_address(row)));
+    return r;
+}
 DEVICE Pack<float, 4> mma_m16n8k16(Words<16> a, Words<8> b, Pack<float, 4> c) {
     asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
         "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
@@ -94,16 +100,20 @@ DEVICE void keep_order() {}
 DEVICE int opaque(int x) { return x; }
 DEVICE void lds_barrier() { __syncthreads(); }
 
+DEVICE unsigned read_lane(unsigned word, int lane) { return __shfl_sync(~0u, word, lane); }
 template <int DISTANCE> DEVICE unsigned swap_lanes(unsigned word) { return __shfl_xor_sync(~0u, word, DISTANCE); }
 
-template <class T, int N> class LoadOrZero;  // No tile has a use for it here.
+// As in amd.h. Here a branch costs nothing.
+template <class T, int N> class LoadOrZero {
+    Words<N * sizeof(T)> words;
 
-template <int N, class Buffer> DEVICE auto load_or_zero(Buffer source, int index, bool is_present) {
-    using Loaded = decltype(source.template load<N>(index));
-    Words<sizeof(Loaded)> words{};
-    if (is_present) words = bit_cast<decltype(words)>(source.template load<N>(index));
-    return bit_cast<Loaded>(words);
-}
+public:
+    template <class Buffer> DEVICE void start(Buffer source, int start, int offset, bool is_present) {
+        words = {};
+        if (is_present) words = bit_cast<decltype(words)>(source.template load<N>(start + offset));
+    }
+    DEVICE auto result() const { return words; }
+};
 
 // As in amd.h, but the copy bypasses the registers, so that several tiles may be under way.
 constexpr bool COPIES_NEED_REGISTERS = false;

@@ -76,6 +76,9 @@ template <int BYTES> Words<BYTES> buffer_load(Words<16> descriptor, unsigned off
 }
 #endif
 
+inline unsigned __shfl_sync(unsigned, unsigned word, unsigned lane) {
+    return on_whole_wave(Instruction::PERMUTE, word, lane * 4, 0u);
+}
 inline unsigned __shfl_xor_sync(unsigned, unsigned word, unsigned mask) {
     return on_whole_wave(Instruction::BUTTERFLY, word, mask, 0u);
 }
@@ -85,6 +88,11 @@ inline Pack<float, 4> mma_m16n8k16(Words<16> a, Words<8> b, Pack<float, 4> c) {
 inline Words<16> ldmatrix_x4(const void* row) {
     Words<16> result;
     fuse_execute(Instruction::LDMATRIX, {row, nullptr, &result});
+    return result;
+}
+inline Words<16> ldmatrix_x4_trans(const void* row) {
+    Words<16> result;
+    fuse_execute(Instruction::LDMATRIX_TRANS, {row, nullptr, &result});
     return result;
 }
 template <int BYTES, bool> void cp_async(void* destination, const void* source, int present) {

@@ -77,6 +77,14 @@ inline const char* execute(Instruction instruction, const Operands* lanes, int w
             for (int r = 0; r < 4; ++r)
                 static_cast<unsigned*>(lanes[l].c)[r] = static_cast<const unsigned*>(lanes[8 * r + l / 4].a)[l % 4];
         break;
+    case Instruction::LDMATRIX_TRANS:
+        // The same of each matrix's transpose: a lane gets one column of two rows.
+        for (int l = 0; l < 32; ++l)
+            for (int r = 0; r < 4; ++r)
+                for (int e = 0; e < 2; ++e)
+                    std::memcpy(static_cast<char*>(lanes[l].c) + 4 * r + 2 * e,
+                                static_cast<const char*>(lanes[8 * r + 2 * (l % 4) + e].a) + 2 * (l / 4), 2);
+        break;
     case Instruction::SWIZZLE:
         // Within each 32 lanes, by three masks of 5 bits: and, or, exclusive or.
         if (*static_cast<const unsigned*>(lanes[0].b) >> 15) return "only ds_swizzle's mode of masks is modelled";

@@ -1,7 +1,9 @@
 // What a kernel that was built for the host and the machine that runs it say to each other.
 #pragma once
 
-enum class Instruction { WMMA_GFX11, WMMA_GFX12, MFMA, MFMA_FP32, MMA, LDMATRIX, SWIZZLE, PERMUTE, BUTTERFLY };
+enum class Instruction {
+    WMMA_GFX11, WMMA_GFX12, MFMA, MFMA_FP32, MMA, LDMATRIX, LDMATRIX_TRANS, SWIZZLE, PERMUTE, BUTTERFLY
+};
 
 // One lane's registers for an instruction of the whole wave. The result replaces `c`.
 struct Operands {

@@ -1,0 +1,282 @@
+// y = softmax(scores(q k)) v, for a batch of matrices. A block keeps one tile of queries in registers while the
+// keys pass by. Each row's softmax is relative to its largest score so far, so no score is ever stored.
+//
+// When tiles alone cannot fill the chip, the block's waves also share the keys.
+#include "arithmetic.h"
+#include "walk.h"
+
+// A matrix for each item of the batch.
+struct alignas(8) Matrices {
+    Input<char> data;  // of the type that the generated code names
+    int row_pitch, column_pitch;
+    int strides[8];
+};
+
+// What the scores are combined with.
+struct Mask {
+    const Matrices& matrices;
+    int start;
+
+    // Keys past the `last` read anything. If IS_WIDE, a row has room for whole accesses.
+    template <class T, int N, bool IS_WIDE> DEVICE Pack<T, N> fetch(int query, int key, int last) const {
+        const Input<T> data = {reinterpret_cast<const T*>(matrices.data.data)};
+        const int row = start + query * matrices.row_pitch;
+        if constexpr (IS_WIDE) return data.template load<N>(row + lesser(key, last & -N));
+        Pack<T, N> values;
+        UNROLL for (int i = 0; i < N; ++i) values[i] = data[row + lesser(key + i, last) * matrices.column_pitch];
+        return values;
+    }
+};
+
+// Defines the tile, and `rescore`, which fetches each of MASKS masks and applies the formula.
+#include "generated.h"
+#include "attention_tiles.h"
+
+struct Arguments {
+    Matrices operands[8];  // q, k, v, y, and the masks
+    Output<Element> y;
+    Axes axes;
+    Input<int> starts;  // [item][operand], for a batch that no strides describe
+    Divisor query_tiles, width_tiles;
+    int queries, keys, width;
+    int are_masks_wide, is_causal;
+    int is_guarded;  // whether a row with no softmax gives zeros, and not NaN
+    float scale, parameters[8];
+};
+
+enum Operand { Q, K, V, Y, FIRST_MASK };
+
+constexpr int WAVE_QUERIES = TILE_QUERIES / QUERY_WAVES, WAVE_KEYS = TILE_KEYS / KEY_WAVES;
+constexpr int QUERY_BLOCKS = WAVE_QUERIES / MATRIX_PIXELS, KEY_BLOCKS = WAVE_KEYS / MATRIX_FILTERS;
+constexpr int DEPTH_BLOCKS = (DEPTH + MATRIX_FILTERS - 1) / MATRIX_FILTERS, WIDTH_BLOCKS = TILE_WIDTH / MATRIX_FILTERS;
+constexpr int BLOCK_CHUNKS = MATRIX_FILTERS / RUN, OWNERS = QUERY_WAVES * WAVE_SIZE;
+constexpr float LOG2_E = 1.4426950408889634f, LOWEST = -3.4028234663852886e38f;
+// Weights are scaled by 2^HEADROOM, which cancels. Small ones would be subnormal in float16, and gfx90a drops those.
+constexpr float HEADROOM = SAME<Element, f16> ? 10.0f : 0.0f;
+
+// All that one lane knows of a block of queries.
+struct Progress {
+    Sums sums[WIDTH_BLOCKS] = {};
+    float peaks[Matrix::LANE_PIXELS], totals[Matrix::LANE_PIXELS] = {};
+
+    static DEVICE int pixel_of(int run) { return run / (RUNS / Matrix::LANE_PIXELS); }
+
+    // Not minus infinity, from which a masked score would have no distance.
+    DEVICE Progress() { UNROLL for (float& peak : peaks) peak = LOWEST; }
+
+    DEVICE void raise(int pixel, float peak) {
+        peak = fmaxf(peak, peaks[pixel]);
+        const float factor = quick_exp2((peaks[pixel] - peak) * (IS_ONLY_SCALED ? 1.0f : LOG2_E));
+        peaks[pixel] = peak;
+        totals[pixel] *= factor;
+        UNROLL for (int run = 0; run < RUNS; ++run)
+            if (pixel_of(run) == pixel)
+                UNROLL for (Sums& block : sums) UNROLL for (int n = 0; n < RUN; ++n) block[run][n] *= factor;
+    }
+    DEVICE void absorb(Progress other) {
+        UNROLL for (int pixel = 0; pixel < Matrix::LANE_PIXELS; ++pixel) {
+            raise(pixel, other.peaks[pixel]);
+            other.raise(pixel, peaks[pixel]);
+            totals[pixel] += other.totals[pixel];
+        }
+        UNROLL for (int j = 0; j < WIDTH_BLOCKS; ++j)
+            UNROLL for (int run = 0; run < RUNS; ++run) add_to(sums[j][run].items, other.sums[j][run]);
+    }
+};
+
+using ProgressChunks = Pack<Chunk, sizeof(Progress) / sizeof(Chunk)>;
+
+union Shared {
+    Stage stages[STAGES];
+    Chunk progress[KEY_WAVES > 1 ? (KEY_WAVES - 1) * QUERY_BLOCKS * sizeof(Progress) / sizeof(Chunk) * OWNERS : 1];
+};
+
+// One wave's share of a tile.
+class Wave {
+    const Arguments& a;
+    const int (&starts)[FIRST_MASK + MASKS];
+    int first_query, first_key;
+    Runs queries[QUERY_BLOCKS][DEPTH_BLOCKS];
+    Progress progress[QUERY_BLOCKS];
+
+    static DEVICE int key_wave() { return KEY_WAVES == 1 ? 0 : thread_index() / OWNERS; }
+    DEVICE int query_of(int i, int run) const { return first_query + i * MATRIX_PIXELS + Matrix::pixel_of(run); }
+    DEVICE int real_query_of(int i, int run) const { return lesser(query_of(i, run), a.queries - 1); }
+    DEVICE int key_of(int j, int run) const { return first_key + j * MATRIX_FILTERS + Matrix::filter_of(run); }
+
+    // Calls `visit(i, j, run)` on each run of BLOCKS blocks along a row.
+    template <int BLOCKS, class Visit> static DEVICE void each_run(Visit visit) {
+        UNROLL for (int i = 0; i < QUERY_BLOCKS; ++i)
+            UNROLL for (int j = 0; j < BLOCKS; ++j) UNROLL for (int run = 0; run < RUNS; ++run) visit(i, j, run);
+    }
+    // Or AMD's compiler puts off the FMAs until all their operands are loaded, and spills those.
+    static DEVICE void settle_all(Sums& sums) {
+        if constexpr (MATRIX_CHUNKS == 1 && COPIES_NEED_REGISTERS) {
+            UNROLL for (int n = 0; n < RUNS * RUN; ++n) settle(sums[n / RUN][n % RUN]);
+            keep_order();
+        }
+    }
+
+    using Scores = Sums[QUERY_BLOCKS][KEY_BLOCKS];
+
+    template <class Meanwhile> DEVICE void score(Scores& scores, Stage& stage, Meanwhile meanwhile) const {
+        UNROLL for (int chunk = 0; chunk < DEPTH / RUN; chunk += MATRIX_CHUNKS) {
+            Matrix::Pixels pixels[QUERY_BLOCKS];
+            UNROLL for (int i = 0; i < QUERY_BLOCKS; ++i)
+                pixels[i] = Matrix::as_pixels(queries[i][chunk / BLOCK_CHUNKS], chunk % BLOCK_CHUNKS);
+            UNROLL for (int j = 0; j < KEY_BLOCKS; ++j) {
+                const auto keys = load_keys(stage, j * MATRIX_FILTERS, key_wave() * WAVE_KEYS, chunk);
+                if (chunk == 0 && j == 0) meanwhile();
+                UNROLL for (int i = 0; i < QUERY_BLOCKS; ++i) Matrix::multiply(scores[i][j], pixels[i], keys);
+                UNROLL for (int i = 0; i < QUERY_BLOCKS; ++i) settle_all(scores[i][j]);
+            }
+        }
+    }
+
+    template <bool IS_WIDE> DEVICE void apply_masks(Scores& scores) const {
+        const auto mask = [&](int n) { return Mask{a.operands[FIRST_MASK + n], starts[FIRST_MASK + n]}; };
+        each_run<KEY_BLOCKS>([&](int i, int j, int run) INLINED {
+            rescore<IS_WIDE>(scores[i][j][run], mask, a.scale, a.parameters, real_query_of(i, run), key_of(j, run), a.keys - 1);
+            if constexpr (!IS_WIDE) keep_order();  // or all addresses are held at once
+        });
+    }
+
+    DEVICE void hide_keys(Scores& scores) const {
+        each_run<KEY_BLOCKS>([&](int i, int j, int run) INLINED {
+            const int seen = (a.is_causal ? lesser(query_of(i, run) + 1, a.keys) : a.keys) - key_of(j, run);
+            UNROLL for (int n = 0; n < RUN; ++n) scores[i][j][run][n] = n < seen ? scores[i][j][run][n] : -infinity();
+        });
+    }
+
+    // If IS_ONLY_SCALED, the scale waits to share an FMA with the peak, which is then in powers of two.
+    DEVICE void raise_peaks(const Scores& scores) {
+        UNROLL for (int i = 0; i < QUERY_BLOCKS; ++i)
+            UNROLL for (int pixel = 0; pixel < Matrix::LANE_PIXELS; ++pixel) {
+                float peak = -infinity();
+                each_run<KEY_BLOCKS>([&](int own, int j, int run) INLINED {
+                    if (own == i && Progress::pixel_of(run) == pixel)
+                        UNROLL for (int n = 0; n < RUN; ++n) peak = fmaxf(peak, scores[i][j][run][n]);
+                });
+                peak = across_lanes(peak, Matrix::PIXEL_LANES, [](float x, float y) { return fmaxf(x, y); });
+                progress[i].raise(pixel, IS_ONLY_SCALED ? peak * (a.scale * LOG2_E) - HEADROOM : peak);
+            }
+    }
+
+    DEVICE Runs weights_of(Sums scores, Progress& row) const {
+        Runs weights;
+        UNROLL for (int run = 0; run < RUNS; ++run) {
+            const float peak = row.peaks[Progress::pixel_of(run)];
+            UNROLL for (float& x : scores[run].items) {
+                x = quick_exp2(IS_ONLY_SCALED ? x * (a.scale * LOG2_E) - peak : (x - peak) * LOG2_E + HEADROOM);
+                row.totals[Progress::pixel_of(run)] += x;
+            }
+            weights[run] = bit_cast<Chunk>(convert<Element>(scores[run]));
+        }
+        return weights;
+    }
+
+    DEVICE void add_values(const Scores& scores, Stage& stage) {
+        UNROLL for (int j = 0; j < KEY_BLOCKS; ++j) {
+            Runs weights[QUERY_BLOCKS];
+            UNROLL for (int i = 0; i < QUERY_BLOCKS; ++i) weights[i] = weights_of(scores[i][j], progress[i]);
+            UNROLL for (int chunk = 0; chunk < BLOCK_CHUNKS; chunk += MATRIX_CHUNKS) {
+                Matrix::Pixels pixels[QUERY_BLOCKS];
+                UNROLL for (int i = 0; i < QUERY_BLOCKS; ++i) pixels[i] = Matrix::as_pixels(weights[i], chunk);
+                UNROLL for (int n = 0; n < WIDTH_BLOCKS; ++n) {
+                    const auto values = load_values(stage, n * MATRIX_FILTERS, key_wave() * WAVE_KEYS, j * BLOCK_CHUNKS + chunk);
+                    UNROLL for (int i = 0; i < QUERY_BLOCKS; ++i) Matrix::multiply(progress[i].sums[n], pixels[i], values);
+                    UNROLL for (int i = 0; i < QUERY_BLOCKS; ++i) settle_all(progress[i].sums[n]);
+                }
+            }
+        }
+    }
+
+public:
+    DEVICE Wave(const Arguments& a, const int (&starts)[FIRST_MASK + MASKS], int tile_query)
+        : a(a), starts(starts), first_query(tile_query + wave_index() % QUERY_WAVES * WAVE_QUERIES),
+          first_key(key_wave() * WAVE_KEYS) {}
+
+    static DEVICE bool is_owner() { return key_wave() == 0; }
+
+    DEVICE void load_queries(Input<Element> q) {
+        each_run<DEPTH_BLOCKS>([&](int i, int j, int run) INLINED {
+            const int column = j * MATRIX_FILTERS + Matrix::filter_of(run);
+            const int index = starts[Q] + real_query_of(i, run) * a.operands[Q].row_pitch + column;
+            queries[i][j][run] = bit_cast<Chunk>(load_or_zero<RUN>(q, index, DEPTH % MATRIX_FILTERS == 0 || column < DEPTH));
+        });
+        each_run<DEPTH_BLOCKS>([&](int i, int j, int run) INLINED { queries[i][j][run] = redealt(queries[i][j][run]); });
+    }
+
+    // One step of `multiply_steps`.
+    template <class Copies = bool, class Meanwhile = Idle>
+    DEVICE void multiply(Stage& stage, const Copies& = {}, Meanwhile meanwhile = {}) {
+        Scores scores = {};
+        score(scores, stage, meanwhile);
+        if constexpr (!IS_ONLY_SCALED) {
+            if (MASKS == 0 || a.are_masks_wide) apply_masks<true>(scores);
+            else apply_masks<false>(scores);
+        }
+        if (first_key + WAVE_KEYS > (a.is_causal ? lesser(first_query, a.keys) : a.keys)) hide_keys(scores);
+        raise_peaks(scores);
+        add_values(scores, stage);
+        first_key += TILE_KEYS;
+    }
+
+    // The owners take in the other waves' keys, in a fixed order.
+    DEVICE void gather_waves(Chunk* lds) {
+        constexpr int CHUNKS = sizeof(Progress) / sizeof(Chunk);
+        const auto slot = [&](int wave, int i, int n) -> Chunk& {
+            return lds[(((wave - 1) * QUERY_BLOCKS + i) * CHUNKS + n) * OWNERS + thread_index() % OWNERS];
+        };
+        lds_barrier();
+        if (!is_owner())
+            UNROLL for (int i = 0; i < QUERY_BLOCKS; ++i)
+                UNROLL for (int n = 0; n < CHUNKS; ++n) slot(key_wave(), i, n) = bit_cast<ProgressChunks>(progress[i])[n];
+        lds_barrier();
+        if (is_owner())
+            UNROLL for (int wave = 1; wave < KEY_WAVES; ++wave)
+                UNROLL for (int i = 0; i < QUERY_BLOCKS; ++i) {
+                    ProgressChunks other;
+                    UNROLL for (int n = 0; n < CHUNKS; ++n) other[n] = slot(wave, i, n);
+                    progress[i].absorb(bit_cast<Progress>(other));
+                }
+    }
+
+    DEVICE void store(int tile_column) {
+        UNROLL for (Progress& row : progress)
+            UNROLL for (float& total : row.totals)
+                total = across_lanes(total, Matrix::PIXEL_LANES, [](float x, float y) { return x + y; });
+        each_run<WIDTH_BLOCKS>([&](int i, int j, int run) INLINED {
+            const float total = progress[i].totals[Progress::pixel_of(run)], factor = quick_reciprocal(total);
+            Pack<float, RUN> y = progress[i].sums[j][run];
+            UNROLL for (float& each : y.items) each = a.is_guarded && !(total > 0.0f) ? 0.0f : each * factor;
+            const auto stored = bit_cast<Pack<Element, RUN>>(redealt(bit_cast<Chunk>(convert<Element>(y))));
+            const int query = query_of(i, run), column = tile_column + j * MATRIX_FILTERS + Matrix::filter_of(run);
+            if (query < a.queries && column < a.width) a.y.store(starts[Y] + query * a.operands[Y].row_pitch + column, stored);
+        });
+    }
+};
+
+KERNEL attention(const Arguments a) {
+    Shared& shared = block_memory<Shared>();
+    // The blocks of one head run together. Its last queries go first, since under a causal mask they take longest.
+    const auto [rest, width_tile] = divide(block_index(), a.width_tiles);
+    const auto [item, query_tile] = divide(rest, a.query_tiles);
+    const int first_query = (a.query_tiles.value - 1 - query_tile) * TILE_QUERIES, first_column = width_tile * TILE_WIDTH;
+    const Coordinates at(item, a.axes);
+    int starts[FIRST_MASK + MASKS];
+    UNROLL for (int n = 0; n < FIRST_MASK + MASKS; ++n)
+        starts[n] = a.starts ? a.starts[item * (FIRST_MASK + MASKS) + n] : at.offset(a.operands[n].strides);
+
+    const auto data = [&](Operand n) { return Input<Element>{reinterpret_cast<const Element*>(a.operands[n].data.data)}; };
+    KeysAndValues rows = {
+        {data(K), starts[K], a.operands[K].row_pitch, DEPTH},
+        {data(V), starts[V] + first_column, a.operands[V].row_pitch, a.width - first_column},
+        a.is_causal ? lesser(first_query + TILE_QUERIES, a.keys) : a.keys,
+    };
+    Wave wave(a, starts, first_query);
+    const int steps = (rows.end + TILE_KEYS - 1u) / TILE_KEYS;
+    multiply_steps(shared.stages, steps, rows, wave, [&]() INLINED { wave.load_queries(data(Q)); });
+    if constexpr (KEY_WAVES > 1) wave.gather_waves(shared.progress);
+    if (Wave::is_owner()) wave.store(first_column);
+}
