@@ -127,6 +127,7 @@ def _fuse_at_load(job: Job) -> None:
     job.at_load = fuse.decide_at_load(job.model, job.table)
     if job.options.for_session:
         fuse.rewrite(job.model, job.at_load)
+        remove_dead_code(job.model)  # such as weights that were joined
 
 
 def _rehearse(job: Job, table: CapabilityTable) -> bool:

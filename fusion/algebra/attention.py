@@ -38,8 +38,8 @@ class AttentionProblem(Problem):
     steps: tuple[Step, ...] = ()
     masks: tuple[str, ...] = ()
     """The types of the operands `mask0`, `mask1`..."""
-    softmax_at: int | None = None
-    """The steps that come before the Softmax, if some follow it. Those are Reshapes."""
+    is_transposed: bool = False
+    """Whether the second product is of v and the transposed weights, so that v and y lie on their sides."""
     is_guarded: bool = False
     """Whether a row that has no softmax gives zeros, and not NaN."""
 
@@ -58,7 +58,7 @@ class AttentionProblem(Problem):
 
     def sized(self, shapes: Mapping[str, tuple[int, ...]]) -> Self:
         q, k, v = shapes["q"], shapes["k"], shapes["v"]
-        if (q[-1], k[-2], v[-1]) != (self.depth, self.depth, self.width):
+        if (q[-1], k[-2], v[-1 - self.is_transposed]) != (self.depth, self.depth, self.width):
             raise UsageError(f"queries, keys and values of shapes {q}, {k} and {v} do not fit together")
         batch = max(math.prod(each[:-2]) for each in (q, k, v))
         return replace(self, batch=batch, queries=q[-2], keys=k[-1])

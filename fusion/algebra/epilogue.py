@@ -70,6 +70,11 @@ ACTIVATIONS = {
         lambda x: x * call("Sigmoid", x),
         spellings=(lambda x: x * _logistic(x), lambda x: call("Swish", x, 1.0)),
     ),
+    "QuickGelu": Activation(
+        lambda x, alpha: x * call("Sigmoid", x * alpha),
+        ("alpha",),
+        spellings=(lambda x, alpha: call("Swish", x, alpha),),
+    ),
     "HardSwish": Activation(
         lambda x: x * call("HardSigmoid", x, 1 / 6, 0.5),
         spellings=(
@@ -110,6 +115,8 @@ class Epilogue:
     residual: bool = False
     is_weighted: bool = False
     """Gemm's form, with no activation: the two parameters multiply x, and the shift or the residual."""
+    is_gated: bool = False
+    """Whether the channels come in pairs, of which the first is activated and multiplied by the second."""
 
     @property
     def slope(self) -> bool:
@@ -121,8 +128,10 @@ class Epilogue:
         names = ("bias", "z", "slope", "scale", "shift", "residual")
         return tuple(name for name in names if getattr(self, name))
 
-    def formula(self, parameters: tuple[Term, ...] | None = None) -> Term:
-        """Over the variable `x` and one per operand. `parameters` stand in for the activation's own."""
+    def formula(
+        self, parameters: tuple[Term, ...] | None = None, activate: Callable[..., Term] | None = None
+    ) -> Term:
+        """Over the variable `x` and one per operand, before any gate. The arguments replace its own."""
         y: Term = Variable("x")
         if self.is_weighted:
             alpha, beta = parameters or self.parameters
@@ -132,7 +141,8 @@ class Epilogue:
                 y = call("Add", y, Variable(name))
         if self.activation is not None:
             slope = (Variable("slope"),) if self.slope else ()
-            y = ACTIVATIONS[self.activation].formula(y, *slope, *(parameters or self.parameters))
+            activate = activate or ACTIVATIONS[self.activation].formula
+            y = activate(y, *slope, *(parameters or self.parameters))
         for op, name in (("Mul", "scale"), ("Add", "shift"), ("Add", "residual")):
             if getattr(self, name):
                 y = call(op, y, Variable(name))
@@ -142,8 +152,8 @@ class Epilogue:
     def steps(self) -> list[str]:
         """Such as `bias`, `Z`, `Relu`."""
         activation = "weights" if self.is_weighted else self.activation
-        names = ("bias", "Z", activation, "scale", "shift", "residual")
-        flags = (self.bias, self.z, activation, self.scale, self.shift, self.residual)
+        names = ("bias", "Z", activation, "scale", "shift", "residual", "gate")
+        flags = (self.bias, self.z, activation, self.scale, self.shift, self.residual, self.is_gated)
         return [name for name, is_present in zip(names, flags, strict=True) if name and is_present]
 
     def after(self, operator: str) -> str:

@@ -38,6 +38,10 @@ def normal_form(term: Term) -> Polynomial:
             return _multiply(left, right)
         case "Div", [left, [((), divisor)]]:
             return _multiply(left, _number(1 / divisor))
+        case "Div", [left, [(factors, divisor)]]:
+            return _multiply(_multiply(left, _number(1 / divisor)), _factor("Reciprocal", ((factors, 1.0),)))
+        case "Reciprocal", [[(factors, divisor)]] if factors:
+            return _multiply(_number(1 / divisor), _factor("Reciprocal", ((factors, 1.0),)))
         case "Div", [left, right]:
             return _multiply(left, _factor("Reciprocal", right))
         case "Pow", [base, [((), 2.0)]]:

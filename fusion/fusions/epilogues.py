@@ -46,7 +46,7 @@ class _Chain(Generic[P]):
 
     def __init__(self, layer: Operation[P], channels: Channels) -> None:
         self.prefixes, self._channels = [layer], channels
-        self._result = layer.anchor.outputs[0]
+        self._result = layer.nodes[-1].outputs[0]
         self._dtype = ir.DataType.FLOAT16 if layer.problem.dtype == "float16" else ir.DataType.FLOAT
         self.activation: Sequence[ir.Node] = ()
         self._obstacle: str | None = None

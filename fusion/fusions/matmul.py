@@ -1,75 +1,32 @@
 """MatMul or Gemm, and its epilogue, on the implicit GEMM."""
 
+import itertools
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from itertools import zip_longest
-from typing import Any, Self
+from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
 
 from fusion.algebra.epilogue import CHANNEL_OPERANDS, TENSOR_OPERANDS, Epilogue
-from fusion.algebra.problems import POINTWISE, ConvProblem, Problem, spell_shape
-from fusion.algebra.types import FLOATS
-from fusion.errors import ModelError, UsageError
-from fusion.fusions.epilogues import match_epilogue, write_epilogue
-from fusion.fusions.protocol import Fusion, Match, Operation, Scope
-from fusion.graph.affine import Channels
+from fusion.errors import UsageError
+from fusion.fusions.epilogues import write_epilogue
+from fusion.fusions.matmul_nodes import MatMulProblem, Product, match_product, read_product
+from fusion.fusions.matmul_siblings import joined
+from fusion.fusions.protocol import Fusion, Match, Scope
 from fusion.graph.emitter import Emitter
-from fusion.graph.reading import check_types, known_dims, read_inputs, shared_dtype
-from fusion.graph.sizes import Lengths
+from fusion.graph.evaluation import reshaped
+from fusion.graph.reading import known_dims
 from fusion.kernels import conv
 from fusion.kernels.builder import Builder
 from fusion.kernels.conv import ConvSchedule, Schedules
-from fusion.kernels.tensor import Tensor, Tensors, broadcast_shape, ceil_div, stretched
+from fusion.kernels.tensor import Tensor, Tensors, broadcast_shape, stretched, swapped
 from fusion.kernels.walk import vector_of
 from fusion.targets import Target
 
 _TYPICAL_LENGTHS = (33, 1025)
-"""Stand for a short and a long unknown axis. They are odd, so their kernels write any width."""
-
-
-@dataclass(frozen=True)
-class MatMulProblem(Problem):
-    kind = "matmul"
-    dtype: str
-    left: Lengths
-    right: Lengths
-    """Both as they are multiplied: transposed, and with a vector as a matrix."""
-    transposes: tuple[bool, bool]
-    is_batched: bool
-    """Unless the right is one matrix whose size is known at load."""
-    epilogue: Epilogue
-
-    @property
-    def chain(self) -> str:
-        return self.epilogue.after("MatMul")
-
-    @property
-    def is_static(self) -> bool:
-        return None not in (*self.left[:-1], *self.right)
-
-    def sized(self, shapes: Mapping[str, tuple[int, ...]]) -> Self:
-        left, right = _as_matrices(shapes["x"], shapes["weights"], self.transposes)
-        if left[-1] != right[-2]:
-            raise UsageError(f"matrices of shapes {left} and {right} cannot be multiplied")
-        return replace(self, left=left, right=right)
-
-    def as_convolution(self, unknown: int = 1) -> ConvProblem:
-        """A pointwise one. A batch is its groups, with the depth padded to whole vectors."""
-        rows, depth, columns = (dim or unknown for dim in (self.left[-2], *self.right[-2:]))
-        if not self.is_batched:
-            count = None if None in self.left[:-1] else math.prod(filter(None, self.left[:-1]))
-            batch, width = (count, 1) if len(self.left) == 2 else (1, count)
-            return ConvProblem(self.dtype, batch, depth, (1, width), columns, POINTWISE, 1, self.epilogue)
-        batches = zip_longest(self.left[-3::-1], self.right[-3::-1])
-        groups, vector = math.prod(max(a or 1, b or 1) for a, b in batches), vector_of(np.dtype(self.dtype))
-        channels, filters = groups * ceil_div(depth, vector) * vector, groups * columns
-        return ConvProblem(self.dtype, 1, channels, (1, rows), filters, POINTWISE, groups, self.epilogue)
-
-    def __str__(self) -> str:
-        return f"{self.dtype} {spell_shape(self.left)} by {spell_shape(self.right)}, {self.chain}"
+"""Stand for a short and a long unknown axis of a batch. They are odd, so their kernels write any width."""
+_TYPICAL_BATCHES, _TYPICAL_TOKENS = (1, 8, 64), (64, 1024, 8192)
+"""Stand for the unknown rows of a linear layer: where only the batch is unknown, and where more is."""
 
 
 class MatMul(Fusion[MatMulProblem, ConvSchedule]):
@@ -82,51 +39,74 @@ class MatMul(Fusion[MatMulProblem, ConvSchedule]):
             t = Tanh(f)  u = Add(t, one)  v = Mul(b, u)  g = Mul(v, half)  y = Add(g, x) }""",
         "(float[2, 3, 5, 7] q, float[2, 3, 7, 9] k, float S) => (y) { p = MatMul(q, k)  y = Mul(p, S) }",
         "(float[n, 9] x, float[20, 9] W, float[20] B) => (y) { p = Gemm<transB = 1>(x, W, B)  y = Relu(p) }",
+        """(float[n, 5, 24] x, float[24, 16] Q, float[24, 8] K, float[24, 8] V, float[8] B) => (q, k, v) {
+            q = MatMul(x, Q)  p = MatMul(x, K)  k = Add(p, B)  v = MatMul(x, V) }""",
+        """(float[n, 24] x, float[n, 24] m, float[24, 8] Q, float[24, 8] V) => (q, v, s) {
+            s = Add(x, m)  q = MatMul(s, Q)  v = MatMul(x, V) }""",
+        """(float[n, 5, 24] x, float[24, 7] G, float[24, 7] U, float[7] B) => (y) {
+            g = MatMul(x, G)  s = Sigmoid(g)  a = Mul(g, s)
+            p = MatMul(x, U)  u = Add(p, B)  y = Mul(u, a) }""",
+        """(float[6, 24] x, float[24, 32] W, float[32] B) => (y) <int64[3] shape = {2, 3, 32}> {
+            p = Gemm(x, W, B)  r = Reshape(p, shape)  u, g = Split<axis = -1>(r)
+            a = Tanh(g)  y = Mul(a, u) }""",
     )
 
     def match(self, node: ir.Node, scope: Scope) -> Match[MatMulProblem]:
-        layer = self.read(node)
-        problem = layer.problem
-        if problem.epilogue.is_weighted:
-            return Match("its alpha or beta is not 1", alone=layer)
-        if min(len(known_dims(each)) for each in node.inputs[:2]) < 2:
-            return Match("it multiplies a vector", alone=layer)
-        columns = Channels(problem.right[-1] or 1, max(len(problem.left), len(problem.right)), axis=-1)
-        return match_epilogue(layer, columns, with_bias=True)
+        match = match_product(node)
+        if (several := joined(node, scope)) is None:
+            return match
+        reason = "the gate ends there" if several.problem.epilogue.is_gated else match.reason
+        return match._replace(reason=reason, candidates=[several, *match.candidates])
 
-    def read(self, node: ir.Node) -> Operation[MatMulProblem]:
-        """Gemm's alpha and beta are arguments of the epilogue, in float32."""
-        check_types(node, FLOATS)
-        operands = read_inputs(node, "x weights", "c" if node.op_type == "Gemm" else "")
-        a, b = known_dims(operands["x"]), known_dims(operands["weights"])
-        transposes = bool(node.attributes.get_int("transA")), bool(node.attributes.get_int("transB"))
-        if not a or not b or (node.op_type == "Gemm" and len(b) != 2):
-            raise ModelError(f"it multiplies tensors of ranks {len(a)} and {len(b)}")
-        alpha, beta = (node.attributes.get_float(name, 1.0) for name in ("alpha", "beta"))
-        c = operands.pop("c", None)
-        is_weighted = alpha != 1 or (c is not None and beta not in (0, 1))
-        if c is not None and beta:
-            per_column, whole = ("shift", "residual") if is_weighted else ("bias", "z")
-            operands[per_column if set(known_dims(c)[:-1]) <= {1} else whole] = c
-        steps: dict[str, Any] = dict.fromkeys(list(operands)[2:], True)
-        epilogue = Epilogue(**steps, parameters=(alpha, beta) if is_weighted else (), is_weighted=is_weighted)
-        left, right = _as_matrices(a, b, transposes)
-        is_batched = len(right) > 2 or not all(right)
-        problem = MatMulProblem(shared_dtype(node).name, left, right, transposes, is_batched, epilogue)
-        return Operation(problem, operands, node, (node,))
+    def read(self, node: ir.Node) -> Product:
+        return read_product(node)
 
-    def reference(self, emitter: Emitter, operation: Operation[MatMulProblem]) -> list[ir.Value]:
+    def protected(self, node: ir.Node, scope: Scope) -> Sequence[ir.Node]:
+        return match_product(node).protected
+
+    def reference(self, emitter: Emitter, operation: Product) -> list[ir.Value]:
         problem, operands = operation.problem, operation.operands
-        a, b = operands["x"], operands["weights"]
-        if problem.transposes[0]:
-            a = emitter.op("Transpose", [a], [ir.AttrInt64s("perm", _swapped(range(len(known_dims(a)))))])
-        y = emitter.op("MatMul", [a, emitter.op("Transpose", [b]) if problem.transposes[1] else b])
-        return [write_epilogue(emitter, y, problem.epilogue, operands, problem.dtype, 0)]
+        epilogue, weights = problem.epilogue, operands["weights"]
+        weights = emitter.op("Transpose", [weights]) if problem.transposes[1] else weights
+
+        def shaped(y: ir.Value) -> ir.Value:
+            if problem.reshape is None:
+                return y
+            attributes = [ir.AttrInt64("allowzero", 1)] * problem.reshape.allows_zero
+            return emitter.op("Reshape", [y, operands["shape0"]], attributes)
+
+        def product(x: ir.Value) -> ir.Value:
+            if problem.transposes[0]:
+                x = emitter.op("Transpose", [x], [ir.AttrInt64s("perm", swapped(range(len(known_dims(x)))))])
+            return emitter.op("MatMul", [x, weights])
+
+        def finished(y: ir.Value, steps: Epilogue = epilogue) -> ir.Value:
+            return write_epilogue(emitter, y, steps, operands, problem.dtype, 0)
+
+        def columns(y: ir.Value, *span: int) -> ir.Value:
+            start, stop, step = (emitter.constant([each], np.int64) for each in span)
+            return emitter.op("Slice", [y, start, stop, emitter.constant([-1], np.int64), step])
+
+        y, end = product(operands["x"]), problem.right[-1] or 0
+        if not epilogue.is_gated:
+            y = finished(shaped(y))
+            other = finished(product(operands["other_x"])) if problem.other_parts else y
+            return [columns(other if is_other else y, *span, 1) for *span, is_other in _spans(problem)] or [y]
+        # The Reshape was of the gate and its partner together, or of each.
+        is_whole = problem.reshape is not None and problem.reshape.columns == end
+        y = shaped(y) if is_whole else y
+        pair = finished(y), finished(y, Epilogue(bias=epilogue.bias))
+        y = emitter.op("Mul", [columns(each, start, end, 2) for start, each in enumerate(pair)])
+        return [y if is_whole else shaped(y)]
 
     def schedules(self, problem: MatMulProblem, target: Target, among: Schedules = ()) -> Schedules:
-        if problem.is_static or not problem.is_batched:
+        if problem.is_static:
             return conv.schedules(problem.as_convolution(), target, among)
-        return conv.shortlist(map(problem.as_convolution, _TYPICAL_LENGTHS), target)
+        has_tokens = problem.left[:-1].count(None) > 1 or None in problem.left[1:-1]
+        rows = _TYPICAL_TOKENS if has_tokens else _TYPICAL_BATCHES
+        return conv.shortlist(
+            map(problem.as_convolution, _TYPICAL_LENGTHS if problem.is_batched else rows), target
+        )
 
     def emit(
         self, builder: Builder, problem: MatMulProblem, schedule: ConvSchedule, tensors: Tensors
@@ -134,19 +114,85 @@ class MatMul(Fusion[MatMulProblem, ConvSchedule]):
         x, weights = tensors["x"], tensors["weights"]
         # The kernel wants the depth last in both.
         a, b = _depth_last(x, problem.transposes[0]), _depth_last(weights, not problem.transposes[1])
+        if problem.other_parts:
+            a = a.broadcast_to(broadcast_shape(a.shape, tensors["other_x"].shape))
         batch, rows, columns = broadcast_shape(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-2]
-        y, operands = Tensor.empty((*batch, rows, columns), x.dtype), {"x": a, "weights": b}
+        shape = _result_shape(problem, (*batch, rows, columns), tensors)
+        operands = {"x": a, "weights": b}
         for name in problem.epilogue.operands:
             each = tensors[name] if name in TENSOR_OPERANDS else tensors[name].view((tensors[name].size,))
-            operands[name] = stretched(each, y.shape if name in TENSOR_OPERANDS else [columns])
+            operands[name] = stretched(each, shape if name in TENSOR_OPERANDS else [columns])
+        keeps_order = not problem.is_batched and tensors.keys().isdisjoint(
+            ("shape0", "other_x", *TENSOR_OPERANDS)
+        )
+        order = _order_of_rows(a) if keeps_order else None
+        y = Tensor.empty(shape, x.dtype, order)
         if y.size and problem.is_batched:
             _emit_batched(builder, schedule, operands, y)
+        elif y.size and problem.other_parts:
+            _emit_groups(builder, schedule, operands, tensors["other_x"], problem.other_parts, y)
         elif y.size:
             for name, each in operands.items():
                 if name in ("x", *TENSOR_OPERANDS):
-                    operands[name] = builder.reshape(each, (y.size // columns, each.shape[-1]))
-            schedule.emit(builder, operands, y.view((y.size // columns, columns)))
+                    operands[name] = _as_rows(builder, each, order)
+            schedule.emit(builder, operands, _as_rows(builder, y, order))
+        if problem.parts:
+            return [
+                y.narrow(-1, start, stop - start).corner(
+                    (*tensors["other_x" if is_other else "x"].shape[:-1], stop - start)
+                )
+                for start, stop, is_other in _spans(problem)
+            ]
+        if min(x.rank, weights.rank) > 1:
+            return [y]
         return [y.view((*batch, *([rows] if x.rank > 1 else []), *([columns] if weights.rank > 1 else [])))]
+
+
+def _spans(problem: MatMulProblem) -> list[tuple[int, int, bool]]:
+    """Where each part's columns start and stop, and whether it reads the other input."""
+    ends = enumerate(itertools.pairwise(itertools.accumulate(problem.parts, initial=0)))
+    return [(*span, index >= len(problem.parts) - problem.other_parts) for index, span in ends]
+
+
+def _result_shape(problem: MatMulProblem, product: tuple[int, ...], tensors: Tensors) -> tuple[int, ...]:
+    shape = product
+    if problem.reshape:
+        given, target = (*product[:-1], problem.reshape.columns), tensors["shape0"].numpy()
+        try:
+            shape = reshaped(given, target, problem.reshape.allows_zero)
+        except (IndexError, ValueError):
+            raise UsageError(f"a product of shape {given} cannot be reshaped to {target.tolist()}") from None
+    return (*shape[:-1], product[-1] // (1 + problem.epilogue.is_gated))
+
+
+def _order_of_rows(x: Tensor) -> tuple[int, ...]:
+    """Its leading axes as they lie in memory, so that a Transpose of those is not copied."""
+    return (*(axis for axis in x.order if axis != x.rank - 1), x.rank - 1)
+
+
+def _as_rows(builder: Builder, tensor: Tensor, order: Sequence[int] | None) -> Tensor:
+    rows = tensor.permute(order) if order else tensor
+    return builder.reshape(rows, (math.prod(rows.shape[:-1]), rows.shape[-1]))
+
+
+def _emit_groups(
+    builder: Builder, schedule: ConvSchedule, tensors: Tensors, other_x: Tensor, others: int, y: Tensor
+) -> None:
+    """The parts are groups, of which the last `others` read `other_x`."""
+    x, groups = tensors["x"], schedule.problem.groups
+    rows, depth = math.prod(x.shape[:-1]), x.shape[-1]
+
+    def repeated(tensor: Tensor, count: int) -> Tensor:
+        return (
+            builder.dense(tensor.broadcast_to(x.shape))
+            .view((rows, 1, depth))
+            .broadcast_to((rows, count, depth))
+        )
+
+    operands = {name: builder.dense(each) for name, each in tensors.items() if name != "x"}
+    operands |= {"x": repeated(x, groups), "other_x": repeated(other_x, others)}
+    operands["weights"] = operands["weights"].view((groups, y.shape[-1] // groups, depth))
+    builder.launch(schedule.launch(operands, y.view((rows, groups, y.shape[-1] // groups))))
 
 
 def _emit_batched(builder: Builder, schedule: ConvSchedule, tensors: Tensors, y: Tensor) -> None:
@@ -169,16 +215,7 @@ def _emit_batched(builder: Builder, schedule: ConvSchedule, tensors: Tensors, y:
     builder.launch(schedule.launch(operands, arranged("y", y)))
 
 
-def _as_matrices(a: Lengths, b: Lengths, transposes: tuple[bool, bool]) -> tuple[Lengths, Lengths]:
-    a, b = (_swapped(each) if flips else each for each, flips in zip((a, b), transposes, strict=True))
-    return a if len(a) > 1 else (1, *a), b if len(b) > 1 else (*b, 1)
-
-
-def _swapped(axes: Sequence[Any]) -> tuple[Any, ...]:
-    return (*axes[:-2], *axes[:-3:-1])
-
-
 def _depth_last(tensor: Tensor, transposes: bool) -> Tensor:
     if tensor.rank == 1:
         return tensor.view((1, tensor.size))
-    return tensor.permute(_swapped(range(tensor.rank))) if transposes else tensor
+    return tensor.permute(swapped(range(tensor.rank))) if transposes else tensor

@@ -9,6 +9,7 @@ from fusion.fusions.protocol import AnyFusion, Operation
 from fusion.fusions.registry import FUSIONS, SAVED
 from fusion.graph.domains import OWN_DOMAIN, fused_kind
 from fusion.graph.emitter import Emitter
+from fusion.graph.host import HOST_INPUTS
 from fusion.graph.reading import checking_attributes
 from fusion.graph.wiring import set_inputs
 
@@ -46,6 +47,7 @@ def write_fused(node: ir.Node, operation: Operation[Any], model: ir.Model) -> No
         attributes.append(ir.AttrString("kind", fusion.kind))
     if fusion.version is None:
         node.meta[_UNSAVED] = operation.problem, tuple(inputs)
+        node.meta[HOST_INPUTS] = [index for index, role in enumerate(inputs) if role.startswith("shape")]
     elif domain != OWN_DOMAIN:
         model.opset_imports.setdefault(domain, 1)
     else:

@@ -19,7 +19,7 @@ from fusion.graph.emitter import Emitter
 from fusion.graph.reading import check_types, dtype_of, known_dims
 from fusion.graph.sizes import dims_of
 from fusion.graph.wiring import readings
-from fusion.kernels.builder import Builder, order_like
+from fusion.kernels.builder import Builder, collapsed, order_like
 from fusion.kernels.elementwise import MAX_OPERANDS, MAX_PARAMETERS, ElementwiseKernel
 from fusion.kernels.tensor import Tensor, Tensors, broadcast_shape
 from fusion.targets import Target
@@ -136,9 +136,13 @@ class Pointwise(Fusion[PointwiseProblem, ElementwiseKernel]):
         operands = [each.view(each.shape + (1,) * axes) if axes else each for each, (_, axes) in pairs]
         numbers = given[len(operands) :]
         shape = broadcast_shape(*{each.shape: None for each in (*operands, *numbers)})
-        y = builder.result(shape, schedule.result, order_like(operands, len(shape)))
+        # What repeats in all operands is computed once, so that a mask of keys stays a row.
+        operands = [*map(collapsed, operands)]
+        distinct = broadcast_shape((1,) * len(shape), *(each.shape for each in operands))
+        allocate = builder.result if distinct == shape else Tensor.empty
+        y = allocate(distinct, schedule.result, order_like(operands, len(shape)))
         builder.launch(schedule.launch(operands, y, [each.numpy().item() for each in numbers]))
-        return [y]
+        return [y.broadcast_to(shape)]
 
 
 def _read(node: ir.Node) -> _Steps:

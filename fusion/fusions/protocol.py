@@ -1,15 +1,17 @@
 """What a kind of fusion is. docs/architecture.md shows how to add one."""
 
 import abc
+import functools
 import zlib
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeGuard, TypeVar
 
 import onnx_ir as ir
 
 from fusion.algebra.problems import Problem
 from fusion.graph.domains import OWN_DOMAIN, fused_kind
+from fusion.graph.editing import is_op, walk
 from fusion.graph.emitter import Emitter
 from fusion.kernels.builder import Builder
 from fusion.kernels.kernel import Kernel
@@ -39,13 +41,15 @@ class Operation(Generic[P]):
 
     problem: P
     operands: Mapping[str, ir.Value]
-    """By their roles. One that is in no graph is a new constant."""
+    """By their roles. One that is in no graph is a new constant. The host reads `shape0`, `shape1`..."""
     anchor: ir.Node
     """The node that was matched. The fused node takes its name."""
     nodes: tuple[ir.Node, ...]
     """In order, with the anchor. The last gives the result."""
     other_results: tuple[ir.Value, ...] = ()
     """Values of the earlier nodes that it gives too. No operand may depend on them."""
+    passed_over: Mapping[ir.Value, ir.Value] = field(default_factory=dict)
+    """Results of its nodes that reach it only through views, each with what those are to read instead."""
 
 
 class Match(NamedTuple, Generic[P]):
@@ -67,6 +71,24 @@ class Scope:
     runtime: Runtime
     taken: dict[ir.Node, str] = field(default_factory=dict)
     """The nodes that no candidate gets, each with what has it."""
+
+    @functools.cached_property
+    def _positions(self) -> dict[ir.Node | None, int]:
+        return {node: index for index, node in enumerate(walk(self.model.graph))}
+
+    def in_order(self, nodes: Iterable[ir.Node]) -> tuple[ir.Node, ...]:
+        return tuple(sorted(set(nodes), key=self._positions.__getitem__))
+
+    def precedes(self, value: ir.Value, node: ir.Node) -> bool:
+        """Whether the value is there before the node runs, and so cannot depend on it."""
+        source = value.producer()
+        if source is not None and is_op(source, "Cast") and source.inputs[0] is not None:
+            source = source.inputs[0].producer()  # Conversion puts a Cast just before its first reader.
+        return self._positions.get(source, -1) < self._positions[node]
+
+    def is_free(self, node: ir.Node | None, *op_types: str) -> TypeGuard[ir.Node]:
+        """Whether it is one of these operators, and a candidate may have it."""
+        return is_op(node, *op_types) and node not in self.taken
 
 
 class Fusion(abc.ABC, Generic[P, S]):

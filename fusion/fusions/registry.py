@@ -7,7 +7,9 @@ from fusion.fusions.protocol import AnyFusion
 _KINDS = (
     "conv:Conv",
     "conv_transpose:ConvTranspose",
+    "attention:Attention",
     "matmul:MatMul",
+    "norm:Norm",  # After the layers, whose epilogue adds a residual with less traffic.
     "excite:Excite",
     "pointwise:Pointwise",  # Last, since it takes whatever is left.
 )

@@ -1,7 +1,7 @@
 """Reading and editing a graph. The hazards that all passes share are guarded here, once."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cached_property
 from typing import Any, TypeAlias, TypeGuard
 
@@ -122,6 +122,15 @@ def why_shared(value: ir.Value) -> str | None:
     if len(readers) != 1:
         return f"its result has {len(readers)} readers"
     return f"the {readers[0].op_type} after it reads its result twice"
+
+
+def escapee(nodes: Collection[ir.Node], results: Collection[ir.Value]) -> ir.Value | None:
+    """A value of these nodes, other than `results`, that is wanted outside them."""
+    inner = (value for node in nodes for value in node.outputs if value not in results)
+    for value in inner:
+        if value.is_graph_output() or any(reader not in nodes for reader, _ in wiring.readings(value)):
+            return value
+    return None
 
 
 def remove(node: ir.Node) -> None:

@@ -73,10 +73,16 @@ def _slice(node: ir.Node, x: Array, *operands: Array | None) -> Array:
 
 
 def _reshape(node: ir.Node, x: Array, shape: Array) -> Array:
-    copies, asked = not node.attributes.get_int("allowzero"), shape.reshape(-1).tolist()
+    return x.reshape(reshaped(x.shape, shape, bool(node.attributes.get_int("allowzero"))))
+
+
+def reshaped(given: Sequence[int], target: Array, allows_zero: bool) -> tuple[int, ...]:
+    """The shape that a Reshape gives. Raises `IndexError` or `ValueError` if there is none."""
+    asked = target.reshape(-1).tolist()
     if min(asked, default=0) < -1:
         raise ValueError("NumPy would take it for -1")
-    return x.reshape([x.shape[axis] if size == 0 and copies else size for axis, size in enumerate(asked)])
+    sizes = [given[axis] if size == 0 and not allows_zero else size for axis, size in enumerate(asked)]
+    return np.empty(given, []).reshape(sizes).shape
 
 
 def _flatten(node: ir.Node, x: Array) -> Array:
@@ -101,6 +107,11 @@ def _cumulative_sum(node: ir.Node, x: Array, axis: Array) -> Array:
     if node.attributes.get_int("exclusive"):
         sums = np.delete(np.insert(sums, 0, 0, axis.item()), -1, axis.item())
     return np.flip(sums, backwards)
+
+
+def _triangle(node: ir.Node, x: Array, diagonal: Array | None = None) -> Array:
+    keep = np.triu if node.attributes.get_int("upper", 1) else np.tril
+    return keep(x, 0 if diagonal is None else diagonal.item())
 
 
 def _fill(node: ir.Node, shape: Array) -> Array:
@@ -169,6 +180,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "ConstantOfShape": _fill,
     "CumSum": _cumulative_sum,
     "Range": _range,
+    "Trilu": _triangle,
     "ReduceL2": _reduction(lambda x, **how: np.sqrt(np.sum(x * x, **how))),
     "ReduceMax": _reduction(np.max),
     "ReduceMean": _reduction(np.mean),

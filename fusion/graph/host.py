@@ -9,6 +9,8 @@ from fusion.graph import evaluation
 from fusion.graph.editing import constant_tensor, input_at, is_op
 from fusion.graph.sizes import dims_of
 
+HOST_INPUTS = "fusion.host_inputs"
+"""Under this key a fused node lists the positions of its host operands."""
 _REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")
 _HOST_OPERANDS: dict[str, Sequence[int]] = {
     **{f"Reduce{each}": [1] for each in _REDUCTIONS},
@@ -23,7 +25,7 @@ _HOST_OPERANDS: dict[str, Sequence[int]] = {
 
 def host_operands(node: ir.Node) -> list[ir.Value]:
     """The inputs whose values decide what is launched."""
-    indices = _HOST_OPERANDS.get(node.op_type, ()) if node.domain == "" else ()
+    indices = _HOST_OPERANDS.get(node.op_type, ()) if node.domain == "" else node.meta.get(HOST_INPUTS, ())
     return [value for index in indices if (value := input_at(node, index)) is not None]
 
 

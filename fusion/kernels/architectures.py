@@ -150,6 +150,11 @@ def architecture_of(target: Target) -> Architecture:
     return next(own, replace(alike[0], buffer_flags=0))
 
 
+def most_lds_bytes(target: Target) -> int:
+    """For one block. On AMD a second must fit, to run while the first waits. NVIDIA keeps 1 KiB back."""
+    return target.lds_per_unit // 2 if target.is_amd else target.lds_per_unit - 1024
+
+
 def instruction_for(dtype: str, target: Target) -> Instruction:
     return INSTRUCTIONS[architecture_of(target).name, dtype]
 

@@ -106,13 +106,21 @@ def tiles_for(head: Head, target: Target) -> tuple[Tile, ...]:
         tiles = _NVIDIA_MATRIX_TILES if head.dtype == "float16" else _NVIDIA_REGISTER_TILES
     else:
         tiles = _RDNA_TILES if target.wave_size == 32 else _WAVE64_TILES
-    narrowed = dict.fromkeys(replace(each, width=min(each.width, _blocks(head.width) * _BLOCK)) for each in tiles)
+    narrowed = dict.fromkeys(
+        replace(each, width=min(each.width, _blocks(head.width) * _BLOCK)) for each in tiles
+    )
     return tuple(each for each in narrowed if _fits(each, head, target)) or (plain_tile(target),)
 
 
 def plain_tile(target: Target) -> Tile:
     """It suits any head, on FMAs."""
-    return Tile(64 if target.wave_size == 32 else 32, 32, (4 if target.wave_size == 32 else 2, 1), 2 - target.is_amd, 32)
+    return Tile(
+        64 if target.wave_size == 32 else 32,
+        32,
+        (4 if target.wave_size == 32 else 2, 1),
+        2 - target.is_amd,
+        32,
+    )
 
 
 def _fits(tile: Tile, head: Head, target: Target) -> bool:

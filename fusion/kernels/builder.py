@@ -9,6 +9,7 @@ import numpy as np
 import numpy.typing as npt
 
 from fusion.kernels import copy, lookups
+from fusion.kernels.elision import Elision
 from fusion.kernels.kernel import Launch
 from fusion.kernels.steps import Step
 from fusion.kernels.tensor import VECTOR_BYTES, Storage, Tensor, channels_last
@@ -41,6 +42,7 @@ class Builder:
         """The name of the node that is being emitted."""
         self.slot: Slot | None = None
         """Where a Concat wants that node's output."""
+        self.elision = Elision()
         self._copies: dict[Hashable, Tensor] = {}
         self._joined: dict[Hashable, Tensor] = {}
 
@@ -51,6 +53,7 @@ class Builder:
     def copy(self, source: Tensor, destination: Tensor) -> Tensor:
         if destination.size:
             self.launch(copy.launch(source, destination))
+            self.elision.note_copy(self.steps[-1], source, destination)
         return destination
 
     def dense(
@@ -159,6 +162,20 @@ def order_like(tensors: Iterable[Tensor], rank: int) -> Sequence[int]:
     if not candidates:
         return range(rank)
     return max(candidates, key=lambda each: (each.size, not each.is_constant)).order
+
+
+def collapsed(tensor: Tensor) -> Tensor:
+    """With one element along each axis on which it repeats, as a mask does along the queries."""
+    for axis, (length, stride) in enumerate(zip(tensor.shape, tensor.strides, strict=True)):
+        if length > 1 and tensor.size and (stride == 0 or _is_uniform(tensor, axis)):
+            tensor = tensor.narrow(axis, 0, 1)
+    return tensor
+
+
+def _is_uniform(tensor: Tensor, axis: int) -> bool:
+    if not tensor.is_constant or tensor.dtype != np.bool_:
+        return False
+    return bool((tensor.numpy() == tensor.narrow(axis, 0, 1).numpy()).all())
 
 
 def long_axes(tensor: Tensor) -> list[int]:

@@ -171,7 +171,7 @@ def _kernel(patch: Patch, dtype: str, window: Window, variant: Epilogue, uses_bu
     label = f"{dtype} {patch} {shape} {epilogue.label(variant)}"
     return Kernel(
         "depthwise",
-        f"{constants}\n{epilogue.definitions(variant)}",
+        f"{constants}\n{epilogue.definitions(variant, dtype)}",
         label,
         THREADS,
         uses_buffers=uses_buffers,

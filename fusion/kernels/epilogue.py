@@ -9,6 +9,12 @@ from fusion.algebra.problems import ConvProblem
 from fusion.kernels.kernel import Argument, define
 from fusion.kernels.tensor import Tensor, Tensors
 
+_QUICK: dict[tuple[str | None, str], str] = {
+    ("Gelu", "float16"): "quick_gelu",
+    ("GeluTanh", "float16"): "quick_gelu_tanh",
+}
+"""Functions of kernel.h that are exact enough for the type."""
+
 
 def variant_of(epilogue: Epilogue) -> Epilogue:
     """What is compiled in. Bias, Z and the parameters are arguments, so that more nodes share a variant."""
@@ -19,16 +25,17 @@ def label(variant: Epilogue) -> str:
     return "+".join(["Conv", *variant.steps])
 
 
-def definitions(variant: Epilogue) -> str:
+def definitions(variant: Epilogue, dtype: str) -> str:
     operands = ("slope", "scale", "shift", "residual")
-    flags = define(**{f"HAS_{name.upper()}": name in variant.operands for name in operands})
-    return f"{flags}\n{function('finished', variant, operands)}"
+    flags = {f"HAS_{name.upper()}": name in variant.operands for name in operands}
+    return f"{define(**flags, IS_GATED=variant.is_gated)}\n{function('finished', variant, operands, dtype)}"
 
 
-def function(name: str, variant: Epilogue, operands: tuple[str, ...]) -> str:
-    """The formula as a C++ function of x, the `operands`, and two parameters."""
-    parameters = ("parameter0", "parameter1")
-    formula = variant.formula(tuple(map(Variable, parameters[: len(variant.parameters)])))
+def function(name: str, variant: Epilogue, operands: tuple[str, ...], dtype: str = "float32") -> str:
+    """The formula as a C++ function of x, the `operands`, and two parameters, for a result in `dtype`."""
+    parameters, quick = ("parameter0", "parameter1"), _QUICK.get((variant.activation, dtype))
+    activate = (lambda x: Variable(f"{quick}({device_code(x)})")) if quick else None
+    formula = variant.formula(tuple(map(Variable, parameters[: len(variant.parameters)])), activate)
     signature = ", ".join(f"float {each}" for each in ("x", *operands, *parameters))
     return f"DEVICE float {name}({signature}) {{ return {device_code(formula)}; }}"
 

@@ -134,6 +134,8 @@ class Tiling:
             arguments |= {"kept_top": top, "kept_left": left, "kept_height": height, "kept_width": width}
             arguments |= {"phases_down": down, "phases_across": across}
             arguments["phase_filters"] = _filters_per_phase(problem)
+        if other := tensors.get("other_x"):
+            arguments |= {"other_x": other, "first_other_group": problem.groups - other.shape[1]}
         if self.tile.is_direct and "bundles" in tensors:
             arguments |= {"weights": tensors["bundles"], "bundle_shift": _BUNDLE.bit_length() - 1}
         if self.splits > 1:
@@ -195,6 +197,7 @@ def _kernel(
         DEPTH_WAVES=tile.waves[2],
         STAGES=tile.stages,
         DIRECT=tile.is_direct,
+        READS_AHEAD=tile.reads_ahead,
         VECTOR=vectors[0],
         OUTPUT_VECTOR=vectors[1],
         POINTWISE=windowing is Windowing.POINTWISE,
@@ -207,8 +210,11 @@ def _kernel(
         f"{dtype} {tile} {kind} x{vectors[0]} to x{vectors[1]} {epilogue.label(variant)}"
         + " plain" * is_plain
     )
-    definitions, title = f"{constants}\n{epilogue.definitions(variant)}", f"implicit GEMM on {family.value}"
-    uses_buffers = bool(architecture_of(target).buffer_flags) and not is_plain
-    return Kernel(
-        "gemm", definitions, label, tile.threads(target), tile.lds_bytes, family, title, uses_buffers
+    definitions, title = (
+        f"{constants}\n{epilogue.definitions(variant, dtype)}",
+        f"implicit GEMM on {family.value}",
     )
+    uses_buffers = bool(architecture_of(target).buffer_flags) and not is_plain
+    block = tile.threads(target), tile.lds_bytes
+    occupancy = min(target.lds_per_unit // tile.lds_bytes, 2)
+    return Kernel("gemm", definitions, label, *block, family, title, uses_buffers, occupancy)

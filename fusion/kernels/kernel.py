@@ -55,8 +55,8 @@ class Kernel:
     """What reports call it, if not by its name."""
     uses_buffers: bool = False
     """With buffer loads and 32-bit offsets, every tensor must be under `BUFFER_BYTES`."""
-    fewest_blocks: int = 2
-    """That NVIDIA's compiler must leave registers for, on one compute unit."""
+    occupancy: int = 2
+    """What the compiler must leave registers for: on AMD waves of a SIMD, on NVIDIA blocks of a unit."""
     trial: Callable[[], Trial] | None = field(default=None, compare=False, repr=False)
     """Unless it is plain: what a GPU must get right before it is trusted with this variant."""
 
@@ -69,7 +69,7 @@ class Kernel:
             "BUFFER_FLAGS": architecture_of(target).buffer_flags if self.uses_buffers else 0,
             "WAVE_SIZE": target.wave_size,
             "THREADS": self.threads,
-            "FEWEST_BLOCKS": self.fewest_blocks,
+            "OCCUPANCY": self.occupancy,
             "LDS_BYTES": self.lds_bytes,
         }
         head = "".join(f"#define {name} {value}\n" for name, value in macros.items())

@@ -1,4 +1,4 @@
-"""A batch of matrices, each with a start of its own. Unlike a tensor's, any Reshape of such a batch is free."""
+"""A batch of matrices, each with a start of its own, so that any Reshape of the batch is free."""
 
 from __future__ import annotations
 

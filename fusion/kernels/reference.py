@@ -8,13 +8,14 @@ import numpy.typing as npt
 
 from fusion.algebra.attention import SCORES, AttentionProblem
 from fusion.algebra.elementwise import evaluate, formula
-from fusion.algebra.epilogue import TENSOR_OPERANDS
+from fusion.algebra.epilogue import TENSOR_OPERANDS, Epilogue
 from fusion.algebra.formula import Variable
 from fusion.algebra.problems import ConvProblem, PhasedProblem
 
 TOLERANCES = {"float32": 1e-5, "float16": 2e-3}
 """On `relative_error`."""
 PARAMETERS = {"LeakyRelu": (0.1,), "Clip": (-0.5, 0.75), "HardSigmoid": (0.3, 0.4), "Elu": (1.5,)}
+PARAMETERS["QuickGelu"] = (1.702,)
 """With which `random_operands` reach every piece of these activations."""
 
 
@@ -24,7 +25,8 @@ def relative_error(actual: npt.NDArray[Any], expected: npt.NDArray[np.float64]) 
 
 def result_shape(problem: ConvProblem) -> tuple[int, ...]:
     if not isinstance(problem, PhasedProblem):
-        return problem.output_shape
+        batch, filters, *size = problem.output_shape
+        return (batch, filters // (1 + problem.epilogue.is_gated), *size)
     (batch, filters, *_), (down, across) = problem.output_shape, problem.phases
     return (batch, filters // down // across, *(length for _, length in problem.crops))
 
@@ -33,6 +35,8 @@ def random_operands(problem: ConvProblem) -> dict[str, npt.NDArray[Any]]:
     """Seeded, of both signs, and with sums of order one."""
     result, random = result_shape(problem), np.random.default_rng(0)
     shapes = {"x": problem.input_shape, "weights": problem.weight_shape}
+    if problem.epilogue.is_gated:
+        result = problem.output_shape
     shapes |= {name: result if name in TENSOR_OPERANDS else result[1:2] for name in problem.epilogue.operands}
     arrays = {name: random.standard_normal(shape) for name, shape in shapes.items()}
     arrays["weights"] /= np.sqrt(arrays["weights"][0].size)
@@ -56,7 +60,11 @@ def convolve(problem: ConvProblem, arrays: Mapping[str, npt.NDArray[Any]]) -> np
     operands = {
         name: each if name in TENSOR_OPERANDS else each.reshape(per_channel) for name, each in wide.items()
     }
-    return np.asarray(evaluate(problem.epilogue.formula(), {"x": y, **operands}))
+    variables, own = {"x": y, **operands}, problem.epilogue
+    finished = np.asarray(evaluate(own.formula(), variables))
+    if own.is_gated:
+        finished = finished[:, ::2] * evaluate(Epilogue(own.bias, own.z).formula(), variables)[:, 1::2]
+    return finished
 
 
 def _interleaved(problem: PhasedProblem, y: npt.NDArray[np.float64]) -> npt.NDArray[np.float64]:

@@ -1,64 +1,99 @@
 """The kernel of Softmax and layer normalization."""
 
 import functools
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
+from fusion.kernels.builder import Builder, order_like
 from fusion.kernels.kernel import THREADS, Argument, Kernel, Launch, define
 from fusion.kernels.reduce import first_of_rows
 from fusion.kernels.teams import Teams
-from fusion.kernels.tensor import Tensor, Tensors
+from fusion.kernels.tensor import Tensor, Tensors, stretched
 from fusion.kernels.walk import Walk, vector_of
 
-_BATCH = 4
-"""The loads that a thread has in flight."""
+_HELD_VECTORS, _HELD_ELEMENTS = 4, 24
+"""Of a row, that one thread keeps in registers: if the row is made of whole vectors, and if not."""
+_MANY_ROWS = 1024
+"""With fewer, more threads share each."""
 
 
 @dataclass(frozen=True)
 class RowNorm:
     op_type: str
     """Softmax, LogSoftmax, LayerNormalization or RMSNormalization."""
-    element: np.dtype[Any]
+    types: tuple[tuple[str, str], ...]
+    """Of `x` and `y`, and of those present among `addend`, `sum`, `scale`, `bias` and `offset`."""
     epsilon: float = 0.0
+    cost = 0.0
+
+    @functools.cached_property
+    def _dtypes(self) -> Mapping[str, np.dtype[np.generic]]:
+        return {role: np.dtype(name) for role, name in self.types}
+
+    @functools.cached_property
+    def _vector(self) -> int:
+        return max(map(vector_of, self._dtypes.values()))
 
     @functools.cached_property
     def kernel(self) -> Kernel:
+        dtypes, x = self._dtypes, self._dtypes["x"]
         constants = define(
-            Element=self.element,
-            VECTOR=vector_of(self.element),
+            Element=x,
+            Result=dtypes["y"],
+            Weight=dtypes.get("scale", dtypes.get("bias", x)),
+            **{role.title(): dtypes.get(role, x) for role in ("addend", "sum", "offset")},
+            HAS_ADDEND="addend" in dtypes,
+            HAS_OFFSET="offset" in dtypes,
+            VECTOR=self._vector,
+            HELD_VECTORS=_HELD_VECTORS,
+            HELD_ELEMENTS=_HELD_ELEMENTS,
             IS_SOFTMAX=self.op_type in ("Softmax", "LogSoftmax"),
             IS_LOG=self.op_type == "LogSoftmax",
             IS_CENTRED=self.op_type == "LayerNormalization",
         )
-        return Kernel("row_norm", constants, f"{self.element.name} {self.op_type}", lds_bytes=THREADS * 4)
+        steps = "+".join(["Add"] * ("addend" in dtypes) + [self.op_type] + ["Add"] * ("offset" in dtypes))
+        types = " and ".join(sorted({each.name for each in dtypes.values()}))
+        return Kernel("row_norm", constants, f"{types} {steps}", lds_bytes=THREADS * 4)
 
-    def launch(self, inputs: Tensors, y: Tensor, statistics: Tensors) -> Launch:
-        """Along the last axis. The inputs `x`, `scale` and `bias` have the shape of `y`.
+    def emit(
+        self, builder: Builder, inputs: Tensors, shape: tuple[int, ...], axes: range, statistics: Tensors
+    ) -> dict[str, Tensor]:
+        """Its results by their roles. The inputs broadcast to `shape`, and a row is all its `axes`.
 
-        The statistics `centres` and `factors` lack that axis, and share one layout.
+        The statistics `centres` and `factors` lack those axes, and share one layout.
         """
-        x, whole = inputs["x"], [*inputs.values(), y]
-        vector = vector_of(self.element)
-        if not all(each.moves_in_vectors(-1, vector) for each in whole):
-            vector = 1
+        merged = (*shape[: axes.start], math.prod(shape[axes.start : axes.stop]), *shape[axes.stop :])
+        to_rows = (*range(axes.start), *range(axes.start + 1, len(merged)), axes.start)
+        given = {role: builder.reshape(stretched(each, shape), merged) for role, each in inputs.items()}
+        order = order_like([given[role] for role in ("x", "addend") if role in given], len(merged))
+        dtypes = {role: self._dtypes[role] for role in ("y", "sum") if role in self._dtypes}
+        dtypes |= {"moved": dtypes["y"]} if "offset" in given else {}
+        results = {role: Tensor.empty(merged, dtype, order) for role, dtype in dtypes.items()}
+        if math.prod(shape) or statistics:
+            rows = {role: each.permute(to_rows) for role, each in (given | results).items()}
+            builder.launch(self._launch(rows, statistics))
+        return {role: each.view(shape) for role, each in results.items()}
+
+    def _launch(self, tensors: Tensors, statistics: Tensors) -> Launch:
+        x, whole = tensors["x"], tensors.values()
+        vector = self._vector if all(each.moves_in_vectors(-1, self._vector) for each in whole) else 1
         rows = Walk.over([*map(first_of_rows, whole), *statistics.values()])
         lie_along_rows = rows.items == 1 or x.strides[-1] < rows.strides[0][0]
-        teams = Teams.sharing(rows, x.shape[-1] // vector, _BATCH, lie_along_rows=lie_along_rows)
+        held = _HELD_ELEMENTS if vector == 1 and rows.items >= _MANY_ROWS else _HELD_VECTORS
+        teams = Teams.sharing(rows, x.shape[-1] // vector, held, lie_along_rows=lie_along_rows)
         arguments: dict[str, Argument] = {
             **{
-                name: {"data": tensor, "step": tensor.strides[-1] * vector, "strides": strides}
-                for (name, tensor), strides in zip(inputs.items(), rows.strides, strict=False)
+                role: {"data": tensor, "step": tensor.strides[-1] * vector, "strides": strides}
+                for (role, tensor), strides in zip(tensors.items(), rows.strides, strict=False)
             },
             **statistics,
-            "y": y,
             "teams": teams.as_argument(),
             "is_wide": vector > 1,
             "count": x.shape[-1],
-            "y_step": y.strides[-1] * vector,
             "epsilon": self.epsilon,
-            "y_strides": rows.strides[len(inputs)],
             "statistic_strides": rows.strides[-1],
         }
         return Launch(self.kernel, (teams.blocks, 1), arguments)

@@ -117,6 +117,10 @@ class Tensor:
         offset = self.offset + start * self.strides[axis]
         return Tensor(self.storage, self.dtype, tuple(shape), tuple(strides), offset)
 
+    def corner(self, shape: Sequence[int]) -> Tensor:
+        """What is left of a tensor of that shape, after it was broadcast to this one."""
+        return replace(self, shape=tuple(shape), strides=self.strides[self.rank - len(shape) :])
+
     def broadcast_to(self, shape: Sequence[int]) -> Tensor:
         added = len(shape) - self.rank
         kept = zip(shape[added:], self.shape, self.strides, strict=True)
@@ -158,6 +162,11 @@ Tensors: TypeAlias = Mapping[str, Tensor]
 def channels_last(rank: int) -> tuple[int, ...]:
     """The order in memory of NHWC, and its like at other ranks."""
     return (0, *range(2, rank), 1) if rank > 1 else tuple(range(rank))
+
+
+def swapped(axes: Sequence[Any]) -> tuple[Any, ...]:
+    """With the last two changing places."""
+    return (*axes[:-2], *axes[:-3:-1])
 
 
 def widest_vector(length: int, dtype: npt.DTypeLike) -> int:

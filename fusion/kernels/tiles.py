@@ -3,7 +3,7 @@
 import functools
 from dataclasses import dataclass
 
-from fusion.kernels.architectures import instruction_for
+from fusion.kernels.architectures import instruction_for, most_lds_bytes
 from fusion.kernels.tensor import VECTOR_BYTES
 from fusion.targets import Family, Target
 
@@ -22,6 +22,8 @@ class Tile:
     """Steps that LDS holds at once."""
     is_direct: bool = False
     """Whether the filters skip the LDS."""
+    reads_ahead: bool = False
+    """Whether a wave takes its operands from the LDS a product early."""
 
     def threads(self, target: Target) -> int:
         along_pixels, along_filters, along_depth = self.waves
@@ -48,23 +50,33 @@ class Tile:
     def __str__(self) -> str:
         waves = "x".join(map(str, self.waves))
         size = f"{self.pixels}x{self.filters}x{self.chunks * VECTOR_BYTES}B"
-        return f"{size} waves {waves} stages {self.stages}" + " direct" * self.is_direct
+        return (
+            f"{size} waves {waves} stages {self.stages}"
+            + " direct" * self.is_direct
+            + " ahead" * self.reads_ahead
+        )
 
 
 # Copies that bypass the registers allow more stages, and there is LDS for them.
 _NVIDIA_MATRIX_TILES = (
-    Tile(128, 128, 8, (2, 2, 1), 3),
+    Tile(160, 128, 8, (2, 2, 1), 3),
+    Tile(128, 128, 8, (2, 2, 1), 3, reads_ahead=True),
     Tile(96, 128, 8, (2, 2, 1), 3),
+    Tile(80, 128, 16, (1, 4, 2), 4, reads_ahead=True),
+    Tile(64, 128, 8, (2, 2, 1), 3),
+    Tile(128, 96, 4, (4, 1, 1), 2),
+    Tile(128, 96, 8, (4, 1, 1), 4, reads_ahead=True),
+    Tile(64, 96, 16, (2, 1, 4), 5, reads_ahead=True),
     Tile(256, 64, 4, (4, 1, 1), 3),
     Tile(256, 64, 8, (4, 1, 1), 2),
-    Tile(128, 64, 8, (2, 2, 1), 2),
-    Tile(64, 128, 8, (2, 2, 1), 3),
-    Tile(64, 64, 8, (2, 2, 1), 4),
-    Tile(128, 96, 4, (4, 1, 1), 2),
+    Tile(128, 64, 8, (2, 2, 1), 4, reads_ahead=True),
+    Tile(64, 64, 8, (2, 2, 1), 6, reads_ahead=True),
+    Tile(64, 64, 16, (2, 1, 4), 6, reads_ahead=True),
     Tile(128, 32, 4, (4, 1, 1), 2),
     Tile(128, 32, 8, (4, 1, 1), 3),
     Tile(64, 32, 4, (4, 1, 1), 2),
     Tile(64, 32, 8, (4, 1, 1), 4),
+    Tile(64, 32, 16, (2, 1, 4), 8),
     Tile(32, 32, 16, (2, 1, 2), 4),
     Tile(16, 32, 8, (1, 1, 4), 4),
     Tile(16, 32, 32, (1, 1, 8), 4),
@@ -141,14 +153,14 @@ _GCN_TILES = (
 
 @functools.cache
 def tiles_for(dtype: str, load_bytes: int, target: Target) -> tuple[Tile, ...]:
-    """The tiles that the chip holds two of, with no register spilled, when a load is `load_bytes` wide."""
+    """The tiles that the chip holds, with no register spilled, when a load is `load_bytes` wide."""
     family = instruction_for(dtype, target).family
     # Without packed products, GCN widens its fp16 operands into registers.
-    most_sums = 8 if (dtype, family, target.wave_size) == ("float16", Family.FMA, 64) else 128
+    most_sums = 8 if (dtype, family, target.wave_size) == ("float16", Family.FMA, 64) else 160
     return tuple(
         tile
         for tile in _tiles_of(family, target)
-        if 2 * tile.lds_bytes <= target.lds_per_unit
+        if tile.lds_bytes <= most_lds_bytes(target)
         and tile.sums(target) <= most_sums
         # A narrow load takes a register and an address all the same.
         and (load_bytes >= 8 or (tile.sums(target) <= 16 and tile.copies(target) <= 3))

@@ -18,6 +18,7 @@ from fusion.graph.domains import OWN_DOMAIN
 from fusion.graph.editing import Names, label, remove, take_over, walk
 from fusion.graph.host import host_nodes
 from fusion.graph.reading import checking_attributes
+from fusion.graph.wiring import redirect
 from fusion.runtime_rules import RUNTIMES
 
 
@@ -83,6 +84,8 @@ def rewrite(model: ir.Model, decisions: Iterable[Decision]) -> None:
             if value.graph is None and value.const_value is not None
         }
         write_fused(last, replace(operation, operands={**operation.operands, **constants}), model)
+        for result, source in operation.passed_over.items():
+            redirect(result, source)
         for node in inner:
             remove(node)
     # Afterwards, since these values may be among the operands.
@@ -155,7 +158,7 @@ class _Round:
             depths[node] = 1 + max([0, *(depths.get(each.producer(), 0) for each in node.inputs if each)])
             if len(claims.get(node, ())) > 1:
                 rivals = [each for each in map(chosen.get, claims[node]) if each and node in each.nodes]
-                rivals.sort(key=lambda it: (len(it.nodes) - it.nodes.index(node), depths[it.nodes[0]]))
+                rivals.sort(key=lambda it: (len(it.nodes) - it.nodes.index(node), depths.get(it.nodes[0], 0)))
                 for loser in rivals[:-1]:
                     self._choose(loser.anchor, table, without=node)
 

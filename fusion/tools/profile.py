@@ -13,6 +13,7 @@ from fusion.kernels.tensor import Tensor
 from fusion.runtime.devices.protocol import Memory
 from fusion.runtime.execute.engine import Engine
 from fusion.runtime.execute.tuning import time_steps
+from fusion.targets import Family
 
 _COPY_ELEMENTS = 2**26
 """256 MiB each way, which is beyond any chip's cache."""
@@ -74,7 +75,7 @@ def _time(engine: Engine, step: Step, ceilings: Ceilings) -> StepTime:
     else:
         kernel, operations = str(work.kernel), work.operations
         if operations:
-            on_matrix_units = work.kernel.name == "gemm" and step.writes[0].dtype == np.float16
+            on_matrix_units = work.kernel.family is not Family.FMA and step.writes[0].dtype == np.float16
             floors["arithmetic"] = operations / ceilings.operations_per_ms(
                 "float16" if on_matrix_units else "float32"
             )

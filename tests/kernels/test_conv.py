@@ -5,7 +5,6 @@ import pytest
 from onnx import helper, numpy_helper
 
 from fusion.algebra.problems import POINTWISE, ConvProblem
-from fusion.kernels import conv
 from fusion.kernels.reference import convolve
 from fusion.runtime.compilers import compiler_for
 from fusion.runtime.compilers.code_cache import build_all

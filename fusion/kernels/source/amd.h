@@ -2,7 +2,7 @@
 #pragma once
 
 #if !defined(EMULATED)
-#define KERNEL extern "C" __global__ __launch_bounds__(THREADS, 2) void
+#define KERNEL extern "C" __global__ __launch_bounds__(THREADS, OCCUPANCY) void
 
 template <class T> struct NativeOf { using type = T; };
 template <> struct NativeOf<f16> { using type = _Float16; };
@@ -25,6 +25,8 @@ DEVICE int opaque(int x) {
     asm("" : "+v"(x));
     return x;
 }
+// For a number that is the same in all lanes. The scalar unit then works with it.
+DEVICE int uniform(int x) { return __builtin_amdgcn_readfirstlane(x); }
 // No instruction is scheduled across this.
 DEVICE void keep_order() { __builtin_amdgcn_sched_barrier(0); }
 template <class T> DEVICE T load_unchanging(const T* address) { return *address; }

@@ -99,7 +99,7 @@ class Wave {
     Runs queries[QUERY_BLOCKS][DEPTH_BLOCKS];
     Progress progress[QUERY_BLOCKS];
 
-    static DEVICE int key_wave() { return KEY_WAVES == 1 ? 0 : thread_index() / OWNERS; }
+    static DEVICE int key_wave() { return KEY_WAVES == 1 ? 0 : uniform(wave_index()) / QUERY_WAVES; }
     DEVICE int query_of(int i, int run) const { return first_query + i * MATRIX_PIXELS + Matrix::pixel_of(run); }
     DEVICE int real_query_of(int i, int run) const { return lesser(query_of(i, run), a.queries - 1); }
     DEVICE int key_of(int j, int run) const { return first_key + j * MATRIX_FILTERS + Matrix::filter_of(run); }
@@ -137,7 +137,7 @@ class Wave {
         const auto mask = [&](int n) { return Mask{a.operands[FIRST_MASK + n], starts[FIRST_MASK + n]}; };
         each_run<KEY_BLOCKS>([&](int i, int j, int run) INLINED {
             rescore<IS_WIDE>(scores[i][j][run], mask, a.scale, a.parameters, real_query_of(i, run), key_of(j, run), a.keys - 1);
-            if constexpr (!IS_WIDE) keep_order();  // or all addresses are held at once
+            if constexpr (!IS_WIDE || MASKS > 1) keep_order();  // or all loads are held at once
         });
     }
 
@@ -191,9 +191,21 @@ class Wave {
         }
     }
 
+    template <class Meanwhile> DEVICE void attend(Stage& stage, Meanwhile meanwhile) {
+        Scores scores = {};
+        score(scores, stage, meanwhile);
+        if constexpr (!IS_ONLY_SCALED) {
+            if (MASKS == 0 || a.are_masks_wide) apply_masks<true>(scores);
+            else apply_masks<false>(scores);
+        }
+        if (first_key + WAVE_KEYS > (a.is_causal ? lesser(first_query, a.keys) : a.keys)) hide_keys(scores);
+        raise_peaks(scores);
+        add_values(scores, stage);
+    }
+
 public:
     DEVICE Wave(const Arguments& a, const int (&starts)[FIRST_MASK + MASKS], int tile_query)
-        : a(a), starts(starts), first_query(tile_query + wave_index() % QUERY_WAVES * WAVE_QUERIES),
+        : a(a), starts(starts), first_query(tile_query + uniform(wave_index()) % QUERY_WAVES * WAVE_QUERIES),
           first_key(key_wave() * WAVE_KEYS) {}
 
     static DEVICE bool is_owner() { return key_wave() == 0; }
@@ -210,15 +222,9 @@ public:
     // One step of `multiply_steps`.
     template <class Copies = bool, class Meanwhile = Idle>
     DEVICE void multiply(Stage& stage, const Copies& = {}, Meanwhile meanwhile = {}) {
-        Scores scores = {};
-        score(scores, stage, meanwhile);
-        if constexpr (!IS_ONLY_SCALED) {
-            if (MASKS == 0 || a.are_masks_wide) apply_masks<true>(scores);
-            else apply_masks<false>(scores);
-        }
-        if (first_key + WAVE_KEYS > (a.is_causal ? lesser(first_query, a.keys) : a.keys)) hide_keys(scores);
-        raise_peaks(scores);
-        add_values(scores, stage);
+        const int end = a.is_causal ? lesser(first_query + WAVE_QUERIES, a.keys) : a.keys;
+        if (first_query < a.queries && first_key < end) attend(stage, meanwhile);
+        else meanwhile();
         first_key += TILE_KEYS;
     }
 

@@ -134,6 +134,26 @@ public:
         }
     }
 
+    // What one product along the depth takes from the LDS, for a loop that loads it a round ahead.
+    static constexpr int ROUNDS = WAVE_CHUNKS / MATRIX_CHUNKS;
+    struct Operands {
+        Matrix::Pixels pixels[PIXEL_BLOCKS];
+        Matrix::Filters filters[FILTER_BLOCKS];
+    };
+    template <class Stage> static DEVICE Operands operands_of(Stage& stage, int round) {
+        const int chunk = depth_wave() * WAVE_CHUNKS + round * MATRIX_CHUNKS;
+        Operands operands;
+        UNROLL for (int j = 0; j < FILTER_BLOCKS; ++j)
+            operands.filters[j] = Matrix::load_filters(stage.filters(first_filter()), j * MATRIX_FILTERS, chunk);
+        UNROLL for (int i = 0; i < PIXEL_BLOCKS; ++i)
+            operands.pixels[i] = Matrix::load_pixels(stage.pixels(first_pixel()), i * MATRIX_PIXELS, chunk);
+        return operands;
+    }
+    DEVICE void add_product(const Operands& operands) {
+        UNROLL for (int i = 0; i < PIXEL_BLOCKS; ++i)
+            UNROLL for (int j = 0; j < FILTER_BLOCKS; ++j) Matrix::multiply(sums[i][j], operands.pixels[i], operands.filters[j]);
+    }
+
     // `wave_sums` is LDS for the sums of all waves but the owners. As chunks they move whole, and meet no conflict.
     DEVICE void gather_waves(Chunk* wave_sums) {
         const auto slot = [&](int wave, int q) -> Chunk& { return wave_sums[(wave - 1) * QUADS * OWNERS + q]; };
@@ -214,6 +234,39 @@ DEVICE void multiply_steps(Stage (&stages)[STAGES], int steps, Rows& rows, Sums&
             });
             vacant = current;
             current = current + 1 == STAGES ? 0 : current + 1;
+        }
+    }
+}
+
+// As `multiply_steps`, where copies bypass the registers. Those then have room for the next round's operands, so
+// that a wave has products to issue while it waits at the barrier, and for the LDS after it.
+template <class Stage, int STAGES, class Rows, class Sums, class Meanwhile>
+DEVICE void multiply_steps_ahead(Stage (&stages)[STAGES], int steps, Rows& rows, Sums& sums, Meanwhile meanwhile) {
+    UNROLL for (int ahead = 0; ahead < STAGES - 1; ++ahead) {
+        if (ahead == 0 || ahead < steps) rows.load_next(stages[ahead]);
+        commit_copies();
+    }
+    meanwhile();
+    await_copies_except<STAGES - 2>();
+    lds_barrier();
+    auto next = Sums::operands_of(stages[0], 0);
+    int current = 0, vacant = STAGES - 1;
+    ROLLED for (; steps > 0; --steps) {
+        UNROLL for (int round = 0; round < Sums::ROUNDS; ++round) {
+            const auto operands = next;
+            if (round + 1 < Sums::ROUNDS) next = Sums::operands_of(stages[current], round + 1);
+            if (round == 0) {
+                if (steps >= STAGES) rows.load_next(stages[vacant]);
+                commit_copies();
+            }
+            if (round + 1 == Sums::ROUNDS) {
+                await_copies_except<STAGES - 2>();
+                lds_barrier();
+                vacant = current;
+                current = current + 1 == STAGES ? 0 : current + 1;
+                next = Sums::operands_of(stages[current], 0);
+            }
+            sums.add_product(operands);
         }
     }
 }

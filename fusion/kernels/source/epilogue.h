@@ -33,5 +33,11 @@ template <int N> DEVICE void finish_and_store(const Epilogue& e, Place at, const
     if constexpr (HAS_RESIDUAL) residual = e.residual.read<N>(at.index(e.residual_pitch));
     UNROLL for (int i = 0; i < N; ++i)
         y[i] = finished(sums[i], slope[i], scale[i], shift[i], residual[i], e.parameters[0], e.parameters[1]);
-    e.y.store(at.index(e.y_pitch), y);
+    if constexpr (IS_GATED) {
+        Pack<float, N / 2> products;
+        UNROLL for (int i = 0; i < N / 2; ++i) products[i] = y[2 * i] * sums[2 * i + 1];
+        e.y.store(Place{at.pixel, at.column / 2}.index(e.y_pitch), products);
+    } else {
+        e.y.store(at.index(e.y_pitch), y);
+    }
 }

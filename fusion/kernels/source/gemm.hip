@@ -22,6 +22,9 @@ struct Arguments {
     // Unused if POINTWISE, but for the output's size if PHASED.
     int height, width, stride_y, stride_x, dilation_y, dilation_x, pad_top, pad_left;
     Divisor output_height, output_width, channels, kernel_width;
+    // If POINTWISE, the later groups may have an input of their own, which lies as x does.
+    Input<Element> other_x;
+    int first_other_group;
     // Unused unless PHASED.
     int phases_down, kept_top, kept_left, kept_height, kept_width;
     Divisor phases_across, phase_filters;
@@ -83,11 +86,19 @@ struct Copies {
     }
 };
 
-// Where a thread's rows come from. Rows past the end repeat the last one; their sums are never stored.
+// The row that is read for one that may be past the end, and whose sums are then never stored. Copies that bypass the
+// first cache would queue for a single row at its bank of the second, so they are spread over the first rows.
+DEVICE int real_row(int row, int rows) {
+    if constexpr (COPIES_NEED_REGISTERS) return lesser(row, rows - 1);
+    else return row < rows ? row : row & ((1 << (31 - __clz(rows))) - 1);
+}
+
+// Where a thread's rows come from.
 class Rows {
     static constexpr int PIXEL_ROWS = PixelLoader::OWN_ROWS, FILTER_ROWS = FilterLoader::OWN_ROWS;
     static constexpr int PIECES = PixelLoader::PIECES;
     const Arguments& a;
+    Input<Element> x;
     int pixel_start[PIXEL_ROWS], top[PIXEL_ROWS], left[PIXEL_ROWS], filter_start[FILTER_ROWS];
     unsigned depth, end;
     // If STEP_IN_ONE_TAP the whole block has the same, so AMD's scalar unit moves it.
@@ -98,13 +109,14 @@ class Rows {
 
 public:
     DEVICE Rows(const Arguments& a, TileOrigin origin, int first_depth, int end) : a(a), depth(first_depth), end(end) {
+        x = a.other_x && origin.group >= a.first_other_group ? a.other_x : a.x;
         UNROLL for (int i = 0; i < PIXEL_ROWS; ++i) {
-            int pixel = lesser(origin.pixel + PixelLoader::row(i), a.pixels - 1);
+            int pixel = real_row(origin.pixel + PixelLoader::row(i), a.pixels);
             if constexpr (!POINTWISE) {
-                const auto [line, x] = divide(pixel, a.output_width);
-                const auto [image, y] = divide(line, a.output_height);
-                top[i] = y * a.stride_y - a.pad_top;
-                left[i] = x * a.stride_x - a.pad_left;
+                const auto [line, across] = divide(pixel, a.output_width);
+                const auto [image, down] = divide(line, a.output_height);
+                top[i] = down * a.stride_y - a.pad_top;
+                left[i] = across * a.stride_x - a.pad_left;
                 pixel = (image * a.height + top[i]) * a.width + left[i];
             }
             pixel_start[i] = origin.group * a.x_group_pitch + pixel * a.x_pitch;
@@ -112,7 +124,7 @@ public:
         }
         UNROLL for (int i = 0; i < FILTER_ROWS; ++i) {
             const int own = FilterLoader::row(i), within = own % MATRIX_FILTERS;
-            const int filter = lesser(origin.filter + own - within + Matrix::filter_in_row(within), a.filters - 1);
+            const int filter = real_row(origin.filter + own - within + Matrix::filter_in_row(within), a.filters);
             const int rank = filter & ((1 << bundle_shift()) - 1);
             filter_start[i] = origin.group * a.weights_group_pitch + (filter - rank) * a.weights_pitch + rank * RUN;
         }
@@ -126,7 +138,7 @@ public:
             const bool in_depth = is_in_depth(k);
             UNROLL for (int i = 0; i < PIXEL_ROWS; ++i) {
                 if constexpr (POINTWISE) {
-                    copies.pixels.start(stage.pixels(), i, piece, a.x, pixel_start[i], k, in_depth);
+                    copies.pixels.start(stage.pixels(), i, piece, x, pixel_start[i], k, in_depth);
                 } else {
                     const bool is_present =
                         inside(top[i] + tap.down, in_depth ? a.height : 0) & inside(left[i] + tap.across, a.width);
@@ -181,13 +193,16 @@ KERNEL gemm(const Arguments a) {
     const Epilogue& e = a.epilogue;
     Rows rows(a, origin, first_depth, first_depth + depth);
     Accumulator accumulator;
-    multiply_steps(shared.stages, (depth + TILE_DEPTH - 1u) / TILE_DEPTH, rows, accumulator, [&]() INLINED {
+    const int steps = (depth + TILE_DEPTH - 1u) / TILE_DEPTH;
+    const auto seed = [&]() INLINED {
         if (!Accumulator::is_owner() || blockIdx.y > 0) return;
         const auto bias = [&](float* sums, Place at, bool) { add_bias<OUTPUT_VECTOR>(e, at, sums); };
         const auto z = [&](float* sums, Place at, bool) { add_z<OUTPUT_VECTOR>(e, at, sums); };
         if (e.bias) each_place(a, origin, accumulator, bias);
         if (e.z) each_place(a, origin, accumulator, z);
-    });
+    };
+    if constexpr (READS_AHEAD) multiply_steps_ahead(shared.stages, steps, rows, accumulator, seed);
+    else multiply_steps(shared.stages, steps, rows, accumulator, seed);
 
     if constexpr (DEPTH_WAVES > 1) accumulator.gather_waves(shared.wave_sums);
     if (a.splits > 1 && !accumulator.gather_blocks(a.partial_sums, a.arrivals, a.splits, shared.is_last)) return;

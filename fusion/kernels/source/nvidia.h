@@ -2,7 +2,7 @@
 #pragma once
 
 #if !defined(EMULATED)
-#define KERNEL extern "C" __global__ __launch_bounds__(THREADS, FEWEST_BLOCKS) void
+#define KERNEL extern "C" __global__ __launch_bounds__(THREADS, OCCUPANCY) void
 
 DEVICE float widen(f16 x) {
     float wide;
@@ -97,6 +97,7 @@ constexpr bool FMAS_ISSUE_IN_PAIRS = false;
 
 // This compiler orders a main loop well by itself.
 DEVICE void keep_order() {}
+DEVICE int uniform(int x) { return x; }
 DEVICE int opaque(int x) { return x; }
 DEVICE void lds_barrier() { __syncthreads(); }
 

@@ -1,96 +1,173 @@
-// Softmax and layer normalization. A team of threads passes over a row three times: for its centre (the
-// maximum or the mean), for its spread about that, and to write it. The later passes hit the cache.
+// Softmax and layer normalization. A team of threads holds a row in its registers, and so reads it once for its
+// centre (the maximum or the mean), its spread about that, and the result. Only what does not fit is read again.
 #include "arithmetic.h"
 #include "teams.h"
 #include "generated.h"
 
+// Their types are those that the generated code names.
 struct alignas(8) Rows {
-    Input<Element> data;
+    Input<char> data;
     int step;  // from one access to the next
     int strides[8];
 };
-
-struct Arguments {
-    Rows x, scale, bias;
-    Output<Element> y;
-    Output<float> centres, factors;  // optional, with one value per row
-    Teams teams;
-    int is_wide, count, y_step;
-    float epsilon;
-    int y_strides[8], statistic_strides[8];
+struct alignas(8) Results {
+    Output<char> data;
+    int step;
+    int strides[8];
 };
 
-constexpr int BATCH = 4;  // loads that a thread has in flight
+// sum = x + addend; y = normalized(sum) * scale + bias; moved = y + offset. All but x and y are optional.
+struct Arguments {
+    Rows x, addend, scale, bias, offset;
+    Results y, sum, moved;
+    Output<float> centres, factors;  // optional, with one value per row
+    Teams teams;
+    int is_wide, count;
+    float epsilon;
+    int statistic_strides[8];
+};
 
-template <int N> struct Row {
-    Input<Element> data;
+constexpr int BATCH = 4;  // accesses that a thread makes or skips together
+
+template <class T, int N> struct Row {
+    Input<T> data;
     int start, step;
 
     DEVICE Row(const Rows& rows, const Coordinates& at)
-        : data(rows.data), start(at.offset(rows.strides)), step(rows.step) {}
-    DEVICE Pack<float, N> operator[](int index) const { return data.template read<N>(start + index * step); }
+        : data{reinterpret_cast<const T*>(rows.data.data)}, start(at.offset(rows.strides)), step(rows.step) {}
+    DEVICE Pack<T, N> operator[](int index) const { return data.template load<N>(start + index * step); }
+};
 
-    // Calls `visit(values, index)` on each access of this member's share.
-    template <class Visit> DEVICE void each(const Member& member, unsigned length, Visit visit) const {
-        ROLLED for (unsigned first = member.rank; first < length; first += BATCH * member.size) {
+template <class T, int N> struct ResultRow {
+    Output<T> data;
+    int start, step;
+
+    DEVICE ResultRow(const Results& rows, const Coordinates& at)
+        : data{reinterpret_cast<T*>(rows.data.data)}, start(at.offset(rows.strides)), step(rows.step) {}
+    DEVICE void store(int index, const Pack<float, N>& values) const { data.store(start + index * step, values); }
+};
+
+// One member's share of a row, in accesses of N elements. The first HELD stay in registers.
+template <int N, int HELD> class Share {
+    const Member& member;
+    const Row<Element, N> x;
+    const Row<Addend, N> addend;
+    unsigned length;
+    Pack<float, N> held[HELD];
+
+    static DEVICE Pack<float, N> summed(const Pack<Element, N>& x, const Pack<Addend, N>& addend) {
+        Pack<float, N> sum = convert<float>(x);
+        if constexpr (HAS_ADDEND) add_to(sum.items, convert<float>(addend));
+        return sum;
+    }
+
+public:
+    // What goes with each held access. Nothing waits for these loads yet.
+    template <class T> DEVICE auto alongside(const Row<T, N>& row, bool is_present) const {
+        Pack<Pack<T, N>, HELD> loaded{};
+        UNROLL for (int slot = 0; slot < HELD; ++slot)
+            if (is_present && (slot < BATCH || slot / BATCH * BATCH * member.size < length))
+                loaded[slot] = row[lesser<unsigned>(member.rank + slot * member.size, length - 1)];
+        return loaded;
+    }
+
+    DEVICE Share(const Arguments& a, const Member& member, const Coordinates& at)
+        : member(member), x(a.x, at), addend(a.addend, at), length(a.count / N) {
+        const auto xs = alongside(x, length > 0);
+        const auto addends = alongside(addend, HAS_ADDEND && length > 0);
+        UNROLL for (int slot = 0; slot < HELD; ++slot) held[slot] = summed(xs[slot], addends[slot]);
+    }
+
+    // Calls `visit(values, index, slot)` on each access. The slot is -1 for one that is not held.
+    template <class Visit> DEVICE void each(Visit visit) {
+        UNROLL for (int slot = 0; slot < HELD; ++slot)
+            if (member.rank + slot * member.size < length) visit(held[slot], member.rank + slot * member.size, slot);
+        ROLLED for (unsigned first = member.rank + HELD * member.size; first < length; first += BATCH * member.size) {
             Pack<float, N> values[BATCH];
-            UNROLL for (int b = 0; b < BATCH; ++b) values[b] = (*this)[lesser(first + b * member.size, length - 1)];
+            UNROLL for (int b = 0; b < BATCH; ++b) {
+                const int index = lesser(first + b * member.size, length - 1);
+                values[b] = summed(x[index], HAS_ADDEND ? addend[index] : Pack<Addend, N>{});
+            }
             UNROLL for (int b = 0; b < BATCH; ++b)
-                if (first + b * member.size < length) visit(values[b], first + b * member.size);
+                if (first + b * member.size < length) visit(values[b], first + b * member.size, -1);
         }
     }
 
-    template <class Lift, class Combine>
-    DEVICE float fold(const Member& member, int length, float own, Lift lift, Combine combine) const {
-        each(member, length, [&](const Pack<float, N>& values, int) {
+    // `lift` may change a held value.
+    template <class Lift, class Combine> DEVICE float fold(float own, Lift lift, Combine combine) {
+        each([&](Pack<float, N>& values, int, int) INLINED {
             UNROLL for (int i = 0; i < N; ++i) own = combine(own, lift(values[i]));
         });
         return member.pool(own, block_memory<float[THREADS]>(), combine);
     }
 };
 
-template <int N> DEVICE void normalize_rows(const Arguments& a) {
-    const Member member(a.teams);
-    const Coordinates at(member.row, a.teams.axes);
-    const Row<N> x(a.x, at), scale(a.scale, at), bias(a.bias, at);
-    const int length = a.count / N;
-    const auto same = [](float value) { return value; };
-    const auto add = [](float left, float right) { return left + right; };
+struct Add { DEVICE float operator()(float left, float right) const { return left + right; } };
+struct Same { DEVICE float operator()(float value) const { return value; } };
 
-    float centre = 0.0f, factor;
-    if constexpr (IS_SOFTMAX) {
-        const auto larger = [](float left, float right) { return maximum(left, right); };
-        centre = x.fold(member, length, -infinity(), same, larger);
+template <int N, int HELD> DEVICE void softmax(const Arguments& a, const Member& member, const Coordinates& at) {
+    Share<N, HELD> share(a, member, at);
+    // A NaN is passed over here, and reaches the sum.
+    const float peak = share.fold(-infinity(), Same{}, [](float left, float right) { return fmaxf(left, right); });
+    float factor;
+    if constexpr (IS_LOG) {
         // The maximum's own 1 stays out of a logarithm's sum, where it would round the small terms away.
-        const auto weight = [&](float value) { return IS_LOG && value == centre ? 0.0f : expf(value - centre); };
-        const auto is_maximum = [&](float value) { return value == centre ? 1.0f : 0.0f; };
-        const float sum = x.fold(member, length, 0.0f, weight, add);
-        if constexpr (IS_LOG) factor = log1pf(sum + (x.fold(member, length, 0.0f, is_maximum, add) - 1.0f));
-        else factor = 1.0f / sum;
+        const float sum = share.fold(0.0f, [&](float value) { return value == peak ? 0.0f : expf(value - peak); }, Add{});
+        factor = log1pf(sum + (share.fold(0.0f, [&](float value) { return value == peak; }, Add{}) - 1.0f));
     } else {
-        if constexpr (IS_CENTRED) centre = x.fold(member, length, 0.0f, same, add) / a.count;
-        const auto squared = [&](float value) { return (value - centre) * (value - centre); };
-        const float sum = x.fold(member, length, 0.0f, squared, add);
-        factor = 1.0f / sqrtf(sum / a.count + a.epsilon);
+        factor = 1.0f / share.fold(0.0f, [&](float& value) { return value = exponential<Result>(value - peak); }, Add{});
     }
+    if (!member.has_row) return;
+    const ResultRow<Result, N> y(a.y, at);
+    share.each([&](Pack<float, N> values, int index, int slot) INLINED {
+        UNROLL for (float& value : values.items)
+            value = IS_LOG ? value - peak - factor : (slot < 0 ? exponential<Result>(value - peak) : value) * factor;
+        y.store(index, values);
+    });
+}
+
+template <int N, int HELD> DEVICE void normalize(const Arguments& a, const Member& member, const Coordinates& at) {
+    Share<N, HELD> share(a, member, at);
+    const Row<Weight, N> scale(a.scale, at), bias(a.bias, at);
+    // Where registers allow, the weights come while the row does.
+    constexpr bool ARE_EARLY = sizeof(Weight) * N == 16;
+    const auto scales = share.alongside(scale, ARE_EARLY && scale.data && a.count);
+    const auto biases = share.alongside(bias, ARE_EARLY && bias.data && a.count);
+
+    const float centre = IS_CENTRED ? share.fold(0.0f, Same{}, Add{}) / a.count : 0.0f;
+    const float squares = share.fold(0.0f, [&](float value) { return (value - centre) * (value - centre); }, Add{});
+    const float factor = 1.0f / sqrtf(squares / a.count + a.epsilon);
     if (!member.has_row) return;
 
     if (a.centres && member.rank == 0) a.centres.store(at.offset(a.statistic_strides), centre);
     if (a.factors && member.rank == 0) a.factors.store(at.offset(a.statistic_strides), factor);
-    const int place = at.offset(a.y_strides);
-    x.each(member, length, [&](Pack<float, N> values, int index) {
-        if constexpr (IS_SOFTMAX) {
-            UNROLL for (int i = 0; i < N; ++i)
-                values[i] = IS_LOG ? values[i] - centre - factor : expf(values[i] - centre) * factor;
-        } else {
-            const auto scales = scale[index], biases = bias.data ? bias[index] : Pack<float, N>{};
-            UNROLL for (int i = 0; i < N; ++i) values[i] = (values[i] - centre) * factor * scales[i] + biases[i];
+    const Row<Offset, N> offset(a.offset, at);
+    const ResultRow<Result, N> y(a.y, at), moved(a.moved, at);
+    const ResultRow<Sum, N> sum(a.sum, at);
+    share.each([&](Pack<float, N> values, int index, int slot) INLINED {
+        if (HAS_ADDEND && sum.data) sum.store(index, values);
+        UNROLL for (float& value : values.items) value = (value - centre) * factor;
+        if (scale.data) {
+            const auto weights = convert<float>(ARE_EARLY && slot >= 0 ? scales[slot] : scale[index]);
+            UNROLL for (int i = 0; i < N; ++i) values[i] *= weights[i];
         }
-        a.y.store(place + index * a.y_step, values);
+        if (bias.data) add_to(values.items, convert<float>(ARE_EARLY && slot >= 0 ? biases[slot] : bias[index]));
+        y.store(index, values);
+        if constexpr (HAS_OFFSET) {
+            add_to(values.items, convert<float>(offset[index]));
+            moved.store(index, values);
+        }
     });
 }
 
+template <int N, int HELD> DEVICE void run_rows(const Arguments& a) {
+    const Member member(a.teams);
+    const Coordinates at(member.row, a.teams.axes);
+    if constexpr (IS_SOFTMAX) softmax<N, HELD>(a, member, at);
+    else normalize<N, HELD>(a, member, at);
+}
+
 KERNEL row_norm(const Arguments a) {
-    if (a.is_wide) normalize_rows<VECTOR>(a);
-    else normalize_rows<1>(a);
+    if (a.is_wide) run_rows<VECTOR, HELD_VECTORS>(a);
+    else run_rows<1, HELD_ELEMENTS>(a);
 }

@@ -77,4 +77,4 @@ class Lowering:
             tensors.update(zip(operator.outputs, results, strict=False))
         builder.node = "outputs"
         outputs = [builder.dense(tensors[value]) for value in self.outputs]
-        return Trace(builder.steps, list(inputs), outputs), tasks
+        return Trace(builder.elision.applied(builder.steps, outputs), list(inputs), outputs), tasks

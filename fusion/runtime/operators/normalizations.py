@@ -1,6 +1,5 @@
 """Softmax and the normalizations that compute their own statistics."""
 
-import math
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -16,8 +15,8 @@ from fusion.kernels.kernel import Kernel
 from fusion.kernels.pool import Pool
 from fusion.kernels.reduce import Reduce
 from fusion.kernels.row_norm import RowNorm
-from fusion.kernels.tensor import Tensor, stretched
-from fusion.runtime.operators.base import Operator, axis_of, optional, required
+from fusion.kernels.tensor import Tensor
+from fusion.runtime.operators.base import Operator, axis_of, required
 from fusion.runtime.operators.reductions import emit_reduction
 from fusion.targets import Target
 
@@ -33,7 +32,8 @@ class RowNormalization(Operator):
         if node.attributes.get_int("stash_type", 1) != ir.DataType.FLOAT:
             raise UnsupportedError("its statistics are not in float32")
         self._is_softmax = node.op_type.endswith("Softmax")
-        self._norm = RowNorm(node.op_type, dtype, node.attributes.get_float("epsilon", 1e-5))
+        types = ("x", dtype.name), ("y", dtype.name)
+        self._norm = RowNorm(node.op_type, types, node.attributes.get_float("epsilon", 1e-5))
 
     def kernels(self, target: Target) -> Iterable[Kernel]:
         return [self._norm.kernel]
@@ -43,21 +43,12 @@ class RowNormalization(Operator):
         axis = axis_of(self.node, x.rank, 1 if self._is_softmax and self.opset < 13 else -1)
         # A row is the one axis in a recent Softmax, and otherwise all the axes from there on.
         end = axis + 1 if self._is_softmax and self.opset >= 13 else x.rank
-        merged = (*x.shape[:axis], math.prod(x.shape[axis:end]), *x.shape[end:])
-        to_rows = (*range(axis), *range(axis + 1, len(merged)), axis)
-        given = {
-            name: builder.reshape(stretched(tensor, x.shape), merged)
-            for index, name in enumerate(("x", "scale", "bias"))
-            if (tensor := optional(inputs, index))
-        }
-        y = Tensor.empty(merged, x.dtype, order_like([given["x"]], len(merged)))
+        given = {role: each for role, each in zip(("x", "scale", "bias"), inputs, strict=False) if each}
         names = ("centres", "factors")[: len(self.outputs) - 1]
         statistics = {name: Tensor.empty(x.shape[:axis], _SINGLE) for name in names}
-        rows = {name: each.permute(to_rows) for name, each in given.items()}
-        if y.size or statistics:
-            builder.launch(self._norm.launch(rows, y.permute(to_rows), statistics))
+        y = self._norm.emit(builder, given, x.shape, range(axis, end), statistics)["y"]
         kept = x.shape[:axis] + (1,) * (x.rank - axis)
-        return [y.view(x.shape), *(each.view(kept) for each in statistics.values())]
+        return [y, *(each.view(kept) for each in statistics.values())]
 
 
 class GroupNormalization(Operator):

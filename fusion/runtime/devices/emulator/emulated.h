@@ -19,6 +19,7 @@ float acosf(float), acoshf(float), asinf(float), asinhf(float), atanf(float), at
 inline void __syncthreads() { fuse_barrier(); }
 inline void publish_stores() {}
 inline int count_arrival(int* counter) { return (*counter)++; }
+inline int __clz(int x) { return __builtin_clz(x); }
 inline unsigned __umulhi(unsigned a, unsigned b) { return static_cast<unsigned long long>(a) * b >> 32; }
 
 inline float widen(f16 x) { return fuse_widened[x.bits]; }
@@ -60,6 +61,7 @@ inline float __builtin_amdgcn_fdot2(Pack<f16, 2> a, Pack<f16, 2> b, float sum, b
 }
 #if defined(VENDOR_AMD)
 inline void keep_order() {}
+inline int uniform(int x) { return x; }
 inline int opaque(int x) { return x; }
 inline void await_lds() {}
 inline void __builtin_amdgcn_s_barrier() { fuse_barrier(); }
