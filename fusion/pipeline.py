@@ -13,7 +13,7 @@ from fusion.capability import CapabilityTable
 from fusion.errors import FusionError, ModelError, UsageError
 from fusion.files.loading import copy_model
 from fusion.graph.domains import OWN_DOMAIN
-from fusion.graph.editing import NodeRewrite, graphs, opset
+from fusion.graph.editing import NodeRewrite, graphs, input_at, is_op, opset
 from fusion.passes import fuse, inputs
 from fusion.passes.extra import as_ir_pass, run_in_place
 from fusion.passes.fuse import Decision
@@ -29,7 +29,7 @@ from fusion.passes.simplify.lift_constants import lift_constants
 from fusion.passes.simplify.no_ops import remove_no_op
 from fusion.passes.simplify.shadowing import rename_shadowing_values
 from fusion.passes.unfuse.acceptance import fused_problems
-from fusion.passes.unfuse.rewrite import unfuse_for
+from fusion.passes.unfuse.rewrite import composites, expand_composites, unfuse_for
 from fusion.results.report import Float32Node
 
 
@@ -96,6 +96,16 @@ def _unfuse(job: Job) -> bool:
     return unfuse_for(job.model, job.table, to_fp16=job.options.fp16)
 
 
+def _expand(job: Job) -> bool:
+    """A file keeps these nodes, but for an Attention whose mask would keep it all in float32."""
+
+    def is_wanted(node: ir.Node) -> bool:
+        mask = input_at(node, 3) if is_op(node, "Attention") and job.options.fp16 else None
+        return job.options.for_session or (mask is not None and mask.dtype == ir.DataType.FLOAT)
+
+    return expand_composites(job.model, filter(is_wanted, composites(job.model)))
+
+
 def _run_extras(job: Job) -> bool:
     for name, extra in map(as_ir_pass, job.options.extra_passes):
         with _blaming(f"the extra pass {name!r}", UsageError):
@@ -131,11 +141,11 @@ def _fuse_at_load(job: Job) -> None:
 
 
 def _rehearse(job: Job, table: CapabilityTable) -> bool:
-    """A session inlines every function and takes defaults for constants. If that matters, load a copy."""
+    """A session inlines functions, expands nodes and fixes defaults. If that matters, load a copy."""
     model = job.model
     has_calls = any(domain != OWN_DOMAIN for domain, _, _ in model.functions)
     has_defaults = any(each.is_initializer() for each in model.graph.inputs)
-    if "hip" not in table.providers or not (has_calls or has_defaults):
+    if "hip" not in table.providers or not (has_calls or has_defaults or composites(model)):
         return False
     options = Options(skip=["unfuse", *job.options.skip], for_session=True)
     inputs.take_defaults_as_constants((copy := copy_model(model)).graph)
@@ -171,6 +181,7 @@ PIPELINE: tuple[Pass | tuple[Pass | NodePass, ...], ...] = (
     ),
     # After simplifying, since it judges nodes by their shapes.
     Pass("unfuse", "Undo the fused nodes that would not run as one kernel.", _unfuse, makes_work=True),
+    Pass("expand", None, _expand, makes_work=True),
     Pass("extra", None, _run_extras, makes_work=True),
     # After the folds, which are more exact in float32, and before the table is asked, whose rows have a type.
     Pass("convert-to-fp16", "Convert to float16, if that is asked for.", _halve, makes_work=True),

@@ -32,6 +32,17 @@ _NOT_ON_CPU = frozenset(
     {"BiasAdd", "BiasDropout", "BiasSoftmax", "BiasSplitGelu", "GroupNorm", "NhwcConv", "SkipGroupNorm"}
 )
 _ON_OTHER_HARDWARE = frozenset({"FusedMatMulActivation", "NhwcFusedConv"})
+_STANDARD_NOT_ON_MIGRAPHX = (
+    "AffineGrid Attention Bernoulli BitCast BitShift BitwiseNot BitwiseOr BitwiseXor BlackmanWindow "
+    "CausalConvWithState CenterCropPad Col2Im Compress ConcatFromSequence CumProd DFT DeformConv "
+    "DequantizePacked Det Expm1 GeGLU GroupedMatMul HammingWindow HannWindow ImageDecoder LinearAttention "
+    "Log1p LogCumSumExp MaxRoiPool MaxUnpool MelWeightMatrix Mish Optional OptionalGetElement "
+    "OptionalHasElement Pack RMSNormalization RegexFullMatch RotaryEmbedding STFT SequenceAt "
+    "SequenceConstruct SequenceEmpty SequenceErase SequenceInsert SequenceLength SequenceMap "
+    "SplitToSequence StringConcat StringNormalizer StringSplit SwiGLU Swish TensorScatter TfIdfVectorizer "
+    "Unpack "
+)
+"""It has an Attention and a RotaryEmbedding, but reads them as ONNX Runtime's operators of those names."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +65,8 @@ class Runtime:
     """This and the next two hold names of ONNX Runtime's own operators, or a whole domain."""
     runs_on_cpu: frozenset[str] = frozenset()
     lacks: frozenset[str] = _ON_OTHER_HARDWARE
+    lacks_standard: frozenset[str] = frozenset()
+    """Those of ONNX's own operators with which it loads no file."""
     is_complete: bool = False
     """Whether it has no other operator but ONNX's, and takes no plug-ins."""
     expands: bool = False
@@ -127,6 +140,7 @@ RUNTIMES = {
                 _QUANTIZED, {"DequantizeLinear", "ImageScaler", "QuantizeLinear", "RotaryEmbedding"}
             ),
             lacks=frozenset({NCHWC_DOMAIN}),
+            lacks_standard=frozenset(_STANDARD_NOT_ON_MIGRAPHX.split()),
             is_complete=True,
         ),
     )

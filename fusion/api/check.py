@@ -3,7 +3,7 @@
 import functools
 import os
 import shlex
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
@@ -132,9 +132,10 @@ class Checker:
     def check(self, model: ir.Model, path: str, input_shapes: Shapes) -> CheckResult:
         """`model` is used up. `path` is its file, for the commands that mend it."""
         fix_input_shapes(model, input_shapes)
-        sites = _mark_sites(model)
-        nonstandard.expose(model, inline_all=not self.runtime.providers)
-        nodes = nonstandard_nodes(model.graph, model)
+        lacking = self.runtime.lacks_standard
+        sites = _mark_sites(model, lacking)
+        nonstandard.expose(model, lacking, inline_all=not self.runtime.providers)
+        nodes = nonstandard_nodes(model.graph, model, lacking)
         if nodes:
             infer_shapes(model)
         command = self._mending_command(path, input_shapes)
@@ -169,7 +170,8 @@ class Checker:
             obstacle = None if judgement.status is Status.FINE else obstacle_of(node)
             explained = provider.explain(node, judgement) if provider else judgement
             yield _Outcome(_site_of(node), explained, obstacle)
-        seen, hidden = set(map(_site_of, nodes)), set(map(_site_of, nonstandard.still_hidden(model)))
+        seen = set(map(_site_of, nodes))
+        hidden = set(map(_site_of, nonstandard.still_hidden(model, self.runtime.lacks_standard)))
         advice = f"{OTHER_OPSET}; export the model again at one opset"
         for index, site in enumerate(sites):
             if site.is_call:
@@ -198,14 +200,14 @@ def _site_of(node: ir.Node) -> int:
     return int(node.metadata_props[_SITE])
 
 
-def _mark_sites(model: ir.Model) -> list[_Site]:
+def _mark_sites(model: ir.Model, lacking: Collection[str]) -> list[_Site]:
     """List the non-standard nodes, and write on each its place in the list."""
     sites: list[_Site] = []
 
     def visit(graph: Iterable[ir.Node], within: str | None, *, in_function: bool) -> None:
         for node in graph:
             calls = is_call(node, model)
-            if not is_standard(node, model) and not (calls and in_function):
+            if not is_standard(node, model, lacking) and not (calls and in_function):
                 node.metadata_props[_SITE] = str(len(sites))
                 sites.append(_Site(node, NodeName(label(node), within), calls))
             for body in subgraphs(node):

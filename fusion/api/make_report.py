@@ -12,7 +12,7 @@ from fusion.graph.domains import fused_kind
 from fusion.graph.editing import is_op, walk
 from fusion.passes.fuse import Decision
 from fusion.passes.unfuse.acceptance import Status, judge_without_table
-from fusion.passes.unfuse.nonstandard import is_call, nonstandard_nodes
+from fusion.passes.unfuse.nonstandard import is_call, is_standard, nonstandard_nodes
 from fusion.pipeline import Job
 from fusion.results.report import ConvReport, FusionReport, MiopenAnswer, Report, RuntimeReport
 from fusion.runtime_rules import RUNTIMES, Runtime
@@ -103,7 +103,8 @@ def _miopen_answer(verdict: Verdict) -> MiopenAnswer | None:
 
 def _runtimes(model: ir.Model, chosen: Runtime) -> tuple[RuntimeReport, ...]:
     """As `fuse check` would judge, but no kernels are looked up for a runtime that was not chosen."""
-    kinds = {_kind(node): node for node in nonstandard_nodes(model.graph, model)}
+    lacking = frozenset[str]().union(*(each.lacks_standard for each in RUNTIMES.values()))
+    kinds = {_kind(node): node for node in nonstandard_nodes(model.graph, model, lacking)}
     reports = {name: _runtime(each, chosen, model, list(kinds.values())) for name, each in RUNTIMES.items()}
     # Ours leaves to ONNX Runtime's CPU whatever it has no kernel for, so the two load the same files.
     return (*reports.values(), RuntimeReport(name="ort-cpu", loads=reports["fusion"].loads, note=None))
@@ -119,7 +120,8 @@ def _kind(node: ir.Node) -> Hashable:
 def _runtime(runtime: Runtime, chosen: Runtime, model: ir.Model, nodes: list[ir.Node]) -> RuntimeReport:
     notes: dict[Status, str] = {}
     for node in nodes:
-        if judgement := judge_without_table(node, model, runtime):
+        is_known = is_standard(node, model, runtime.lacks_standard)
+        if not is_known and (judgement := judge_without_table(node, model, runtime)):
             subject = "" if fused_kind(node) else f"{node.op_type}: "
             notes.setdefault(judgement.status, subject + judgement.cause)
     if not runtime.providers and model.functions and any(is_call(node, model) for node in walk(model.graph)):

@@ -4,7 +4,6 @@ import itertools
 import math
 from collections.abc import Sequence
 
-import numpy as np
 import onnx_ir as ir
 
 from fusion.algebra.epilogue import CHANNEL_OPERANDS, TENSOR_OPERANDS, Epilogue
@@ -77,26 +76,27 @@ class MatMul(Fusion[MatMulProblem, ConvSchedule]):
 
         def product(x: ir.Value) -> ir.Value:
             if problem.transposes[0]:
-                x = emitter.op("Transpose", [x], [ir.AttrInt64s("perm", swapped(range(len(known_dims(x)))))])
+                x = emitter.transpose(x, *swapped(range(len(known_dims(x)))))
             return emitter.op("MatMul", [x, weights])
 
         def finished(y: ir.Value, steps: Epilogue = epilogue) -> ir.Value:
             return write_epilogue(emitter, y, steps, operands, problem.dtype, 0)
 
-        def columns(y: ir.Value, *span: int) -> ir.Value:
-            start, stop, step = (emitter.constant([each], np.int64) for each in span)
-            return emitter.op("Slice", [y, start, stop, emitter.constant([-1], np.int64), step])
-
         y, end = product(operands["x"]), problem.right[-1] or 0
         if not epilogue.is_gated:
             y = finished(shaped(y))
             other = finished(product(operands["other_x"])) if problem.other_parts else y
-            return [columns(other if is_other else y, *span, 1) for *span, is_other in _spans(problem)] or [y]
+            return [
+                emitter.slice(other if is_other else y, start, stop, axis=-1)
+                for start, stop, is_other in _spans(problem)
+            ] or [y]
         # The Reshape was of the gate and its partner together, or of each.
         is_whole = problem.reshape is not None and problem.reshape.columns == end
         y = shaped(y) if is_whole else y
         pair = finished(y), finished(y, Epilogue(bias=epilogue.bias))
-        y = emitter.op("Mul", [columns(each, start, end, 2) for start, each in enumerate(pair)])
+        y = emitter.op(
+            "Mul", [emitter.slice(each, start, end, 2, axis=-1) for start, each in enumerate(pair)]
+        )
         return [y if is_whole else shaped(y)]
 
     def schedules(self, problem: MatMulProblem, target: Target, among: Schedules = ()) -> Schedules:

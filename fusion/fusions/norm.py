@@ -67,13 +67,13 @@ class Norm(Fusion[NormProblem, RowNorm]):
     )
 
     def match(self, node: ir.Node, scope: Scope) -> Match[NormProblem] | None:
-        core = _read_operator(node) if is_op(node, *_OPERATORS.values()) else _read_spelled(node, scope)
-        if core is None:
-            return None
-        alone = _with_casts(core, scope)
-        longer = _with_sum(alone, scope)
-        candidates = [_with_offset(longer or alone, scope), longer, alone]
-        return Match("the norm ends there", [*map(_typed, filter(None, candidates))])
+        cores = [_read_operator(node)] if is_op(node, *_OPERATORS.values()) else _read_spelled(node, scope)
+        candidates: list[_Norm | None] = []
+        for core in cores:
+            alone = _with_casts(core, scope)
+            longer = _with_sum(alone, scope)
+            candidates += [_with_offset(longer or alone, scope), longer, alone]
+        return Match("the norm ends there", [*map(_typed, filter(None, candidates))]) if cores else None
 
     def protected(self, node: ir.Node, scope: Scope) -> Sequence[ir.Node]:
         """None: its squares stay in float32 for other runtimes, and it takes in the Casts."""
@@ -136,13 +136,16 @@ def _read_operator(node: ir.Node) -> _Norm:
     return Operation(NormProblem(dtype.name, is_centred, axes, epsilon), operands, node, (node,))
 
 
-def _read_spelled(root: ir.Node, scope: Scope) -> _Norm | None:
+def _read_spelled(root: ir.Node, scope: Scope) -> list[_Norm]:
+    """The longest, and shorter ones: the next norm may take its bias for the Add before that."""
     found = list(norm_spellings.spellings(root, scope)) if norm_spellings.is_root(root) else []
-    if not found:
-        return None
-    spelling, shared = min(found, key=lambda each: each[1] is not None)
-    if shared:
+    private = [spelling for spelling, shared in found if shared is None]
+    if not private and found and (shared := found[0][1]):
         raise UnsupportedError(f"its inner value {shared.name!r} is also wanted elsewhere")
+    return [_as_operation(each, root) for each in private[:3] if each.x is private[0].x]
+
+
+def _as_operation(spelling: norm_spellings.Spelling, root: ir.Node) -> _Norm:
     x, nodes, axes, is_centred, epsilon, scale, bias = spelling
     lengths = [known_dims(x)[axis] for axis in axes]
     if (None in lengths and len(axes) > 1) or math.prod(filter(None, lengths)) > norm_spellings.MAX_ROW:
@@ -191,23 +194,22 @@ def _with_sum(norm: _Norm, scope: Scope) -> _Norm | None:
 
 def _with_offset(norm: _Norm, scope: Scope) -> _Norm | None:
     """DETR's layers want their input both as it is, and with its positions added."""
-    y = norm.nodes[-1].outputs[0]
-    for cast in (None, *(each for each in y.consumers() if _is_cast(each, scope))):
-        term = cast.outputs[0] if cast else y
-        for add in term.consumers():
-            if not scope.is_free(add, "Add") or (cast and sole_reader(term) is not add):
+    own = norm.nodes[-1].outputs[0]
+    casts = [each for each in own.consumers() if _is_cast(each, scope)]
+    for term in (own, *(each.outputs[0] for each in casts)):
+        for add in (each for each in term.consumers() if scope.is_free(each, "Add")):
+            offset, after = add.inputs[add.inputs[0] is term], sole_reader(add.outputs[0])
+            last = after if after and _is_cast(after, scope) else add
+            nodes, moved = (*norm.nodes, *casts, *dict.fromkeys([add, last])), last.outputs[0]
+            # Of y and its Casts, the one in the type of `moved` is the result, and no other is wanted.
+            y = next((it for it in (own, *(each.outputs[0] for each in casts)) if it.dtype == moved.dtype), None)
+            if y is None or escapee(nodes, [moved, y, *norm.other_results]):
                 continue
-            offset, nodes = add.inputs[add.inputs[0] is term], [*norm.nodes, *filter(None, [cast]), add]
-            if (reader := sole_reader(add.outputs[0])) and _is_cast(reader, scope):
-                nodes.append(reader)
-            moved = nodes[-1].outputs[0]
-            is_for_layers = moved.dtype == y.dtype and all(
-                is_op(each, "MatMul") for each in moved.consumers()
-            )
             # What comes before all its nodes cannot depend on the sum.
-            if offset and is_for_layers and scope.precedes(offset, norm.nodes[0]):
+            is_early = offset is not None and scope.precedes(offset, norm.nodes[0])
+            if offset and is_early and all(is_op(each, "MatMul") for each in moved.consumers()):
                 operands, results = {**norm.operands, "offset": offset}, (y, *norm.other_results)
-                return replace(norm, operands=operands, nodes=tuple(nodes), other_results=results)
+                return replace(norm, operands=operands, nodes=nodes, other_results=results)
     return None
 
 

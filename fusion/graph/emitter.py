@@ -10,7 +10,7 @@ import onnx_ir as ir
 from fusion.algebra.elementwise import ELEMENTWISE
 from fusion.algebra.formula import Call, Term, Variable, calls_in
 
-_FIRST_OPSET_WITH_AXES_AS_INPUT = {"Unsqueeze": 13, "ReduceMean": 18}
+_FIRST_OPSET_WITH_AXES_AS_INPUT = {"Squeeze": 13, "Unsqueeze": 13, "ReduceSum": 13, "ReduceMean": 18}
 
 
 def at_least_single(dtype: np.dtype[Any]) -> np.dtype[Any]:
@@ -45,6 +45,24 @@ class Emitter:
         if self.opset < _FIRST_OPSET_WITH_AXES_AS_INPUT[op_type]:
             return self.op(op_type, [x], [ir.AttrInt64s("axes", axes)])
         return self.op(op_type, [x, self.constant(axes, np.int64)])
+
+    def reshape(self, x: ir.Value, *target: int) -> ir.Value:
+        return self.op("Reshape", [x, self.constant(target, np.int64)])
+
+    def transpose(self, x: ir.Value, *axes: int) -> ir.Value:
+        return self.op("Transpose", [x], [ir.AttrInt64s("perm", axes)])
+
+    def concat(self, parts: Sequence[ir.Value], axis: int) -> ir.Value:
+        return self.op("Concat", parts, [ir.AttrInt64("axis", axis)])
+
+    def slice(self, x: ir.Value, start: int, stop: int, step: int = 1, *, axis: int) -> ir.Value:
+        """From opset 10."""
+        return self.op("Slice", [x, *(self.constant([each], np.int64) for each in (start, stop, axis, step))])
+
+    def positions(self, x: ir.Value, axis: int) -> ir.Value:
+        """0, 1, 2... for each element along the axis."""
+        length = self.op("Gather", [self.op("Shape", [x]), self.constant(axis, np.int64)])
+        return self.op("Range", [self.constant(0, np.int64), length, self.constant(1, np.int64)])
 
     def formula(self, term: Term, variables: Mapping[str, ir.Value], dtype: npt.DTypeLike) -> ir.Value:
         """`dtype` is that of the variables, and is given to the formula's numbers."""

@@ -178,8 +178,7 @@ def _kernel(variant: AttentionProblem, tile: Tile, is_plain: bool, target: Targe
         uses_buffers=bool(architecture_of(target).buffer_flags) and not is_plain,
         occupancy=1
         if 2 * head.lds_bytes(tile, target) > target.lds_per_unit
-        or (tile.threads(target) * (head.registers(tile, target) + 30) > 2**15
-        and not target.is_amd)
+        or (tile.threads(target) * (head.registers(tile, target) + 30) > 2**15 and not target.is_amd)
         else 2,
     )
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fusion.kernels.builder import Builder, order_like
+from fusion.kernels.builder import Builder, long_axes, order_like
 from fusion.kernels.kernel import THREADS, Argument, Kernel, Launch, define
 from fusion.kernels.reduce import first_of_rows
 from fusion.kernels.teams import Teams
@@ -68,7 +68,9 @@ class RowNorm:
         merged = (*shape[: axes.start], math.prod(shape[axes.start : axes.stop]), *shape[axes.stop :])
         to_rows = (*range(axes.start), *range(axes.start + 1, len(merged)), axes.start)
         given = {role: builder.reshape(stretched(each, shape), merged) for role, each in inputs.items()}
-        order = order_like([given[role] for role in ("x", "addend") if role in given], len(merged))
+        # Of two layouts, the one nearer to ONNX's.
+        terms = sorted((given[role] for role in ("x", "addend") if role in given), key=long_axes)
+        order = order_like(terms, len(merged))
         dtypes = {role: self._dtypes[role] for role in ("y", "sum") if role in self._dtypes}
         dtypes |= {"moved": dtypes["y"]} if "offset" in given else {}
         results = {role: Tensor.empty(merged, dtype, order) for role, dtype in dtypes.items()}

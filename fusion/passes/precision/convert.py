@@ -15,7 +15,17 @@ import onnx_ir as ir
 from fusion.fusions.conv_nodes import read_conv
 from fusion.fusions.nodes import write_fused
 from fusion.graph.domains import OWN_DOMAIN, is_fused_conv
-from fusion.graph.editing import Names, constant, constant_tensor, label, opset, remove, take_over, walk
+from fusion.graph.editing import (
+    Names,
+    constant,
+    constant_tensor,
+    is_op,
+    label,
+    opset,
+    remove,
+    take_over,
+    walk,
+)
 from fusion.passes.inference.onnx_inference import find_schema
 from fusion.passes.inference.shapes import infer_shapes
 from fusion.passes.precision.operators import is_layer
@@ -24,6 +34,7 @@ from fusion.passes.simplify.inline_functions import remove_uncalled
 from fusion.results.report import Float32Node
 
 _FULL, _HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
+_MOST_VIEWS = 4
 _TAKES_SETTINGS = ("Dropout", "Resize", "Upsample")
 """Their inputs after the first have types of their own, and say how to compute."""
 
@@ -73,7 +84,8 @@ def _plan(model: ir.Model, policy: Policy) -> tuple[list[_Step], list[Float32Nod
             continue
         computed = [value for value in step.inputs.values() if constant_tensor(value) is None]
         is_at_hand = all(value in results or (node.graph, value) in copied for value in computed)
-        if not is_layer(node) and not (is_at_hand and not results.isdisjoint(computed)):
+        starts = is_layer(node) or is_op(node, "Attention") or _is_view_for_products(node, model, policy)
+        if not starts and not (is_at_hand and not results.isdisjoint(computed)):
             continue
         if (reason := policy.why_full(node, step.inputs, step.outputs)) is None:
             steps.append(step)
@@ -85,6 +97,20 @@ def _plan(model: ir.Model, policy: Policy) -> tuple[list[_Step], list[Float32Nod
                 Float32Node(node=label(node), op_type=node.op_type, overflows=overflows, reason=reason)
             )
     return steps, kept
+
+
+def _is_view_for_products(node: ir.Node, model: ir.Model, policy: Policy, depth: int = _MOST_VIEWS) -> bool:
+    """Whether only products in float16 read it. Before it, their Cast can join the norm that it shows."""
+
+    def wants_half(reader: ir.Node) -> bool:
+        step = _step_for(reader, opset(model)) if is_op(reader, "Gemm", "MatMul") else None
+        if step is None:
+            return _is_view_for_products(reader, model, policy, depth - 1)
+        return policy.why_full(reader, step.inputs, step.outputs) is None
+
+    if not depth or not is_op(node, "Reshape", "Transpose") or node.outputs[0].is_graph_output():
+        return False
+    return bool(readers := node.outputs[0].consumers()) and all(map(wants_half, readers))
 
 
 def _step_for(node: ir.Node, version: int) -> _Step | None:

@@ -119,6 +119,8 @@ def _look_up(node: ir.Node, runtime: Runtime, *, has_standard_form: bool) -> Jud
     """Of any operator but a fused node."""
     title = runtime.title
     name = node.op_type if node.domain in ("", MICROSOFT_DOMAIN) else node.domain
+    if node.domain == "" and name in runtime.lacks_standard:
+        return Judgement(Status.WILL_NOT_LOAD, f"{title} cannot parse this standard operator", Status.FINE)
     if name in runtime.runs:
         return Judgement(Status.FINE, f"{title} has this operator")
     if runtime.expands and has_standard_form:

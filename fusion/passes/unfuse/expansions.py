@@ -17,7 +17,7 @@ from fusion.graph.domains import MICROSOFT_DOMAIN, fused_kind
 from fusion.graph.editing import opset, walk
 from fusion.graph.emitter import Emitter, at_least_single
 from fusion.graph.reading import checking_attributes, float_dtype_of, known_dims, read_inputs
-from fusion.passes.unfuse import normalization
+from fusion.passes.unfuse import attention, embeddings, normalization
 
 Rule: TypeAlias = Callable[[ir.Node, Emitter], Sequence[ir.Value | None]]
 """Gives a value for each of the node's outputs that it can compute."""
@@ -109,12 +109,12 @@ def _transposed(node: ir.Node, emit: Emitter, name: str, factor: ir.Value) -> ir
     )
 
 
-def _quick_gelu(node: ir.Node, emit: Emitter) -> list[ir.Value]:
+def _quick_gelu(node: ir.Node, emit: Emitter, default_alpha: float = 1.702) -> list[ir.Value]:
     inputs, dtype = read_inputs(node, "x"), float_dtype_of(*node.inputs, *node.outputs)
-    alpha = node.attributes.get_float("alpha", 1.702)
+    alpha = node.attributes.get_float("alpha", default_alpha)
     if alpha == 1:
         return [emit.formula(ACTIVATIONS["SiLU"].formula(_X), inputs, dtype)]
-    return [_with_attribute(emit, _X * call("Sigmoid", _X * alpha), inputs["x"], dtype)]
+    return [_with_attribute(emit, ACTIVATIONS["QuickGelu"].formula(_X, alpha), inputs["x"], dtype)]
 
 
 def _with_attribute(emit: Emitter, formula: Term, x: ir.Value, dtype: np.dtype[Any]) -> ir.Value:
@@ -123,7 +123,9 @@ def _with_attribute(emit: Emitter, formula: Term, x: ir.Value, dtype: np.dtype[A
     return emit.cast(emit.formula(formula, {"x": emit.cast(x, dtype, precise)}, precise), precise, dtype)
 
 
-def _gelu(activation: str, required: str, optional: str, node: ir.Node, emit: Emitter) -> list[ir.Value]:
+def _activation(
+    activation: str, required: str, optional: str, node: ir.Node, emit: Emitter
+) -> list[ir.Value]:
     """Of x * W + bias, where the operator has W or bias."""
     inputs = read_inputs(node, required, optional)
     if "W" in inputs:
@@ -138,12 +140,21 @@ _RULES: dict[tuple[str, str], Rule] = {
     (MICROSOFT_DOMAIN, "FusedMatMul"): _fused_matmul,
     (MICROSOFT_DOMAIN, "TransposeMatMul"): _fused_matmul,
     (MICROSOFT_DOMAIN, "QuickGelu"): _quick_gelu,
-    (MICROSOFT_DOMAIN, "Gelu"): partial(_gelu, "Gelu", "x", ""),
-    (MICROSOFT_DOMAIN, "BiasGelu"): partial(_gelu, "Gelu", "x bias", ""),
-    (MICROSOFT_DOMAIN, "FastGelu"): partial(_gelu, "GeluTanh", "x", "bias"),
-    (MICROSOFT_DOMAIN, "GemmFastGelu"): partial(_gelu, "GeluTanh", "x W", "bias"),
+    (MICROSOFT_DOMAIN, "Gelu"): partial(_activation, "Gelu", "x", ""),
+    (MICROSOFT_DOMAIN, "BiasGelu"): partial(_activation, "Gelu", "x bias", ""),
+    (MICROSOFT_DOMAIN, "FastGelu"): partial(_activation, "GeluTanh", "x", "bias"),
+    (MICROSOFT_DOMAIN, "GemmFastGelu"): partial(_activation, "GeluTanh", "x W", "bias"),
     (MICROSOFT_DOMAIN, "SkipLayerNormalization"): normalization.skip_layer_norm,
     (MICROSOFT_DOMAIN, "SkipSimplifiedLayerNormalization"): normalization.skip_rms_norm,
+    (MICROSOFT_DOMAIN, "EmbedLayerNormalization"): embeddings.embed_layer_norm,
+    (MICROSOFT_DOMAIN, "Attention"): attention.packed_attention,
+    (MICROSOFT_DOMAIN, "MultiHeadAttention"): attention.multi_head_attention,
+    # Standard ones that some runtime lacks.
+    ("", "Attention"): attention.attention,
+    ("", "RotaryEmbedding"): embeddings.rotary_embedding,
+    ("", "RMSNormalization"): normalization.rms_norm,
+    ("", "Mish"): partial(_activation, "Mish", "x", ""),
+    ("", "Swish"): partial(_quick_gelu, default_alpha=1.0),
     # ONNX Runtime writes these two into the default domain, whatever the opset.
     ("", "LayerNormalization"): normalization.layer_norm,
     ("", "SimplifiedLayerNormalization"): normalization.rms_norm,

@@ -1,4 +1,4 @@
-"""ONNX Runtime's layer normalizations, as standard operators."""
+"""ONNX Runtime's layer normalizations, and RMSNormalization, as standard operators."""
 
 import onnx_ir as ir
 
@@ -12,12 +12,12 @@ _FIRST_OPSET_WITH_LAYER_NORM = 17
 
 def layer_norm(node: ir.Node, emit: Emitter) -> list[ir.Value | None]:
     inputs = read_inputs(node, "x scale", "shift")
-    return [_normalize(node, emit, inputs, default_epsilon=1e-5, centred=True), None, None]
+    return [normalize(node, emit, inputs, default_epsilon=1e-5, centred=True), None, None]
 
 
 def rms_norm(node: ir.Node, emit: Emitter) -> list[ir.Value | None]:
     inputs = read_inputs(node, "x scale")
-    return [_normalize(node, emit, inputs, default_epsilon=1e-5, centred=False), None]
+    return [normalize(node, emit, inputs, default_epsilon=1e-5, centred=False), None]
 
 
 def skip_layer_norm(node: ir.Node, emit: Emitter) -> list[ir.Value | None]:
@@ -33,16 +33,23 @@ def _after_skip(
 ) -> list[ir.Value | None]:
     """The fourth output is the sum that is normalized."""
     total = inputs["x"]
-    for name in ("skip", "bias"):
+    for name in ("bias", "skip"):  # In this order the layer before it takes the bias.
         if name in inputs:
             total = emit.op("Add", [total, inputs[name]])
-    y = _normalize(node, emit, {**inputs, "x": total}, default_epsilon=1e-12, centred=centred)
+    y = normalize(node, emit, {**inputs, "x": total}, default_epsilon=1e-12, centred=centred)
     return [y, None, None, total]
 
 
-def _normalize(
-    node: ir.Node, emit: Emitter, inputs: dict[str, ir.Value], *, default_epsilon: float, centred: bool
+def normalize(
+    node: ir.Node,
+    emit: Emitter,
+    inputs: dict[str, ir.Value],
+    *,
+    default_epsilon: float,
+    centred: bool,
+    like: ir.Value | None = None,
 ) -> ir.Value:
+    """`inputs["x"]` has the type of `like`, or else of the node's first input."""
     epsilon = node.attributes.get_float("epsilon", default_epsilon)
     x, scale, shift = inputs["x"], inputs["scale"], inputs.get("shift")
     if centred and emit.opset >= _FIRST_OPSET_WITH_LAYER_NORM:
@@ -50,7 +57,8 @@ def _normalize(
         return emit.op("LayerNormalization", operands, [ir.AttrFloat32("epsilon", epsilon)])
     axes = _axes(node, emit.opset)
     # Squares overflow in float16, and epsilon vanishes there.
-    given, wanted = float_dtype_of(node.inputs[0], scale), float_dtype_of(scale, node.inputs[0])
+    like = like or node.inputs[0]
+    given, wanted = float_dtype_of(like, scale), float_dtype_of(scale, like)
     precise = at_least_single(given)
     y = emit.cast(x, given, precise)
     if centred:

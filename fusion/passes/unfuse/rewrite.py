@@ -9,7 +9,8 @@ import onnx_ir as ir
 from fusion.capability import CapabilityTable
 from fusion.errors import ModelError, UnsupportedError
 from fusion.graph.domains import OWN_DOMAIN, fused_kind
-from fusion.graph.editing import Names, add_initializer, is_op, label, remove, take_over, walk
+from fusion.graph.editing import Names, add_initializer, input_at, is_op, label, remove, take_over, walk
+from fusion.graph.eligibility import FLOAT_TYPES
 from fusion.passes.inference.shapes import infer_shapes
 from fusion.passes.inputs import separate_weights_from_inputs
 from fusion.passes.simplify.inline_functions import remove_uncalled
@@ -20,21 +21,24 @@ from fusion.runtime_rules import NCHWC_DOMAIN
 
 _logger = logging.getLogger(__name__)
 
+_OF_TRANSFORMERS = ("Attention", "RMSNormalization", "RotaryEmbedding")
+"""Fused operators that became standard in opset 23."""
+
 NCHWC_REMEDY = (
     "its weights are reordered for one CPU; take the original model, or save it again with ORT_ENABLE_BASIC"
 )
 
 
 def unfuse(model: ir.Model) -> Counter[str]:
-    """Undo, in place, the non-standard nodes. Returns their count by operator.
+    """Undo, in place, the fused and non-standard nodes. Returns their count by operator.
 
     A node with no standard form stays, with a warning; a malformed one raises `ModelError`.
     """
-    expose(model)
-    nodes = nonstandard_nodes(model.graph, model)
+    expose(model, _OF_TRANSFORMERS)
+    nodes = nonstandard_nodes(model.graph, model, _OF_TRANSFORMERS)
     if nodes:
         infer_shapes(model)
-    undone = _undo(nodes, model, hidden=still_hidden(model))
+    undone = _undo(nodes, model, hidden=still_hidden(model, _OF_TRANSFORMERS))
     if undone:
         infer_shapes(model)
     return undone
@@ -46,12 +50,24 @@ def unfuse_for(model: ir.Model, table: CapabilityTable | None, *, to_fp16: bool 
     With no table, or for a runtime that loads no fused convolution, undo all. Needs inferred shapes.
     """
     loads_none = table is not None and not table.providers
-    if inlined := expose(model, inline_all=loads_none):
+    lacking = table.runtime.lacks_standard if table else ()
+    if inlined := expose(model, lacking, inline_all=loads_none):
         infer_shapes(model)
-    nodes = nonstandard_nodes(model.graph, model)
+    nodes = nonstandard_nodes(model.graph, model, lacking)
     fine = set() if table is None or loads_none else _fine_among(nodes, model, table, to_fp16)
-    undone = _undo([node for node in nodes if node not in fine], model, hidden=still_hidden(model))
+    undone = _undo([node for node in nodes if node not in fine], model, hidden=still_hidden(model, lacking))
     return inlined or bool(undone)
+
+
+def composites(model: ir.Model) -> list[ir.Node]:
+    """The standard nodes that run on our kernels as their expansions."""
+    nodes = (node for node in model.graph if is_op(node, "Attention", "RotaryEmbedding"))
+    return [node for node in nodes if (x := input_at(node, 0)) and x.dtype in FLOAT_TYPES]
+
+
+def expand_composites(model: ir.Model, nodes: Iterable[ir.Node]) -> bool:
+    """Needs inferred shapes."""
+    return bool(_undo(nodes, model, hidden=()))
 
 
 def _fine_among(nodes: list[ir.Node], model: ir.Model, table: CapabilityTable, to_fp16: bool) -> set[ir.Node]:
@@ -106,7 +122,8 @@ class _Splicer:
             else:
                 step.outputs[0].name = self._names.fresh(f"{stem}_{step.op_type}")
                 steps.append(step)
-        heir = next((step for step in steps if is_op(step, "Conv", "Gemm", "MatMul")), steps[-1])
+        anchors = [step for step in steps if is_op(step, "Softmax")] or steps
+        heir = next((step for step in anchors if is_op(step, "Conv", "Gemm", "MatMul")), anchors[-1])
         heir.name, heir.doc_string = node.name, node.doc_string
         heir.metadata_props.update(node.metadata_props)
         for old, new in expansion.results.items():

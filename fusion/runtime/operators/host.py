@@ -40,6 +40,8 @@ class OnHost(Operator):
             return np.array(required(inputs, 1)[0].size)
         arrays = [None if each is None else each.numpy() for each in inputs]
         present = [each for each in arrays if each is not None]
+        if node.op_type in ("Cast", "CastLike"):
+            return present[0]  # Out of range it is undefined, and no error: T5 casts log(0), and drops that.
         if node.op_type == "ConstantOfShape":
             check_length(math.prod(present[0].reshape(-1).tolist()))
         elif node.op_type == "Range":
