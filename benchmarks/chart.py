@@ -1,4 +1,4 @@
-"""Draws what `models.py --json` measured. It needs matplotlib.
+"""Draws what `models.py --json` measured of the convnets. It needs matplotlib.
 
 python benchmarks/chart.py results.json docs/models.svg
 """
@@ -31,7 +31,7 @@ def main():
     parser.add_argument("results", type=Path)
     parser.add_argument("picture", type=Path)
     arguments = parser.parse_args()
-    results = json.loads(arguments.results.read_text())
+    results = [each for each in json.loads(arguments.results.read_text()) if "tuned" in each["ours"]]
     models = {model: list(group) for model, group in itertools.groupby(results, lambda each: each["model"])}
 
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "fuse", "font.size": 9})

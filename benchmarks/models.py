@@ -3,7 +3,7 @@
     python benchmarks/models.py [MODEL...] [--json OUT.json] [--no-peer]
 
 Each case is a process, so that they export and compile in parallel; they time one after another.
-It needs torch, torchvision, onnxruntime and the `cuda` extra.
+It needs torch, torchvision, timm, transformers, onnxruntime and the `cuda` extra.
 """
 
 import argparse
@@ -20,9 +20,11 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import seeded_transformers
 from reference import TOLERANCES, on_onnxruntime, relative_error
 
-MODELS = ("resnet50", "mobilenet_v2", "efficientnet_b0")
+CONVNETS = ("resnet50", "mobilenet_v2", "efficientnet_b0")
+TRANSFORMERS = ("clip_vit_b32", "dinov2_small", "minilm")
 REPEATS = 100
 PATIENCE_SECONDS = 900
 
@@ -34,37 +36,62 @@ def time_ours(sessions, feed, expected):
     for name, open_session in sessions.items():
         with contextlib.closing(open_session()) as session:
             (actual,) = session.run(None, feed)
-            results[name] = dataclasses.asdict(benchmark(session, feed, REPEATS, by_step=name == "tuned")) | {
+            results[name] = dataclasses.asdict(
+                benchmark(session, feed, REPEATS, by_step=name != "unfused")
+            ) | {
                 "error": relative_error(actual, expected),
                 "cpu_nodes": session.stats.cpu_nodes,
             }
     return results
 
 
-def run_case(name, dtype, batch, with_peer, all_ready, gpu):
+def convnet(name, dtype, batch):
+    """The net, its ONNX model in float32 and in `dtype`, and an input."""
     import seeded_models
+
+    net, side = seeded_models.seeded(name), seeded_models.SIZE
+    model = seeded_models.exported(net, batch)
+    x = np.random.default_rng(0).standard_normal((batch, 3, side, side), np.float32)
+    return net, model, in_half_precision(model) if dtype == "float16" else model, x
+
+
+def transformer(name, dtype, batch):
+    import torch
+
+    net, x = seeded_transformers.seeded(name), seeded_transformers.example(name, batch)
+    models = (seeded_transformers.exported(net, x, getattr(torch, each)) for each in ("float32", dtype))
+    return net, *models, x.numpy()
+
+
+def cases_of(name):
+    """Transformers are timed as they are served: in float16, and untuned."""
+    if name in seeded_transformers.ARCHITECTURES:
+        return [
+            (name, "float16", batch) for batch in (1, seeded_transformers.ARCHITECTURES[name].large_batch)
+        ]
+    return list(itertools.product([name], TOLERANCES, (1, 32)))
+
+
+def run_case(name, dtype, batch, with_peer, all_ready, gpu):
     import torch
     import torch_peer
 
     import fusion
 
     torch.set_num_threads(2)
-    net = seeded_models.seeded(name)
-    model = seeded_models.exported(net, batch)
-    x = np.random.default_rng(0).standard_normal(
-        (batch, 3, seeded_models.SIZE, seeded_models.SIZE), np.float32
-    )
-    (expected,) = on_onnxruntime(model, {"input": x})
-    if dtype == "float16":
-        model = in_half_precision(model)
-    x = x.astype(dtype)
-    sessions = {
-        "default": lambda: fusion.InferenceSession(model, "cuda"),
-        "unfused": lambda: fusion.InferenceSession(fusion.unfuse(model), "cuda", skip=["fuse-convs"]),
-        "tuned": lambda: fusion.InferenceSession(model, "cuda", tune=True),
-    }
-    for each in ("default", "unfused"):
-        sessions[each]().close()  # fills the cache of code objects
+    is_transformer = name in seeded_transformers.ARCHITECTURES
+    net, original, model, x = (transformer if is_transformer else convnet)(name, dtype, batch)
+    (expected,) = on_onnxruntime(original, {"input": x})
+    x = x.astype(dtype) if x.dtype.kind == "f" else x
+    sessions = {"default": lambda: fusion.InferenceSession(model, "cuda")}
+    if not is_transformer:
+        sessions["unfused"] = lambda: fusion.InferenceSession(
+            fusion.unfuse(model), "cuda", skip=["fuse-convs"]
+        )
+    for each in sessions.values():
+        each().close()  # fills the cache of code objects
+    if not is_transformer:
+        sessions["tuned"] = lambda: fusion.InferenceSession(model, "cuda", tune=True)
 
     with contextlib.ExitStack() as held, torch.no_grad():
 
@@ -76,9 +103,10 @@ def run_case(name, dtype, batch, with_peer, all_ready, gpu):
         calls = {}
         if with_peer:
             on_gpu = torch.from_numpy(x).cuda()
-            calls = torch_peer.set_ups(net, on_gpu)
+            precision = getattr(torch, dtype)
+            calls = (torch_peer.eager if is_transformer else torch_peer.set_ups)(net, on_gpu, precision)
             if dtype == "float16":
-                calls["torch.compile"] = torch_peer.compiled(net, on_gpu, take_turn)
+                calls["torch.compile"] = torch_peer.compiled(net, on_gpu, precision, take_turn)
         take_turn()
         peer = {label: torch_peer.replay_ms(call, REPEATS) for label, call in calls.items()}
         ours = time_ours(sessions, {"input": x}, expected)
@@ -116,34 +144,44 @@ def guarded(all_ready, gpu, case):
 
 
 def report(results):
-    print(f"{results[0]['ours']['tuned']['device']}; {results[0]['versions']}. Milliseconds per batch.\n")
-    print("| Model | Type | Batch | Peer | Ours | Ratio | Untuned | Unfused | NumPy to NumPy | Error |")
-    print("|---|---|--:|--:|--:|--:|--:|--:|--:|--:|")
+    print(f"{results[0]['ours']['default']['device']}; {results[0]['versions']}. Milliseconds per batch.")
+    convnets = [each for each in results if "tuned" in each["ours"]]
+    if convnets:
+        table(convnets, "tuned", {"Untuned": "default", "Unfused": "unfused"})
+    if transformers := [each for each in results if each not in convnets]:
+        table(transformers, "default", {})
+
+
+def table(results, timed, others):
+    columns = ["Batch", "Peer", "Ours", "Ratio", *others, "NumPy to NumPy", "Error"]
+    print(f"\n| Model | Type | {' | '.join(columns)} |\n|---|---|{'--:|' * len(columns)}")
     ratios = []
     for result in results:
-        ours, peer = result["ours"], "-"
-        tuned, ratio = ours["tuned"], "-"
+        ours, peer, ratio = result["ours"], "-", "-"
         if result["peer"]:
             label, peer_ms = min(result["peer"].items(), key=lambda item: item[1])
-            ratios.append(tuned["device_ms"] / peer_ms)
+            ratios.append(ours[timed]["device_ms"] / peer_ms)
             peer, ratio = f"{peer_ms:.3f} ({label})", f"{ratios[-1]:.2f}"
-        print(
-            f"| {result['model']} | {result['dtype']} | {result['batch']} | {peer} | "
-            f"{tuned['device_ms']:.3f} | {ratio} | {ours['default']['device_ms']:.3f} "
-            f"| {ours['unfused']['device_ms']:.3f} | {tuned['numpy_ms']:.2f} "
-            f"| {max(each['error'] for each in ours.values()):.0e} |"
-        )
+        own, *rest = (f"{ours[each]['device_ms']:.3f}" for each in (timed, *others.values()))
+        cells = [result["model"], result["dtype"], result["batch"], peer, own, ratio, *rest]
+        cells += [f"{ours[timed]['numpy_ms']:.2f}", f"{max(each['error'] for each in ours.values()):.0e}"]
+        print(f"| {' | '.join(map(str, cells))} |")
     if ratios:
         print(f"\nGeometric mean of the ratios: {statistics.geometric_mean(ratios):.2f}")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("models", nargs="*", default=MODELS, help="names of torchvision's")
+    parser.add_argument(
+        "models",
+        nargs="*",
+        default=CONVNETS + TRANSFORMERS,
+        help="torchvision's, or those of seeded_transformers.py",
+    )
     parser.add_argument("--json", type=Path, help="where to write every figure, each launch's included")
     parser.add_argument("--no-peer", action="store_true")
     arguments = parser.parse_args()
-    cases = list(itertools.product(arguments.models, TOLERANCES, (1, 32), [not arguments.no_peer]))
+    cases = [(*case, not arguments.no_peer) for name in arguments.models for case in cases_of(name)]
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "2")
     context = multiprocessing.get_context("spawn")
     with context.Manager() as manager, ProcessPoolExecutor(len(cases), context) as pool:

@@ -19,7 +19,7 @@ torch.backends.cudnn.allow_tf32 = False
 torch.backends.cuda.matmul.allow_tf32 = False
 
 
-def compiled(net, x, before_first_run):
+def compiled(net, x, dtype, before_first_run):
     """torch.compile of `net`, run once. That run picks its kernels by timing, so it needs an idle GPU."""
 
     def backend(graph, example_inputs):
@@ -27,20 +27,25 @@ def compiled(net, x, before_first_run):
         before_first_run()
         return artifact
 
-    laid = x.contiguous(memory_format=torch.channels_last)
-    function = torch.compile(_on_gpu(net, x.dtype), backend=backend, dynamic=False, fullgraph=True)
+    laid = _laid_out(x)
+    function = torch.compile(_on_gpu(net, dtype), backend=backend, dynamic=False, fullgraph=True)
     function(laid)
     return lambda: function(laid)
 
 
-def set_ups(net, x):
-    """The calls to time, by name, apart from the compiled one."""
-    laid = x.contiguous(memory_format=torch.channels_last)
-    folded = fuse(net)
-    nhwc, nchw = _on_gpu(folded, x.dtype), _on_gpu(folded, x.dtype, torch.contiguous_format)
+def eager(net, x, dtype):
+    """The call of a transformer, whose attention is PyTorch's own choice among its fused kernels."""
+    laid, on_gpu = _laid_out(x), _on_gpu(net, dtype)
+    return {"eager": lambda: on_gpu(laid)}
+
+
+def set_ups(net, x, dtype):
+    """The calls of a convnet, by name, apart from the compiled one."""
+    laid, folded = _laid_out(x), fuse(net)
+    nhwc, nchw = _on_gpu(folded, dtype), _on_gpu(folded, dtype, torch.contiguous_format)
     calls = {"eager NHWC": lambda: nhwc(laid), "eager NCHW": lambda: nchw(x)}
     if isinstance(net, torchvision.models.ResNet):
-        fused = _FusedResNet(net, x.dtype)
+        fused = _FusedResNet(net, dtype)
         calls["cuDNN fused"] = lambda: fused(laid)
     return calls
 
@@ -62,6 +67,10 @@ def replay_ms(call, repeats):
         return start.elapsed_time(stop)
 
     return statistics.median([once() for _ in range(repeats + repeats // 10)][-repeats:])
+
+
+def _laid_out(x):
+    return x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x
 
 
 def _on_gpu(module, dtype, layout=torch.channels_last):

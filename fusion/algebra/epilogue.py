@@ -22,6 +22,8 @@ class Activation:
 
     The order and grouping of sums and products, and Div for Mul, need no spelling of their own.
     """
+    version: int = 1
+    """Of the domain `fusion`, from which a saved node may name it."""
 
 
 def _gelu_tanh(x: Variable) -> Term:
@@ -74,6 +76,7 @@ ACTIVATIONS = {
         lambda x, alpha: x * call("Sigmoid", x * alpha),
         ("alpha",),
         spellings=(lambda x, alpha: call("Swish", x, alpha),),
+        version=2,
     ),
     "HardSwish": Activation(
         lambda x: x * call("HardSigmoid", x, 1 / 6, 0.5),

@@ -11,6 +11,7 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
+from fusion.algebra.epilogue import ACTIVATIONS
 from fusion.algebra.problems import ConvProblem
 from fusion.fusions import conv_nodes
 from fusion.fusions.epilogues import match_epilogue, write_epilogue
@@ -61,6 +62,10 @@ class Conv(Fusion[ConvProblem, ConvSchedule]):
 
     def check(self, operation: Operation[ConvProblem]) -> None:
         conv_nodes.check_addends(operation)
+
+    def version_for(self, operation: Operation[ConvProblem]) -> int:
+        activation = operation.problem.epilogue.activation
+        return ACTIVATIONS[activation].version if activation else 1
 
     def attributes(self, operation: Operation[ConvProblem]) -> list[ir.Attr]:
         epilogue, attributes = operation.problem.epilogue, _window_of(operation)

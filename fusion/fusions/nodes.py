@@ -4,6 +4,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from fusion.algebra.epilogue import ACTIVATIONS
 from fusion.errors import ModelError, UnsupportedError
 from fusion.fusions.protocol import AnyFusion, Operation
 from fusion.fusions.registry import FUSIONS, SAVED
@@ -15,7 +16,7 @@ from fusion.graph.wiring import set_inputs
 
 _UNSAVED = "fusion.unsaved"
 _FIRST_IR_WITH_FUNCTIONS = 8
-_NEWEST_VERSION = max(each.version or 0 for each in SAVED)
+_NEWEST_VERSION = max(*(each.version or 0 for each in SAVED), *(it.version for it in ACTIVATIONS.values()))
 
 
 def read_fused(node: ir.Node, model: ir.Model | None = None) -> Operation[Any]:
@@ -54,7 +55,7 @@ def write_fused(node: ir.Node, operation: Operation[Any], model: ir.Model) -> No
         version = model.opset_imports.get(OWN_DOMAIN, 1)
         if not 1 <= version <= _NEWEST_VERSION:
             raise ModelError(f"the model uses the unknown version {version} of the domain {OWN_DOMAIN!r}")
-        model.opset_imports[OWN_DOMAIN] = max(version, fusion.version)
+        model.opset_imports[OWN_DOMAIN] = max(version, fusion.version_for(operation))
         if (OWN_DOMAIN, op_type, "") not in model.functions:
             _define(model, op_type, fusion, operation, attributes)
 

@@ -202,7 +202,9 @@ def _with_offset(norm: _Norm, scope: Scope) -> _Norm | None:
             last = after if after and _is_cast(after, scope) else add
             nodes, moved = (*norm.nodes, *casts, *dict.fromkeys([add, last])), last.outputs[0]
             # Of y and its Casts, the one in the type of `moved` is the result, and no other is wanted.
-            y = next((it for it in (own, *(each.outputs[0] for each in casts)) if it.dtype == moved.dtype), None)
+            y = next(
+                (it for it in (own, *(each.outputs[0] for each in casts)) if it.dtype == moved.dtype), None
+            )
             if y is None or escapee(nodes, [moved, y, *norm.other_results]):
                 continue
             # What comes before all its nodes cannot depend on the sum.

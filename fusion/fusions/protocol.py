@@ -136,6 +136,10 @@ class Fusion(abc.ABC, Generic[P, S]):
         body = [*operation.operands, *(each.SerializeToString() for each in attributes)]
         return OWN_DOMAIN, f"{self.kind}_{operation.problem.dtype}_{zlib.crc32(repr(body).encode()):08x}"
 
+    def version_for(self, operation: Operation[P]) -> int:
+        """Of the domain, that a file with this node needs."""
+        return self.version or 0
+
     def check(self, operation: Operation[P]) -> None:
         """Raises as `read` does, for a saved node that has a standard form and yet may not fit the kernel."""
         return

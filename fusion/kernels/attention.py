@@ -125,7 +125,7 @@ def schedules(
             limit = f"multiples of {HEAD_MULTIPLE} up to {MAX_HEAD_SIZE}"
             raise UnsupportedError(f"a head has size {size}, and the kernel takes {limit}")
     if problem.is_static:
-        head = Head(problem.dtype, problem.depth, problem.width)
+        head = Head.of(problem)
         tiles = [each.tile for each in among] or attention_tiles.tiles_for(head, target)
         return [AttentionSchedule(problem, target, tile) for tile in tiles]
     samples = (
@@ -149,7 +149,7 @@ def _variant_of(problem: AttentionProblem) -> AttentionProblem:
 
 @functools.cache
 def _kernel(variant: AttentionProblem, tile: Tile, is_plain: bool, target: Target) -> Kernel:
-    head = Head(variant.dtype, variant.depth, variant.width)
+    head = Head.of(variant)
     constants = define(
         Element=np.dtype(variant.dtype),
         DEPTH=variant.depth,
@@ -176,10 +176,7 @@ def _kernel(variant: AttentionProblem, tile: Tile, is_plain: bool, target: Targe
         family,
         f"attention on {family.value}",
         uses_buffers=bool(architecture_of(target).buffer_flags) and not is_plain,
-        occupancy=1
-        if 2 * head.lds_bytes(tile, target) > target.lds_per_unit
-        or (tile.threads(target) * (head.registers(tile, target) + 30) > 2**15 and not target.is_amd)
-        else 2,
+        occupancy=attention_tiles.occupancy(tile, target),
     )
 
 

@@ -7,12 +7,19 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fusion.algebra.attention import AttentionProblem
-from fusion.kernels.architectures import SIMDS, architecture_of, instruction_for
+from fusion.kernels.architectures import SIMDS, architecture_of, instruction_for, most_lds_bytes
 from fusion.kernels.tensor import VECTOR_BYTES, ceil_div
 from fusion.targets import Family, Target
 
 _BLOCK = 32
 """The columns of one of matrix.h's products."""
+
+# Fitted on an H100 in float16; docs/kernels.md has the method. Bytes that a compute unit moves in a cycle:
+_LDS_READ_RATE, _LDS_FILL_RATE, _CACHE_RATE = 240, 150, 27
+# Its cycles for one score: in the softmax, and in each step before that.
+_SOFTMAX, _STEP = 4.9 / 128, 3 / 128
+# Cycles that a block waits.
+_FIRST_LOAD, _BARRIER, _GATHERING = 2150, 265, 500
 
 
 @dataclass(frozen=True)
@@ -42,6 +49,11 @@ class Head:
     dtype: str
     depth: int
     width: int
+    masks: int
+
+    @staticmethod
+    def of(problem: AttentionProblem) -> "Head":
+        return Head(problem.dtype, problem.depth, problem.width, len(problem.masks))
 
     @property
     def itemsize(self) -> int:
@@ -66,88 +78,88 @@ class Head:
         queries = self.depth * self.itemsize // 4 * (2 if family is Family.WMMA_GFX11 else 1)
         held = rows * (queries + tile.width + tile.keys // tile.waves[1]) // target.wave_size
         copies = self.stage_bytes(tile) // 4 // tile.threads(target) * target.is_amd
-        return held + copies + (72 if family.chunks == 1 else 48)
+        # On FMAs a lane holds whole chunks of 8 keys.
+        operands = 68 if family.chunks > 1 else 64 + 8 * self.itemsize + target.wave_size // 2
+        return held + copies + operands + 12 * self.masks
 
 
 _NVIDIA_MATRIX_TILES = (
     Tile(128, 64, (4, 1), 2),
+    Tile(128, 32, (4, 1), 3),
     Tile(64, 64, (4, 1), 2),
-    Tile(64, 128, (4, 2), 2),
+    Tile(64, 32, (4, 1), 2),
     Tile(32, 128, (2, 2), 2),
-    Tile(64, 32, (4, 1), 2),
 )
-_NVIDIA_REGISTER_TILES = (
-    Tile(128, 32, (4, 1), 2),
-    Tile(64, 32, (4, 1), 2),
-    Tile(32, 64, (2, 2), 2),
-    Tile(64, 32, (4, 1), 2, 64),
-)
-# As in tiles.py, AMD's take at most 32 KiB, or 64 for eight waves on RDNA.
+_NVIDIA_REGISTER_TILES = (Tile(128, 32, (4, 1), 2), Tile(64, 32, (4, 1), 2), Tile(32, 64, (2, 2), 2))
 _RDNA_TILES = (
     Tile(128, 32, (4, 1), 2),
-    Tile(128, 32, (4, 1), 1),
     Tile(64, 64, (4, 1), 2),
     Tile(64, 32, (4, 1), 1),
     Tile(32, 64, (2, 2), 1),
 )
-_WAVE64_TILES = (
+_CDNA_TILES = (
     Tile(128, 64, (4, 1), 1),
     Tile(64, 64, (4, 1), 1),
     Tile(64, 32, (4, 1), 1),
     Tile(32, 64, (2, 2), 1),
-    Tile(64, 32, (4, 1), 1, 32),
 )
 
 
 @functools.cache
 def tiles_for(head: Head, target: Target) -> tuple[Tile, ...]:
-    """Those that the chip holds two of, with no register spilled."""
-    if not target.is_amd:
-        tiles = _NVIDIA_MATRIX_TILES if head.dtype == "float16" else _NVIDIA_REGISTER_TILES
-    else:
-        tiles = _RDNA_TILES if target.wave_size == 32 else _WAVE64_TILES
-    narrowed = dict.fromkeys(
-        replace(each, width=min(each.width, _blocks(head.width) * _BLOCK)) for each in tiles
-    )
-    return tuple(each for each in narrowed if _fits(each, head, target)) or (plain_tile(target),)
+    """Those that the chip holds with no register spilled. A large head may need narrower ones."""
+    for width in range(_blocks(head.width) * _BLOCK, 0, -_BLOCK):
+        tiles = (replace(each, width=width) for each in _tiles_of(head, target))
+        if fitting := tuple(each for each in tiles if _fits(each, head, target)):
+            return fitting
+    return (plain_tile(target),)
 
 
 def plain_tile(target: Target) -> Tile:
     """It suits any head, on FMAs."""
-    return Tile(
-        64 if target.wave_size == 32 else 32,
-        32,
-        (4 if target.wave_size == 32 else 2, 1),
-        2 - target.is_amd,
-        32,
-    )
+    waves = 128 // target.wave_size
+    return Tile(16 * waves, 32, (waves, 1), 1 if target.is_amd else 2, _BLOCK)
+
+
+def occupancy(tile: Tile, target: Target) -> int:
+    """As `Kernel` has it. Two blocks of two waves take each SIMD of a unit once."""
+    return 1 if tile.waves == (2, 1) or not target.is_amd else 2
+
+
+def _tiles_of(head: Head, target: Target) -> tuple[Tile, ...]:
+    family = instruction_for(head.dtype, target).family
+    if not target.is_amd:
+        return _NVIDIA_MATRIX_TILES if family is Family.MMA else _NVIDIA_REGISTER_TILES
+    if target.wave_size == 32:
+        return _RDNA_TILES
+    # GCN has registers for one wave to a SIMD.
+    return _CDNA_TILES if family is Family.MFMA else (plain_tile(target),)
 
 
 def _fits(tile: Tile, head: Head, target: Target) -> bool:
-    architecture, threads = architecture_of(target), tile.threads(target)
-    most_registers = min(256, architecture.registers // max(2, threads // target.wave_size // 2))
+    most_registers = min(256, architecture_of(target).registers // occupancy(tile, target))
     return (
-        tile.keys * head.panel_chunks(tile) >= threads
-        and 2 * head.lds_bytes(tile, target) <= target.lds_per_unit
+        tile.keys * head.panel_chunks(tile) >= tile.threads(target)
+        and head.lds_bytes(tile, target) <= most_lds_bytes(target)
         and head.registers(tile, target) <= most_registers
     )
 
 
 def cycles(tile: Tile, problem: AttentionProblem, target: Target) -> float:
-    """The busiest unit's work, or the waits of its longest chain of blocks. AMD's figures were not timed."""
+    """The busiest unit's work, or the waits of its longest chain of blocks."""
     assert problem.batch is not None and problem.queries is not None and problem.keys is not None
-    head, waves = Head(problem.dtype, problem.depth, problem.width), math.prod(tile.waves)
+    head, waves = Head.of(problem), math.prod(tile.waves)
     terms, scores = problem.depth + tile.width, tile.queries * tile.keys
     multiplying = scores * terms / instruction_for(problem.dtype, target).rate
-    reading = (tile.waves[0] + 1) * head.stage_bytes(tile) / 256
-    step = multiplying + reading + scores * (6 + 3 * len(problem.arithmetic)) / 128
+    moving = head.stage_bytes(tile) * (tile.waves[0] / _LDS_READ_RATE + 1 / _LDS_FILL_RATE)
+    step = multiplying + moving + scores * (_SOFTMAX + _STEP * len(problem.arithmetic))
     steps = ceil_div(max(problem.keys, 1), tile.keys)
     tiles = problem.batch * ceil_div(problem.queries, tile.queries) * ceil_div(problem.width, tile.width)
     blocks = ceil_div(tiles, target.compute_units)
     registers = architecture_of(target).registers * SIMDS // (head.registers(tile, target) * waves)
     resident = max(1, min(target.lds_per_unit // head.lds_bytes(tile, target), registers))
-    busy = steps * step + tile.queries * terms * head.itemsize / 32
-    waits = 2000 + steps * (200 + step * SIMDS / waves) + 300 * (tile.waves[1] - 1)
+    busy = steps * step + tile.queries * terms * head.itemsize * tile.waves[1] / _CACHE_RATE
+    waits = _FIRST_LOAD + steps * (_BARRIER + step * SIMDS / waves) + _GATHERING * (tile.waves[1] - 1)
     return math.hypot(blocks * busy, ceil_div(blocks, resident) * waits)
 
 

@@ -173,9 +173,10 @@ def collapsed(tensor: Tensor) -> Tensor:
 
 
 def _is_uniform(tensor: Tensor, axis: int) -> bool:
-    if not tensor.is_constant or tensor.dtype != np.bool_:
+    if not tensor.is_constant:
         return False
-    return bool((tensor.numpy() == tensor.narrow(axis, 0, 1).numpy()).all())
+    bits = np.moveaxis(tensor.numpy().view(f"u{tensor.dtype.itemsize}"), axis, 0)
+    return bool(bits[:1].flat[0] == bits[-1:].flat[0] and (bits == bits[:1]).all())
 
 
 def long_axes(tensor: Tensor) -> list[int]:

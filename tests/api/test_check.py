@@ -150,7 +150,7 @@ def test_our_own_node_needs_its_function_and_its_format():
     del model.functions[:]
     assert only_finding(model).cause == "the function that defines it is missing"
     [ours] = (each for each in model.opset_import if each.domain == "fusion")
-    ours.version += 1
+    ours.version = 3
     finding = only_finding(model)
     assert (finding.verdict, finding.command) == ("cannot-tell", None)
     assert "newer release" in finding.cause

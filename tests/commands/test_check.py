@@ -154,7 +154,7 @@ def test_each_target_has_its_own_table_and_verdict(tmp_path):
         ("com.microsoft.nchwc.ReorderInput (x)", MIGRAPHX, "will-not-load", "ORT_ENABLE_BASIC"),
         ("com.microsoft.nchwc.Conv (x, x)", MIGRAPHX, "will-not-load", "ORT_ENABLE_BASIC"),
         ("com.microsoft.nchwc.Conv (x, x)", ORT_ROCM, "not-one-kernel", "ORT_ENABLE_BASIC"),
-        ("com.microsoft.Attention (x, x)", OURS, "not-one-kernel", "export the model again"),
+        ("com.microsoft.GroupQueryAttention (x, x)", OURS, "not-one-kernel", "export the model again"),
         ("local.Mystery (x)", MIGRAPHX, "will-not-load", "export the model again"),
         ("local.Mystery (x)", ORT_ROCM, "cannot-tell", "export the model again"),
         ("HardSwish (x)", MIGRAPHX, "cannot-tell", "export the model again"),

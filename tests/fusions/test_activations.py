@@ -57,6 +57,9 @@ SPELLINGS = [
     ("SiLU", 7, lambda n, y: n.Div(y, n.Add(1.0, n.Exp(n.Neg(y))))),
     ("SiLU", 13, lambda n, y: n.QuickGelu(y, alpha=1.0, domain="com.microsoft")),
     ("SiLU", 24, lambda n, y: n.Swish(y)),
+    ("QuickGelu(1.75)", 7, lambda n, y: n.Mul(y, n.Sigmoid(n.Mul(1.75, y)))),
+    ("QuickGelu(1.75)", 13, lambda n, y: n.QuickGelu(y, alpha=1.75, domain="com.microsoft")),
+    ("QuickGelu(0.5)", 24, lambda n, y: n.Swish(y, alpha=0.5)),
     ("HardSwish", 14, lambda n, y: n.HardSwish(y)),
     ("HardSwish", 7, hard_swish),
     ("HardSwish", 7, lambda n, y: n.Mul(y, n.HardSigmoid(y, alpha=0.166667))),
@@ -80,8 +83,7 @@ NEAR_MISSES = {
     "hard-swish clipped at 5": lambda n, y: hard_swish(n, y, high=5.0),
     "hard-swish with HardSigmoid's defaults": lambda n, y: n.Mul(y, n.HardSigmoid(y)),
     "hard-swish upside down": lambda n, y: n.Div(6.0, n.Add(n.Mul(y, n.clip(n.Add(y, 3.0), 0.0, 6.0)), 9.0)),
-    "SiLU of a multiple": lambda n, y: n.Mul(y, n.Sigmoid(n.Mul(y, 1.702))),
-    "QuickGelu": lambda n, y: n.QuickGelu(y, domain="com.microsoft"),
+    "SiLU with an offset": lambda n, y: n.Mul(y, n.Sigmoid(n.Add(y, 1.702))),
     "a gate from elsewhere": lambda n, y: n.Mul(y, n.Sigmoid(n.x)),
     "a gate that is also an output": lambda n, y: [gate := n.Sigmoid(y), n.Mul(y, gate)],
     "a gate with a second reader": lambda n, y: n.Add(n.Mul(y, gate := n.Sigmoid(y)), gate),
@@ -180,3 +182,13 @@ def test_gelu_stays_apart_at_an_opset_without_erf():
     net = Net(opset=8)
     model = net.model(net.Gelu(net.conv(), domain="com.microsoft"))
     assert optimize(model).nodes == "Conv Gelu"
+
+
+@pytest.mark.parametrize(("factor", "version"), [(1.0, 1), (1.702, 2)])
+def test_only_an_activation_that_version_1_lacks_raises_the_version(factor, version):
+    net = Net()
+    y = net.conv()
+    assert (
+        optimize(net.model(net.Mul(y, net.Sigmoid(net.Mul(y, factor))))).model.opset_imports["fusion"]
+        == version
+    )

@@ -30,5 +30,5 @@ def test_a_toy_kind_is_fused_reported_checked_unfused_and_run(tmp_path):
     [finding] = fusion.check(tmp_path / "toy.onnx", target="gfx1102", kernels="hip").findings
     assert (finding.verdict, finding.cause) == (
         "cannot-tell",
-        "it is in format 2, which needs a newer release of fuse",
+        "it is in format 3, which needs a newer release of fuse",
     )

@@ -25,7 +25,13 @@ from tests.fused_models import (
 from tests.support import KERNEL_TOLERANCE, installed, relative_error, run_on_onnxruntime
 
 OPSETS = (9, 10, 11, 13, 17, 18, 21)
-PARAMETERS = {"LeakyRelu": (0.3,), "Clip": (-0.5, 1.5), "HardSigmoid": (0.3, 0.4), "Elu": (0.7,)}
+PARAMETERS = {
+    "QuickGelu": (1.702,),
+    "LeakyRelu": (0.3,),
+    "Clip": (-0.5, 1.5),
+    "HardSigmoid": (0.3, 0.4),
+    "Elu": (0.7,),
+}
 
 
 def one_node(call, inputs, *, rank=2, outputs="y", kind="float", **options):

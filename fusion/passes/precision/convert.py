@@ -110,7 +110,8 @@ def _is_view_for_products(node: ir.Node, model: ir.Model, policy: Policy, depth:
 
     if not depth or not is_op(node, "Reshape", "Transpose") or node.outputs[0].is_graph_output():
         return False
-    return bool(readers := node.outputs[0].consumers()) and all(map(wants_half, readers))
+    readers = [each for each in node.outputs[0].consumers() if not is_op(each, "Shape")]
+    return bool(readers) and all(map(wants_half, readers))
 
 
 def _step_for(node: ir.Node, version: int) -> _Step | None:

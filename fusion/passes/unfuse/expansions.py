@@ -1,5 +1,6 @@
 """What each fused operator computes, as standard operators. A new one is a function and a line here."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
@@ -114,7 +115,10 @@ def _quick_gelu(node: ir.Node, emit: Emitter, default_alpha: float = 1.702) -> l
     alpha = node.attributes.get_float("alpha", default_alpha)
     if alpha == 1:
         return [emit.formula(ACTIVATIONS["SiLU"].formula(_X), inputs, dtype)]
-    return [_with_attribute(emit, ACTIVATIONS["QuickGelu"].formula(_X, alpha), inputs["x"], dtype)]
+    formula = ACTIVATIONS["QuickGelu"].formula(_X, alpha)
+    if dtype == np.float16 and abs(alpha) < 1e4 and math.isclose(np.float16(alpha), alpha, rel_tol=1e-4):
+        return [emit.formula(formula, inputs, dtype)]  # As the usual 1.702 is, which an epilogue then takes.
+    return [_with_attribute(emit, formula, inputs["x"], dtype)]
 
 
 def _with_attribute(emit: Emitter, formula: Term, x: ir.Value, dtype: np.dtype[Any]) -> ir.Value:

@@ -28,7 +28,7 @@ class ToySchedule:
 
 
 class Toy(Fusion):
-    kind, anchors, version = ToyProblem.kind, ("Add",), 2
+    kind, anchors, version = ToyProblem.kind, ("Add",), 3
     examples = (
         """(float[n, 7] x, float[7, 7] W) => (y, early) {
             a = MatMul(x, W)  b = Softmax(a)  s = Add(a, b)  early = Softmax(s)  y = Mul(s, s) }""",

@@ -17,7 +17,7 @@ onnx.save(parse(example)[0], "plain.onnx")
 printed = fuse("plain.onnx", "-o", "toy.onnx", "--explain", *OPTIONS).stdout
 assert "1 of 1  toy" in printed and "kernel     ours: toy" in printed, printed
 saved = onnx.load("toy.onnx")
-assert {each.domain: each.version for each in saved.opset_import}["fusion"] == 2
+assert {each.domain: each.version for each in saved.opset_import}["fusion"] == 3
 assert fusion.optimize(saved, target="gfx1102", kernels="hip").model == saved
 
 [fine] = json.loads(fuse("check", "toy.onnx", "--json", *OPTIONS).stdout)["files"][0]["fine"]

@@ -152,7 +152,7 @@ def test_half_precision_meets(border):
 
 def test_a_layer_after_an_operator_of_unknown_type_is_converted():
     net = Net()
-    attended = net.MultiHeadAttention(*[net.input((2, 4, 6))] * 3, num_heads=2, domain="com.microsoft")
+    attended = net.Inverse(net.input((2, 6, 6)), domain="com.microsoft")
     model = net.model(net.Unsqueeze(net.Relu(net.MatMul(attended, net.random(6, 6))), np.int64([0])))
     half = fusion.optimize(model, target="gfx1102", kernels="hip", fp16=True, verify=True).model
     assert [node.op_type for node in half.graph.node][1:] == ["Cast", "MatMul", "Relu", "Unsqueeze", "Cast"]

@@ -198,6 +198,8 @@ EVALUATED = [
     ("Slice", [FLOATS, [1, 1], [9, -1]], {}),
     ("Squeeze", [FLOATS[None, :, None]], {}),
     ("Tile", [FLOATS, [2, 1]], {}),
+    ("Trilu", [FLOATS, np.array(1)], {}),
+    ("Trilu", [FLOATS], {"upper": 0}),
     ("Unsqueeze", [FLOATS, [-1, 0]], {}),
 ]
 
