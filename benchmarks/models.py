@@ -16,6 +16,7 @@ import multiprocessing
 import os
 import statistics
 import sys
+import traceback
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -139,8 +140,10 @@ def guarded(all_ready, gpu, case):
     try:
         return run_case(*case, all_ready, gpu)
     except BaseException:
+        if not all_ready.broken:  # The others only follow, and PyTorch's errors cannot be pickled.
+            traceback.print_exc()
         all_ready.abort()
-        raise
+        raise RuntimeError(f"{case} was not timed") from None
 
 
 def report(results):
