@@ -59,9 +59,14 @@ def convnet(name, dtype, batch):
 def transformer(name, dtype, batch):
     import torch
 
+    import fusion
+
     net, x = seeded_transformers.seeded(name), seeded_transformers.example(name, batch)
-    models = (seeded_transformers.exported(net, x, getattr(torch, each)) for each in ("float32", dtype))
-    return net, *models, x.numpy()
+    original = seeded_transformers.exported(net, x, torch.float32)
+    if x.is_floating_point():
+        return net, original, seeded_transformers.exported(net, x, getattr(torch, dtype)), x.numpy()
+    # Traced in float16, these add a float32 mask to their scores, which no runtime loads.
+    return net, original, fusion.optimize(original, target="sm_90", fp16=dtype == "float16").model, x.numpy()
 
 
 def cases_of(name):

@@ -39,6 +39,8 @@ class NormProblem(Problem):
     epsilon: float
     types: tuple[tuple[str, str], ...] = ()
     """Of its operands, `y`, and the `sum` if that is wanted."""
+    length: int | None = None
+    """Of a row, if that is the last axis and is known."""
 
     @property
     def results(self) -> list[str]:
@@ -52,7 +54,7 @@ class NormProblem(Problem):
 
     @functools.cached_property
     def compiled(self) -> RowNorm:
-        return RowNorm(_OPERATORS[self.is_centred], self.types, self.epsilon)
+        return RowNorm(_OPERATORS[self.is_centred], self.types, self.epsilon, self.length)
 
 
 class Norm(Fusion[NormProblem, RowNorm]):
@@ -223,4 +225,5 @@ def _typed(norm: _Norm) -> _Norm:
     for node in norm.nodes:
         check_types(node, FLOATS)
     types = tuple((role, dtype_of(each).name) for role, each in values.items())
-    return replace(norm, problem=replace(norm.problem, dtype=dtype_of(last).name, types=types))
+    length = known_dims(last)[-1] if norm.problem.axes == range(-1, 0) else None
+    return replace(norm, problem=replace(norm.problem, dtype=dtype_of(last).name, types=types, length=length))

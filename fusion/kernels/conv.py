@@ -11,7 +11,7 @@ from typing import TypeAlias
 import numpy as np
 
 from fusion.algebra.epilogue import TENSOR_OPERANDS
-from fusion.algebra.problems import ConvProblem
+from fusion.algebra.problems import POINTWISE, ConvProblem
 from fusion.algebra.types import FLOATS
 from fusion.errors import UnsupportedError, UsageError
 from fusion.kernels import depthwise, gemm, reference
@@ -102,7 +102,9 @@ class ConvSchedule:
 
         x, weights = operands.pop("x"), operands.pop("weights")
         order, (input_vector, output_vector) = channels_last(x.rank), self.division.vectors(problem)
-        if problem.channels != x.shape[1]:
+        if weights.shape[2:] != problem.window.kernel[4 - x.rank :]:
+            x, weights = _as_patches(builder, x, weights)
+        elif problem.channels != x.shape[1]:
             x, weights = (builder.dense(each, order, padded_to=problem.channels) for each in (x, weights))
         if isinstance(self.division, depthwise.Patch):
             weights = builder.dense(weights, (*range(1, x.rank), 0))
@@ -134,8 +136,30 @@ def shortlist(samples: Iterable[ConvProblem], target: Target) -> Schedules:
 
 
 def _computed(problem: ConvProblem) -> ConvProblem:
-    """A static problem in 2-D. A picture gains a fourth channel of zeros, which makes each pixel one load."""
-    return (replace(problem, channels=4) if (problem.channels, problem.groups) == (3, 1) else problem).as_2d()
+    """A static problem in 2-D, with a picture as the GEMM reads it best.
+
+    Patches that lie side by side become pixels. Else it gains a fourth channel of zeros: a pixel is one load.
+    """
+    flat = problem.as_2d()
+    if (flat.channels, flat.groups) != (3, 1):
+        return flat
+    window, depth = flat.window, math.prod(flat.weight_shape[1:])
+    are_patches = window.kernel == window.strides == window.extents and not any(window.pads)
+    if are_patches and depth % 8 == 0 and problem.window.rank == 2 and type(problem) is ConvProblem:
+        return replace(flat, channels=depth, size=flat.output_shape[2:], window=POINTWISE)
+    return replace(flat, channels=4)
+
+
+def _as_patches(builder: Builder, x: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    (batch, channels, *size), (filters, _, height, width) = x.shape, weights.shape
+    down, across, depth = size[0] // height, size[1] // width, channels * height * width
+    cut = (
+        x.narrow(2, 0, down * height)
+        .narrow(3, 0, across * width)
+        .view((batch, channels, down, height, across, width))
+    )
+    pixels = builder.dense(cut.permute((0, 2, 4, 1, 3, 5))).view((batch, down, across, depth))
+    return pixels.permute((0, 3, 1, 2)), builder.dense(weights).view((filters, depth, 1, 1))
 
 
 def _check(problem: ConvProblem) -> None:

@@ -20,9 +20,9 @@ class Teams:
     @staticmethod
     def sharing(rows: Walk, length: int, per_thread: int, *, lie_along_rows: bool) -> "Teams":
         """Teams just large enough that a thread has `per_thread` of a row's `length` accesses."""
-        size = _power_of_two(ceil_div(length, per_thread))
         if lie_along_rows:
-            return Teams(rows, min(max(size, _power_of_two(min(length, _COALESCED))), THREADS), True)
+            return Teams(rows, size_along_rows(length, per_thread), True)
+        size = _power_of_two(ceil_div(length, per_thread))
         return Teams(rows, min(size, THREADS // _power_of_two(min(rows.lengths[0], _COALESCED))), False)
 
     @property
@@ -37,6 +37,10 @@ class Teams:
             "member_shift": 0 if self.lie_along_rows else (THREADS // self.size).bit_length() - 1,
             "team_shift": self.size.bit_length() - 1 if self.lie_along_rows else 0,
         }
+
+
+def size_along_rows(length: int, per_thread: int) -> int:
+    return min(_power_of_two(max(ceil_div(length, per_thread), min(length, _COALESCED))), THREADS)
 
 
 def _power_of_two(least: int) -> int:

@@ -27,6 +27,7 @@ DEVICE int opaque(int x) {
 }
 // For a number that is the same in all lanes. The scalar unit then works with it.
 DEVICE int uniform(int x) { return __builtin_amdgcn_readfirstlane(x); }
+DEVICE bool any_lane(bool holds) { return __builtin_amdgcn_uicmp(holds, 0, 33 /* not equal */); }
 // No instruction is scheduled across this.
 DEVICE void keep_order() { __builtin_amdgcn_sched_barrier(0); }
 template <class T> DEVICE T load_unchanging(const T* address) { return *address; }

@@ -1,5 +1,7 @@
 // y = softmax(scores(q k)) v, for a batch of matrices. A block keeps one tile of queries in registers while the
-// keys pass by. Each row's softmax is relative to its largest score so far, so no score is ever stored.
+// keys pass by. Each row's softmax is relative to a peak among its scores so far, so no score is ever stored.
+//
+// The peak is raised only when a weight would grow too large. Until then no weight waits for its neighbours' scores.
 //
 // When tiles alone cannot fill the chip, the block's waves also share the keys.
 #include "arithmetic.h"
@@ -52,7 +54,7 @@ constexpr int DEPTH_BLOCKS = (DEPTH + MATRIX_FILTERS - 1) / MATRIX_FILTERS, WIDT
 constexpr int BLOCK_CHUNKS = MATRIX_FILTERS / RUN, OWNERS = QUERY_WAVES * WAVE_SIZE;
 constexpr float LOG2_E = 1.4426950408889634f, LOWEST = -3.4028234663852886e38f;
 // Weights are scaled by 2^HEADROOM, which cancels. Small ones would be subnormal in float16, and gfx90a drops those.
-constexpr float HEADROOM = SAME<Element, f16> ? 10.0f : 0.0f;
+constexpr float HEADROOM = SAME<Element, f16> ? 5.0f : 0.0f, HEAVIEST = 65504.0f;
 
 // All that one lane knows of a block of queries.
 struct Progress {
@@ -117,34 +119,37 @@ class Wave {
         }
     }
 
-    using Scores = Sums[QUERY_BLOCKS][KEY_BLOCKS];
+    // These go through one block of keys, the `j`th of the step.
+    using Scores = Pack<Sums, QUERY_BLOCKS>;
+    struct Weights {
+        Runs runs[QUERY_BLOCKS];
+        float totals[QUERY_BLOCKS][Matrix::LANE_PIXELS];
+    };
 
-    template <class Meanwhile> DEVICE void score(Scores& scores, Stage& stage, Meanwhile meanwhile) const {
+    template <class Meanwhile = Idle> DEVICE Scores score(Stage& stage, int j, Meanwhile meanwhile = {}) const {
+        Scores scores = {};
         UNROLL for (int chunk = 0; chunk < DEPTH / RUN; chunk += MATRIX_CHUNKS) {
-            Matrix::Pixels pixels[QUERY_BLOCKS];
+            const auto keys = load_keys(stage, j * MATRIX_FILTERS, key_wave() * WAVE_KEYS, chunk);
+            if (chunk == 0) meanwhile();
             UNROLL for (int i = 0; i < QUERY_BLOCKS; ++i)
-                pixels[i] = Matrix::as_pixels(queries[i][chunk / BLOCK_CHUNKS], chunk % BLOCK_CHUNKS);
-            UNROLL for (int j = 0; j < KEY_BLOCKS; ++j) {
-                const auto keys = load_keys(stage, j * MATRIX_FILTERS, key_wave() * WAVE_KEYS, chunk);
-                if (chunk == 0 && j == 0) meanwhile();
-                UNROLL for (int i = 0; i < QUERY_BLOCKS; ++i) Matrix::multiply(scores[i][j], pixels[i], keys);
-                UNROLL for (int i = 0; i < QUERY_BLOCKS; ++i) settle_all(scores[i][j]);
-            }
+                Matrix::multiply(scores[i], Matrix::as_pixels(queries[i][chunk / BLOCK_CHUNKS], chunk % BLOCK_CHUNKS), keys);
+            UNROLL for (Sums& block : scores.items) settle_all(block);
         }
+        return scores;
     }
 
-    template <bool IS_WIDE> DEVICE void apply_masks(Scores& scores) const {
+    template <bool IS_WIDE> DEVICE void apply_masks(Scores& scores, int j) const {
         const auto mask = [&](int n) { return Mask{a.operands[FIRST_MASK + n], starts[FIRST_MASK + n]}; };
-        each_run<KEY_BLOCKS>([&](int i, int j, int run) INLINED {
-            rescore<IS_WIDE>(scores[i][j][run], mask, a.scale, a.parameters, real_query_of(i, run), key_of(j, run), a.keys - 1);
+        each_run<1>([&](int i, int, int run) INLINED {
+            rescore<IS_WIDE>(scores[i][run], mask, a.scale, a.parameters, real_query_of(i, run), key_of(j, run), a.keys - 1);
             if constexpr (!IS_WIDE || MASKS > 1) keep_order();  // or all loads are held at once
         });
     }
 
-    DEVICE void hide_keys(Scores& scores) const {
-        each_run<KEY_BLOCKS>([&](int i, int j, int run) INLINED {
+    DEVICE void hide_keys(Scores& scores, int j) const {
+        each_run<1>([&](int i, int, int run) INLINED {
             const int seen = (a.is_causal ? lesser(query_of(i, run) + 1, a.keys) : a.keys) - key_of(j, run);
-            UNROLL for (int n = 0; n < RUN; ++n) scores[i][j][run][n] = n < seen ? scores[i][j][run][n] : -infinity();
+            UNROLL for (int n = 0; n < RUN; ++n) scores[i][run][n] = n < seen ? scores[i][run][n] : -infinity();
         });
     }
 
@@ -153,54 +158,70 @@ class Wave {
         UNROLL for (int i = 0; i < QUERY_BLOCKS; ++i)
             UNROLL for (int pixel = 0; pixel < Matrix::LANE_PIXELS; ++pixel) {
                 float peak = -infinity();
-                each_run<KEY_BLOCKS>([&](int own, int j, int run) INLINED {
-                    if (own == i && Progress::pixel_of(run) == pixel)
-                        UNROLL for (int n = 0; n < RUN; ++n) peak = fmaxf(peak, scores[i][j][run][n]);
-                });
+                UNROLL for (int run = 0; run < RUNS; ++run)
+                    if (Progress::pixel_of(run) == pixel)
+                        UNROLL for (float score : scores[i][run].items) peak = fmaxf(peak, score);
                 peak = across_lanes(peak, Matrix::PIXEL_LANES, [](float x, float y) { return fmaxf(x, y); });
                 progress[i].raise(pixel, IS_ONLY_SCALED ? peak * (a.scale * LOG2_E) - HEADROOM : peak);
             }
     }
 
-    DEVICE Runs weights_of(Sums scores, Progress& row) const {
-        Runs weights;
-        UNROLL for (int run = 0; run < RUNS; ++run) {
-            const float peak = row.peaks[Progress::pixel_of(run)];
-            UNROLL for (float& x : scores[run].items) {
+    DEVICE Weights weigh(const Scores& scores) const {
+        Weights weights;
+        each_run<1>([&](int i, int, int run) INLINED {
+            const int pixel = Progress::pixel_of(run);
+            const float peak = progress[i].peaks[pixel];
+            Pack<float, RUN> own = scores[i][run];
+            UNROLL for (float& x : own.items)
                 x = quick_exp2(IS_ONLY_SCALED ? x * (a.scale * LOG2_E) - peak : (x - peak) * LOG2_E + HEADROOM);
-                row.totals[Progress::pixel_of(run)] += x;
-            }
-            weights[run] = bit_cast<Chunk>(convert<Element>(scores[run]));
-        }
+            float& total = weights.totals[i][pixel];
+            UNROLL for (int n = 0; n < RUN; ++n) total = n == 0 && (run == 0 || Progress::pixel_of(run - 1) < pixel) ? own[0] : total + own[n];
+            weights.runs[i][run] = bit_cast<Chunk>(convert<Element>(own));
+        });
         return weights;
     }
 
-    DEVICE void add_values(const Scores& scores, Stage& stage) {
-        UNROLL for (int j = 0; j < KEY_BLOCKS; ++j) {
-            Runs weights[QUERY_BLOCKS];
-            UNROLL for (int i = 0; i < QUERY_BLOCKS; ++i) weights[i] = weights_of(scores[i][j], progress[i]);
-            UNROLL for (int chunk = 0; chunk < BLOCK_CHUNKS; chunk += MATRIX_CHUNKS) {
-                Matrix::Pixels pixels[QUERY_BLOCKS];
-                UNROLL for (int i = 0; i < QUERY_BLOCKS; ++i) pixels[i] = Matrix::as_pixels(weights[i], chunk);
-                UNROLL for (int n = 0; n < WIDTH_BLOCKS; ++n) {
-                    const auto values = load_values(stage, n * MATRIX_FILTERS, key_wave() * WAVE_KEYS, j * BLOCK_CHUNKS + chunk);
-                    UNROLL for (int i = 0; i < QUERY_BLOCKS; ++i) Matrix::multiply(progress[i].sums[n], pixels[i], values);
-                    UNROLL for (int i = 0; i < QUERY_BLOCKS; ++i) settle_all(progress[i].sums[n]);
-                }
+    static DEVICE bool are_too_heavy(const Weights& weights) {
+        float most = 0.0f;
+        UNROLL for (const auto& block : weights.totals) UNROLL for (float total : block) most = fmaxf(most, total);
+        return any_lane(most > HEAVIEST);
+    }
+
+    DEVICE void add_values(const Weights& weights, Stage& stage, int j) {
+        UNROLL for (int i = 0; i < QUERY_BLOCKS; ++i)
+            UNROLL for (int pixel = 0; pixel < Matrix::LANE_PIXELS; ++pixel) progress[i].totals[pixel] += weights.totals[i][pixel];
+        UNROLL for (int chunk = 0; chunk < BLOCK_CHUNKS; chunk += MATRIX_CHUNKS) {
+            Matrix::Pixels pixels[QUERY_BLOCKS];
+            UNROLL for (int i = 0; i < QUERY_BLOCKS; ++i) pixels[i] = Matrix::as_pixels(weights.runs[i], chunk);
+            UNROLL for (int n = 0; n < WIDTH_BLOCKS; ++n) {
+                const auto values = load_values(stage, n * MATRIX_FILTERS, key_wave() * WAVE_KEYS, j * BLOCK_CHUNKS + chunk);
+                UNROLL for (int i = 0; i < QUERY_BLOCKS; ++i) Matrix::multiply(progress[i].sums[n], pixels[i], values);
+                UNROLL for (int i = 0; i < QUERY_BLOCKS; ++i) settle_all(progress[i].sums[n]);
             }
         }
     }
 
+    // Where products run beside the vector unit, a block is weighed among the products of its neighbours.
     template <class Meanwhile> DEVICE void attend(Stage& stage, Meanwhile meanwhile) {
-        Scores scores = {};
-        score(scores, stage, meanwhile);
-        if constexpr (!IS_ONLY_SCALED) {
-            if (MASKS == 0 || a.are_masks_wide) apply_masks<true>(scores);
-            else apply_masks<false>(scores);
+        Scores next = score(stage, 0, meanwhile);
+        Weights weights;
+        UNROLL for (int j = 0; j < KEY_BLOCKS; ++j) {
+            Scores scores = next;
+            if constexpr (!IS_ONLY_SCALED) {
+                if (MASKS == 0 || a.are_masks_wide) apply_masks<true>(scores, j);
+                else apply_masks<false>(scores, j);
+            }
+            if (first_key + (j + 1) * MATRIX_FILTERS > (a.is_causal ? lesser(first_query, a.keys) : a.keys)) hide_keys(scores, j);
+            if (j == 0 && first_key < TILE_KEYS) raise_peaks(scores);
+            if (j > 0) add_values(weights, stage, j - 1);
+            if (j + 1 < KEY_BLOCKS) next = score(stage, j + 1);
+            weights = weigh(scores);
+            if (are_too_heavy(weights)) {
+                raise_peaks(scores);
+                weights = weigh(scores);
+            }
         }
-        if (first_key + WAVE_KEYS > (a.is_causal ? lesser(first_query, a.keys) : a.keys)) hide_keys(scores);
-        raise_peaks(scores);
-        add_values(scores, stage);
+        add_values(weights, stage, KEY_BLOCKS - 1);
     }
 
 public:

@@ -25,7 +25,8 @@ template <int N> DEVICE void add_z(const Epilogue& e, Place at, float* sums) {
     add_to(sums, e.z.read<N>(at.index(e.z_pitch)));
 }
 
-template <int N> DEVICE void finish_and_store(const Epilogue& e, Place at, const float* sums) {
+// Loads that no branch guards can all be under way together.
+template <int N> DEVICE void finish_and_store(const Epilogue& e, Place at, const float* sums, bool is_real = true) {
     Pack<float, N> slope{}, scale{}, shift{}, residual{}, y;
     if constexpr (HAS_SLOPE) slope = e.slope.read<N>(at.channel);
     if constexpr (HAS_SCALE) scale = e.scale.read<N>(at.channel);
@@ -33,6 +34,7 @@ template <int N> DEVICE void finish_and_store(const Epilogue& e, Place at, const
     if constexpr (HAS_RESIDUAL) residual = e.residual.read<N>(at.index(e.residual_pitch));
     UNROLL for (int i = 0; i < N; ++i)
         y[i] = finished(sums[i], slope[i], scale[i], shift[i], residual[i], e.parameters[0], e.parameters[1]);
+    if (!is_real) return;
     if constexpr (IS_GATED) {
         Pack<float, N / 2> products;
         UNROLL for (int i = 0; i < N / 2; ++i) products[i] = y[2 * i] * sums[2 * i + 1];

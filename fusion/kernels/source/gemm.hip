@@ -208,6 +208,6 @@ KERNEL gemm(const Arguments a) {
     if (a.splits > 1 && !accumulator.gather_blocks(a.partial_sums, a.arrivals, a.splits, shared.is_last)) return;
     if (Accumulator::is_owner())
         each_place(a, origin, accumulator, [&](float* sums, Place at, bool is_real) {
-            if (is_real) finish_and_store<OUTPUT_VECTOR>(e, at, sums);
+            if (is_real || !COPIES_NEED_REGISTERS) finish_and_store<OUTPUT_VECTOR>(e, at, sums, is_real);
         });
 }

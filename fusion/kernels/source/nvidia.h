@@ -42,6 +42,7 @@ DEVICE int count_arrival(int* counter) {
     asm volatile("atom.acq_rel.gpu.global.add.s32 %0, [%1], 1;" : "=r"(earlier) : "l"(counter) : "memory");
     return earlier;
 }
+DEVICE bool any_lane(bool holds) { return __any_sync(~0u, holds); }
 DEVICE void settle(float& x) { asm volatile("" : "+f"(x)); }
 DEVICE void settle(int& x) { asm volatile("" : "+r"(x)); }
 

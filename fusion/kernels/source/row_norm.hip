@@ -1,5 +1,7 @@
 // Softmax and layer normalization. A team of threads holds a row in its registers, and so reads it once for its
 // centre (the maximum or the mean), its spread about that, and the result. Only what does not fit is read again.
+//
+// A transformer's rows take microseconds, most of it in setting out. So their variant knows their COUNT, which is else 0.
 #include "arithmetic.h"
 #include "teams.h"
 #include "generated.h"
@@ -27,6 +29,8 @@ struct Arguments {
     int statistic_strides[8];
 };
 
+DEVICE int count_of(const Arguments& a) { return COUNT ? COUNT : a.count; }
+
 constexpr int BATCH = 4;  // accesses that a thread makes or skips together
 
 template <class T, int N> struct Row {
@@ -34,7 +38,7 @@ template <class T, int N> struct Row {
     int start, step;
 
     DEVICE Row(const Rows& rows, const Coordinates& at)
-        : data{reinterpret_cast<const T*>(rows.data.data)}, start(at.offset(rows.strides)), step(rows.step) {}
+        : data{reinterpret_cast<const T*>(rows.data.data)}, start(at.offset(rows.strides)), step(COUNT ? N : rows.step) {}
     DEVICE Pack<T, N> operator[](int index) const { return data.template load<N>(start + index * step); }
 };
 
@@ -43,7 +47,7 @@ template <class T, int N> struct ResultRow {
     int start, step;
 
     DEVICE ResultRow(const Results& rows, const Coordinates& at)
-        : data{reinterpret_cast<T*>(rows.data.data)}, start(at.offset(rows.strides)), step(rows.step) {}
+        : data{reinterpret_cast<T*>(rows.data.data)}, start(at.offset(rows.strides)), step(COUNT ? N : rows.step) {}
     DEVICE void store(int index, const Pack<float, N>& values) const { data.store(start + index * step, values); }
 };
 
@@ -72,7 +76,7 @@ public:
     }
 
     DEVICE Share(const Arguments& a, const Member& member, const Coordinates& at)
-        : member(member), x(a.x, at), addend(a.addend, at), length(a.count / N) {
+        : member(member), x(a.x, at), addend(a.addend, at), length(count_of(a) / N) {
         const auto xs = alongside(x, length > 0);
         const auto addends = alongside(addend, HAS_ADDEND && length > 0);
         UNROLL for (int slot = 0; slot < HELD; ++slot) held[slot] = summed(xs[slot], addends[slot]);
@@ -131,27 +135,27 @@ template <int N, int HELD> DEVICE void normalize(const Arguments& a, const Membe
     const Row<Weight, N> scale(a.scale, at), bias(a.bias, at);
     // Where registers allow, the weights come while the row does.
     constexpr bool ARE_EARLY = sizeof(Weight) * N == 16;
-    const auto scales = share.alongside(scale, ARE_EARLY && scale.data && a.count);
-    const auto biases = share.alongside(bias, ARE_EARLY && bias.data && a.count);
+    const auto scales = share.alongside(scale, ARE_EARLY && HAS_SCALE && count_of(a));
+    const auto biases = share.alongside(bias, ARE_EARLY && HAS_BIAS && count_of(a));
 
-    const float centre = IS_CENTRED ? share.fold(0.0f, Same{}, Add{}) / a.count : 0.0f;
+    const float centre = IS_CENTRED ? share.fold(0.0f, Same{}, Add{}) / count_of(a) : 0.0f;
     const float squares = share.fold(0.0f, [&](float value) { return (value - centre) * (value - centre); }, Add{});
-    const float factor = 1.0f / sqrtf(squares / a.count + a.epsilon);
+    const float factor = rsqrtf(squares * (1.0f / count_of(a)) + a.epsilon);
     if (!member.has_row) return;
 
-    if (a.centres && member.rank == 0) a.centres.store(at.offset(a.statistic_strides), centre);
-    if (a.factors && member.rank == 0) a.factors.store(at.offset(a.statistic_strides), factor);
+    if (!COUNT && a.centres && member.rank == 0) a.centres.store(at.offset(a.statistic_strides), centre);
+    if (!COUNT && a.factors && member.rank == 0) a.factors.store(at.offset(a.statistic_strides), factor);
     const Row<Offset, N> offset(a.offset, at);
     const ResultRow<Result, N> y(a.y, at), moved(a.moved, at);
     const ResultRow<Sum, N> sum(a.sum, at);
     share.each([&](Pack<float, N> values, int index, int slot) INLINED {
-        if (HAS_ADDEND && sum.data) sum.store(index, values);
+        if constexpr (HAS_SUM) sum.store(index, values);
         UNROLL for (float& value : values.items) value = (value - centre) * factor;
-        if (scale.data) {
+        if constexpr (HAS_SCALE) {
             const auto weights = convert<float>(ARE_EARLY && slot >= 0 ? scales[slot] : scale[index]);
             UNROLL for (int i = 0; i < N; ++i) values[i] *= weights[i];
         }
-        if (bias.data) add_to(values.items, convert<float>(ARE_EARLY && slot >= 0 ? biases[slot] : bias[index]));
+        if constexpr (HAS_BIAS) add_to(values.items, convert<float>(ARE_EARLY && slot >= 0 ? biases[slot] : bias[index]));
         y.store(index, values);
         if constexpr (HAS_OFFSET) {
             add_to(values.items, convert<float>(offset[index]));
@@ -161,13 +165,13 @@ template <int N, int HELD> DEVICE void normalize(const Arguments& a, const Membe
 }
 
 template <int N, int HELD> DEVICE void run_rows(const Arguments& a) {
-    const Member member(a.teams);
-    const Coordinates at(member.row, a.teams.axes);
+    const Member member = COUNT ? Member(a.teams.rows, TEAM_SIZE, 0, TEAM_SHIFT) : Member(a.teams);
+    const Coordinates at(member.row, a.teams.axes, MOST_AXES);
     if constexpr (IS_SOFTMAX) softmax<N, HELD>(a, member, at);
     else normalize<N, HELD>(a, member, at);
 }
 
 KERNEL row_norm(const Arguments a) {
-    if (a.is_wide) run_rows<VECTOR, HELD_VECTORS>(a);
+    if (COUNT || a.is_wide) run_rows<VECTOR, HELD_VECTORS>(a);
     else run_rows<1, HELD_ELEMENTS>(a);
 }

@@ -15,13 +15,14 @@ struct Member {
     int size, rank, spacing, row;
     bool has_row;
 
-    DEVICE explicit Member(const Teams& teams) : size(teams.size), spacing(1 << teams.member_shift) {
+    DEVICE Member(int rows, int size, int member_shift, int team_shift) : size(size), spacing(1 << member_shift) {
         const int per_block = THREADS / size;
-        const unsigned wanted = block_index() * per_block + (thread_index() >> teams.team_shift & (per_block - 1));
-        rank = thread_index() >> teams.member_shift & (size - 1);
-        has_row = wanted < teams.rows;
-        row = has_row ? wanted : teams.rows - 1;
+        const unsigned wanted = block_index() * per_block + (thread_index() >> team_shift & (per_block - 1));
+        rank = thread_index() >> member_shift & (size - 1);
+        has_row = wanted < rows;
+        row = has_row ? wanted : rows - 1;
     }
+    DEVICE explicit Member(const Teams& teams) : Member(teams.rows, teams.size, teams.member_shift, teams.team_shift) {}
 
     // Gives each member that `wants` it the combination of all members' values, in one order on every chip.
     template <class T, class Combine> DEVICE T pool(T own, T* lds, Combine combine, bool wants = true) const {

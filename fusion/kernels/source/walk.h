@@ -15,9 +15,9 @@ using Strides = int[MAX_RANK];
 struct Coordinates {
     int along[MAX_RANK] = {};
 
-    DEVICE Coordinates(int index, const Axes& axes) {
+    DEVICE Coordinates(int index, const Axes& axes, int most_axes = MAX_RANK) {
         UNROLL for (int axis = 0; axis < MAX_RANK; ++axis) {
-            if (axis < axes.rank) {
+            if (axis < most_axes && axis < axes.rank) {
                 const auto [rest, own] = divide(index, axes.lengths[axis]);
                 along[axis] = own;
                 index = rest;

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from fusion.algebra.problems import Window
 from fusion.errors import ModelError, UnsupportedError, UsageError
 from fusion.graph.reading import dtype_of, shared_dtype
+from fusion.graph.sizes import dims_of, lengths
 from fusion.kernels import reductions
 from fusion.kernels.builder import Builder, order_like
 from fusion.kernels.elementwise import ElementwiseKernel
@@ -32,8 +33,12 @@ class RowNormalization(Operator):
         if node.attributes.get_int("stash_type", 1) != ir.DataType.FLOAT:
             raise UnsupportedError("its statistics are not in float32")
         self._is_softmax = node.op_type.endswith("Softmax")
-        types = ("x", dtype.name), ("y", dtype.name)
-        self._norm = RowNorm(node.op_type, types, node.attributes.get_float("epsilon", 1e-5))
+        roles = [role for role, value in zip(("x", "scale", "bias"), node.inputs, strict=False) if value]
+        types = tuple((role, dtype.name) for role in (*roles, "y"))
+        dims, axis = lengths(dims_of(node.inputs[0])) or (None,), node.attributes.get_int("axis")
+        is_last = axis in (-1, len(dims) - 1) or (axis is None and opset >= 13)
+        length = dims[-1] if is_last and len(node.outputs) == 1 else None
+        self._norm = RowNorm(node.op_type, types, node.attributes.get_float("epsilon", 1e-5), length)
 
     def kernels(self, target: Target) -> Iterable[Kernel]:
         return [self._norm.kernel]

@@ -26,6 +26,7 @@ inline float widen(f16 x) { return fuse_widened[x.bits]; }
 inline f16 narrow(float x) { return {fuse_narrow(x)}; }
 inline Pack<f16, 2> narrow(float x, float y) { return {{narrow(x), narrow(y)}}; }
 inline float quick_exp2(float x) { return exp2f(x); }
+inline float rsqrtf(float x) { return 1.0f / sqrtf(x); }
 inline float quick_reciprocal(float x) { return 1.0f / x; }
 #if defined(VENDOR_NVIDIA)
 inline float at_least(float x, float low) { return x < low || low != low ? low : x; }
@@ -78,6 +79,7 @@ template <int BYTES> Words<BYTES> buffer_load(Words<16> descriptor, unsigned off
 }
 #endif
 
+inline bool any_lane(bool holds) { return on_whole_wave(Instruction::VOTE, unsigned(holds), 0u, 0u); }
 inline unsigned __shfl_sync(unsigned, unsigned word, unsigned lane) {
     return on_whole_wave(Instruction::PERMUTE, word, lane * 4, 0u);
 }

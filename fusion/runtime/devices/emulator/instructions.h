@@ -35,7 +35,8 @@ template <class Source> void exchange(const Operands* lanes, int wave_size, Sour
 
 // Returns what is wrong, or null.
 inline const char* execute(Instruction instruction, const Operands* lanes, int wave_size) {
-    const bool is_any_size = instruction == Instruction::SWIZZLE || instruction == Instruction::PERMUTE;
+    const bool is_any_size = instruction == Instruction::SWIZZLE || instruction == Instruction::PERMUTE ||
+                             instruction == Instruction::VOTE;
     const bool is_mfma = instruction == Instruction::MFMA || instruction == Instruction::MFMA_FP32;
     if (!is_any_size && wave_size != (is_mfma ? 64 : 32)) return "the instruction is not for this wave size";
     switch (instruction) {
@@ -94,6 +95,12 @@ inline const char* execute(Instruction instruction, const Operands* lanes, int w
         break;
     case Instruction::PERMUTE: exchange(lanes, wave_size, [](int, unsigned address) { return address / 4; }); break;
     case Instruction::BUTTERFLY: exchange(lanes, wave_size, [](int l, unsigned mask) { return l ^ mask; }); break;
+    case Instruction::VOTE: {
+        unsigned any = 0;
+        for (int l = 0; l < wave_size; ++l) any |= *static_cast<const unsigned*>(lanes[l].a);
+        for (int l = 0; l < wave_size; ++l) *static_cast<unsigned*>(lanes[l].c) = any;
+        break;
+    }
     }
     return nullptr;
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 enum class Instruction {
-    WMMA_GFX11, WMMA_GFX12, MFMA, MFMA_FP32, MMA, LDMATRIX, LDMATRIX_TRANS, SWIZZLE, PERMUTE, BUTTERFLY
+    WMMA_GFX11, WMMA_GFX12, MFMA, MFMA_FP32, MMA, LDMATRIX, LDMATRIX_TRANS, SWIZZLE, PERMUTE, BUTTERFLY, VOTE
 };
 
 // One lane's registers for an instruction of the whole wave. The result replaces `c`.
