@@ -15,11 +15,11 @@ _BLOCK = 32
 """The columns of one of matrix.h's products."""
 
 # Fitted on an H100 in float16; docs/kernels.md has the method. Bytes that a compute unit moves in a cycle:
-_LDS_READ_RATE, _LDS_FILL_RATE, _CACHE_RATE = 240, 150, 27
+_LDS_READ_RATE, _LDS_FILL_RATE, _CACHE_RATE = 230, 156, 34
 # Its cycles for one score: in the softmax, and in each step before that.
-_SOFTMAX, _STEP = 4.9 / 128, 3 / 128
+_SOFTMAX, _STEP = 4.3 / 128, 3 / 128
 # Cycles that a block waits.
-_FIRST_LOAD, _BARRIER, _GATHERING = 2150, 265, 500
+_FIRST_LOAD, _BARRIER, _GATHERING = 2750, 300, 290
 
 
 @dataclass(frozen=True)
@@ -75,25 +75,29 @@ class Head:
     def registers(self, tile: Tile, target: Target) -> int:
         """Roughly, of one lane."""
         family, rows = instruction_for(self.dtype, target).family, tile.queries // tile.waves[0]
-        queries = self.depth * self.itemsize // 4 * (2 if family is Family.WMMA_GFX11 else 1)
+        queries = self.depth * self.itemsize // 4
         held = rows * (queries + tile.width + tile.keys // tile.waves[1]) // target.wave_size
         copies = self.stage_bytes(tile) // 4 // tile.threads(target) * target.is_amd
         # On FMAs a lane holds whole chunks of 8 keys.
-        operands = 68 if family.chunks > 1 else 64 + 8 * self.itemsize + target.wave_size // 2
+        operands = (
+            68 + 12 * rows // 16 * (family is Family.WMMA_GFX11)
+            if family.chunks > 1
+            else 64 + 8 * self.itemsize + target.wave_size // 2
+        )
         return held + copies + operands + 12 * self.masks
 
 
 _NVIDIA_MATRIX_TILES = (
-    Tile(128, 64, (4, 1), 2),
+    Tile(128, 64, (4, 1), 3),
     Tile(128, 32, (4, 1), 3),
     Tile(64, 64, (4, 1), 2),
     Tile(64, 32, (4, 1), 2),
+    Tile(64, 128, (4, 2), 2),
     Tile(32, 128, (2, 2), 2),
 )
 _NVIDIA_REGISTER_TILES = (Tile(128, 32, (4, 1), 2), Tile(64, 32, (4, 1), 2), Tile(32, 64, (2, 2), 2))
 _RDNA_TILES = (
     Tile(128, 32, (4, 1), 2),
-    Tile(64, 64, (4, 1), 2),
     Tile(64, 32, (4, 1), 1),
     Tile(32, 64, (2, 2), 1),
 )
@@ -137,7 +141,7 @@ def _tiles_of(head: Head, target: Target) -> tuple[Tile, ...]:
 
 
 def _fits(tile: Tile, head: Head, target: Target) -> bool:
-    most_registers = min(256, architecture_of(target).registers // occupancy(tile, target))
+    most_registers = min(244, architecture_of(target).registers // occupancy(tile, target))
     return (
         tile.keys * head.panel_chunks(tile) >= tile.threads(target)
         and head.lds_bytes(tile, target) <= most_lds_bytes(target)

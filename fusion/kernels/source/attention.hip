@@ -6,6 +6,7 @@
 // When tiles alone cannot fill the chip, the block's waves also share the keys.
 #include "arithmetic.h"
 #include "walk.h"
+#include "wave.h"
 
 // A matrix for each item of the batch.
 struct alignas(8) Matrices {
@@ -51,7 +52,7 @@ enum Operand { Q, K, V, Y, FIRST_MASK };
 constexpr int WAVE_QUERIES = TILE_QUERIES / QUERY_WAVES, WAVE_KEYS = TILE_KEYS / KEY_WAVES;
 constexpr int QUERY_BLOCKS = WAVE_QUERIES / MATRIX_PIXELS, KEY_BLOCKS = WAVE_KEYS / MATRIX_FILTERS;
 constexpr int DEPTH_BLOCKS = (DEPTH + MATRIX_FILTERS - 1) / MATRIX_FILTERS, WIDTH_BLOCKS = TILE_WIDTH / MATRIX_FILTERS;
-constexpr int BLOCK_CHUNKS = MATRIX_FILTERS / RUN, OWNERS = QUERY_WAVES * WAVE_SIZE;
+constexpr int BLOCK_CHUNKS = MATRIX_FILTERS / RUN, PIXEL_RUNS = RUNS / Matrix::LANE_PIXELS, OWNERS = QUERY_WAVES * WAVE_SIZE;
 constexpr float LOG2_E = 1.4426950408889634f, LOWEST = -3.4028234663852886e38f;
 // Weights are scaled by 2^HEADROOM, which cancels. Small ones would be subnormal in float16, and gfx90a drops those.
 constexpr float HEADROOM = SAME<Element, f16> ? 5.0f : 0.0f, HEAVIEST = 65504.0f;
@@ -61,7 +62,7 @@ struct Progress {
     Sums sums[WIDTH_BLOCKS] = {};
     float peaks[Matrix::LANE_PIXELS], totals[Matrix::LANE_PIXELS] = {};
 
-    static DEVICE int pixel_of(int run) { return run / (RUNS / Matrix::LANE_PIXELS); }
+    static DEVICE int pixel_of(int run) { return run / PIXEL_RUNS; }
 
     // Not minus infinity, from which a masked score would have no distance.
     DEVICE Progress() { UNROLL for (float& peak : peaks) peak = LOWEST; }
@@ -97,11 +98,10 @@ union Shared {
 class Wave {
     const Arguments& a;
     const int (&starts)[FIRST_MASK + MASKS];
-    int first_query, first_key;
+    int key_wave, first_query, first_key;
     Runs queries[QUERY_BLOCKS][DEPTH_BLOCKS];
     Progress progress[QUERY_BLOCKS];
 
-    static DEVICE int key_wave() { return KEY_WAVES == 1 ? 0 : uniform(wave_index()) / QUERY_WAVES; }
     DEVICE int query_of(int i, int run) const { return first_query + i * MATRIX_PIXELS + Matrix::pixel_of(run); }
     DEVICE int real_query_of(int i, int run) const { return lesser(query_of(i, run), a.queries - 1); }
     DEVICE int key_of(int j, int run) const { return first_key + j * MATRIX_FILTERS + Matrix::filter_of(run); }
@@ -129,7 +129,7 @@ class Wave {
     template <class Meanwhile = Idle> DEVICE Scores score(Stage& stage, int j, Meanwhile meanwhile = {}) const {
         Scores scores = {};
         UNROLL for (int chunk = 0; chunk < DEPTH / RUN; chunk += MATRIX_CHUNKS) {
-            const auto keys = load_keys(stage, j * MATRIX_FILTERS, key_wave() * WAVE_KEYS, chunk);
+            const auto keys = load_keys(stage, j * MATRIX_FILTERS, key_wave * WAVE_KEYS, chunk);
             if (chunk == 0) meanwhile();
             UNROLL for (int i = 0; i < QUERY_BLOCKS; ++i)
                 Matrix::multiply(scores[i], Matrix::as_pixels(queries[i][chunk / BLOCK_CHUNKS], chunk % BLOCK_CHUNKS), keys);
@@ -138,7 +138,7 @@ class Wave {
         return scores;
     }
 
-    template <bool IS_WIDE> DEVICE void apply_masks(Scores& scores, int j) const {
+    template <bool IS_WIDE> DEVICE void rescore_block(Scores& scores, int j) const {
         const auto mask = [&](int n) { return Mask{a.operands[FIRST_MASK + n], starts[FIRST_MASK + n]}; };
         each_run<1>([&](int i, int, int run) INLINED {
             rescore<IS_WIDE>(scores[i][run], mask, a.scale, a.parameters, real_query_of(i, run), key_of(j, run), a.keys - 1);
@@ -174,8 +174,9 @@ class Wave {
             Pack<float, RUN> own = scores[i][run];
             UNROLL for (float& x : own.items)
                 x = quick_exp2(IS_ONLY_SCALED ? x * (a.scale * LOG2_E) - peak : (x - peak) * LOG2_E + HEADROOM);
-            float& total = weights.totals[i][pixel];
-            UNROLL for (int n = 0; n < RUN; ++n) total = n == 0 && (run == 0 || Progress::pixel_of(run - 1) < pixel) ? own[0] : total + own[n];
+            float total = own[0];
+            UNROLL for (int n = 1; n < RUN; ++n) total += own[n];
+            weights.totals[i][pixel] = run % PIXEL_RUNS ? weights.totals[i][pixel] + total : total;
             weights.runs[i][run] = bit_cast<Chunk>(convert<Element>(own));
         });
         return weights;
@@ -194,7 +195,7 @@ class Wave {
             Matrix::Pixels pixels[QUERY_BLOCKS];
             UNROLL for (int i = 0; i < QUERY_BLOCKS; ++i) pixels[i] = Matrix::as_pixels(weights.runs[i], chunk);
             UNROLL for (int n = 0; n < WIDTH_BLOCKS; ++n) {
-                const auto values = load_values(stage, n * MATRIX_FILTERS, key_wave() * WAVE_KEYS, j * BLOCK_CHUNKS + chunk);
+                const auto values = load_values(stage, n * MATRIX_FILTERS, key_wave * WAVE_KEYS, j * BLOCK_CHUNKS + chunk);
                 UNROLL for (int i = 0; i < QUERY_BLOCKS; ++i) Matrix::multiply(progress[i].sums[n], pixels[i], values);
                 UNROLL for (int i = 0; i < QUERY_BLOCKS; ++i) settle_all(progress[i].sums[n]);
             }
@@ -202,34 +203,40 @@ class Wave {
     }
 
     // Where products run beside the vector unit, a block is weighed among the products of its neighbours.
+    // Masks come from afar, so all of a step's are fetched together.
     template <class Meanwhile> DEVICE void attend(Stage& stage, Meanwhile meanwhile) {
-        Scores next = score(stage, 0, meanwhile);
+        Scores scores[KEY_BLOCKS] = {score(stage, 0, meanwhile)};
+        if constexpr (MASKS > 0) {
+            UNROLL for (int j = 1; j < KEY_BLOCKS; ++j) scores[j] = score(stage, j);
+            if (!a.are_masks_wide) UNROLL for (int j = 0; j < KEY_BLOCKS; ++j) rescore_block<false>(scores[j], j);
+            else UNROLL for (int j = 0; j < KEY_BLOCKS; ++j) rescore_block<true>(scores[j], j);
+        }
+        const int seen_by_all = a.is_causal ? lesser(first_query, a.keys) : a.keys;
         Weights weights;
         UNROLL for (int j = 0; j < KEY_BLOCKS; ++j) {
-            Scores scores = next;
-            if constexpr (!IS_ONLY_SCALED) {
-                if (MASKS == 0 || a.are_masks_wide) apply_masks<true>(scores, j);
-                else apply_masks<false>(scores, j);
-            }
-            if (first_key + (j + 1) * MATRIX_FILTERS > (a.is_causal ? lesser(first_query, a.keys) : a.keys)) hide_keys(scores, j);
-            if (j == 0 && first_key < TILE_KEYS) raise_peaks(scores);
+            if constexpr (MASKS == 0 && !IS_ONLY_SCALED) rescore_block<true>(scores[j], j);
+            if (first_key + (j + 1) * MATRIX_FILTERS > seen_by_all) hide_keys(scores[j], j);
+            if (j == 0 && first_key < TILE_KEYS) raise_peaks(scores[j]);
             if (j > 0) add_values(weights, stage, j - 1);
-            if (j + 1 < KEY_BLOCKS) next = score(stage, j + 1);
-            weights = weigh(scores);
+            if (MASKS == 0 && j + 1 < KEY_BLOCKS) scores[j + 1] = score(stage, j + 1);
+            weights = weigh(scores[j]);
             if (are_too_heavy(weights)) {
-                raise_peaks(scores);
-                weights = weigh(scores);
+                raise_peaks(scores[j]);
+                weights = weigh(scores[j]);
             }
         }
         add_values(weights, stage, KEY_BLOCKS - 1);
     }
 
 public:
-    DEVICE Wave(const Arguments& a, const int (&starts)[FIRST_MASK + MASKS], int tile_query)
-        : a(a), starts(starts), first_query(tile_query + uniform(wave_index()) % QUERY_WAVES * WAVE_QUERIES),
-          first_key(key_wave() * WAVE_KEYS) {}
+    DEVICE Wave(const Arguments& a, const int (&starts)[FIRST_MASK + MASKS], int tile_query) : a(a), starts(starts) {
+        const int wave = uniform(wave_index());
+        key_wave = KEY_WAVES == 1 ? 0 : wave / QUERY_WAVES;
+        first_query = tile_query + wave % QUERY_WAVES * WAVE_QUERIES;
+        first_key = key_wave * WAVE_KEYS;
+    }
 
-    static DEVICE bool is_owner() { return key_wave() == 0; }
+    DEVICE bool is_owner() const { return key_wave == 0; }
 
     DEVICE void load_queries(Input<Element> q) {
         each_run<DEPTH_BLOCKS>([&](int i, int j, int run) INLINED {
@@ -258,7 +265,7 @@ public:
         lds_barrier();
         if (!is_owner())
             UNROLL for (int i = 0; i < QUERY_BLOCKS; ++i)
-                UNROLL for (int n = 0; n < CHUNKS; ++n) slot(key_wave(), i, n) = bit_cast<ProgressChunks>(progress[i])[n];
+                UNROLL for (int n = 0; n < CHUNKS; ++n) slot(key_wave, i, n) = bit_cast<ProgressChunks>(progress[i])[n];
         lds_barrier();
         if (is_owner())
             UNROLL for (int wave = 1; wave < KEY_WAVES; ++wave)
@@ -305,5 +312,5 @@ KERNEL attention(const Arguments a) {
     const int steps = (rows.end + TILE_KEYS - 1u) / TILE_KEYS;
     multiply_steps(shared.stages, steps, rows, wave, [&]() INLINED { wave.load_queries(data(Q)); });
     if constexpr (KEY_WAVES > 1) wave.gather_waves(shared.progress);
-    if (Wave::is_owner()) wave.store(first_column);
+    if (wave.is_owner()) wave.store(first_column);
 }

@@ -8,7 +8,7 @@
 // Such runs can be the pixels of a second product (`as_pixels`), whose depth is the filters of the first.
 // A lane has a part in LANE_PIXELS pixels, and shares them with the lanes that differ from it in PIXEL_LANES.
 #pragma once
-#include "wave.h"
+#include "kernel.h"
 
 constexpr int MATRIX_PIXELS = 16, MATRIX_FILTERS = 32;
 constexpr int RUN = 16 / sizeof(Element);
@@ -49,8 +49,11 @@ struct Matrix {
         return {{load_pixels(tile, first, chunk), load_pixels(tile, first + 16, chunk)}};
     }
     static DEVICE Pixels as_pixels(const Runs& runs, int chunk) {
-        const Chunk own = runs[chunk / 2], other = from_other_lane<16>(own);
-        return {{lane_index() < 16 ? own : other, lane_index() < 16 ? other : own}};
+        Pixels pixels;
+        UNROLL for (int half = 0; half < 2; ++half)
+            UNROLL for (int word = 0; word < 4; ++word)
+                pixels.chunks[half][word] = read_lane(runs[chunk / 2][word], half * 16 + lane_index() % 16);
+        return pixels;
     }
     static DEVICE void multiply(Sums& sums, const Pixels& pixels, const Filters& filters) {
         UNROLL for (int run = 0; run < 2; ++run)

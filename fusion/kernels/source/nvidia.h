@@ -42,6 +42,7 @@ DEVICE int count_arrival(int* counter) {
     asm volatile("atom.acq_rel.gpu.global.add.s32 %0, [%1], 1;" : "=r"(earlier) : "l"(counter) : "memory");
     return earlier;
 }
+DEVICE int uniform(int x) { return __shfl_sync(~0u, x, 0); }
 DEVICE bool any_lane(bool holds) { return __any_sync(~0u, holds); }
 DEVICE void settle(float& x) { asm volatile("" : "+f"(x)); }
 DEVICE void settle(int& x) { asm volatile("" : "+r"(x)); }
@@ -98,7 +99,6 @@ constexpr bool FMAS_ISSUE_IN_PAIRS = false;
 
 // This compiler orders a main loop well by itself.
 DEVICE void keep_order() {}
-DEVICE int uniform(int x) { return x; }
 DEVICE int opaque(int x) { return x; }
 DEVICE void lds_barrier() { __syncthreads(); }
 

@@ -62,7 +62,6 @@ inline float __builtin_amdgcn_fdot2(Pack<f16, 2> a, Pack<f16, 2> b, float sum, b
 }
 #if defined(VENDOR_AMD)
 inline void keep_order() {}
-inline int uniform(int x) { return x; }
 inline int opaque(int x) { return x; }
 inline void await_lds() {}
 inline void __builtin_amdgcn_s_barrier() { fuse_barrier(); }
@@ -79,6 +78,7 @@ template <int BYTES> Words<BYTES> buffer_load(Words<16> descriptor, unsigned off
 }
 #endif
 
+inline int uniform(int x) { return x; }
 inline bool any_lane(bool holds) { return on_whole_wave(Instruction::VOTE, unsigned(holds), 0u, 0u); }
 inline unsigned __shfl_sync(unsigned, unsigned word, unsigned lane) {
     return on_whole_wave(Instruction::PERMUTE, word, lane * 4, 0u);
