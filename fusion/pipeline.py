@@ -18,6 +18,7 @@ from fusion.passes import fuse, inputs
 from fusion.passes.extra import as_ir_pass, run_in_place
 from fusion.passes.fuse import Decision
 from fusion.passes.inference import shapes
+from fusion.passes.measure_early import measure_early, measured_scores
 from fusion.passes.simplify.dead_code import remove_dead_code
 from fusion.passes.simplify.duplicates import duplicate_merger
 from fusion.passes.simplify.fold_affine import fold_affine
@@ -106,6 +107,10 @@ def _expand(job: Job) -> bool:
     return expand_composites(job.model, filter(is_wanted, composites(job.model)))
 
 
+def _measure_early(job: Job) -> bool:
+    return job.options.for_session and measure_early(job.model)
+
+
 def _run_extras(job: Job) -> bool:
     for name, extra in map(as_ir_pass, job.options.extra_passes):
         with _blaming(f"the extra pass {name!r}", UsageError):
@@ -145,7 +150,9 @@ def _rehearse(job: Job, table: CapabilityTable) -> bool:
     model = job.model
     has_calls = any(domain != OWN_DOMAIN for domain, _, _ in model.functions)
     has_defaults = any(each.is_initializer() for each in model.graph.inputs)
-    if "hip" not in table.providers or not (has_calls or has_defaults or composites(model)):
+    if "hip" not in table.providers or not (
+        has_calls or has_defaults or composites(model) or measured_scores(model)
+    ):
         return False
     options = Options(skip=["unfuse", *job.options.skip], for_session=True)
     inputs.take_defaults_as_constants((copy := copy_model(model)).graph)
@@ -182,6 +189,7 @@ PIPELINE: tuple[Pass | tuple[Pass | NodePass, ...], ...] = (
     # After simplifying, since it judges nodes by their shapes.
     Pass("unfuse", "Undo the fused nodes that would not run as one kernel.", _unfuse, makes_work=True),
     Pass("expand", None, _expand, makes_work=True),
+    Pass("measure-early", None, _measure_early, makes_work=True),
     Pass("extra", None, _run_extras, makes_work=True),
     # After the folds, which are more exact in float32, and before the table is asked, whose rows have a type.
     Pass("convert-to-fp16", "Convert to float16, if that is asked for.", _halve, makes_work=True),

@@ -10,6 +10,7 @@ import pytest
 import fusion
 from fusion.runtime_rules import RUNTIMES
 from tests.fused_models import fused_conv, parse
+from tests.passes.test_unfuse_transformers import case
 from tests.support import installed
 
 pytestmark = pytest.mark.ci
@@ -71,3 +72,16 @@ def test_it_rejects_what_check_rejects_and_reads_the_unfused_model(root, build, 
 
 def test_it_lists_every_operator_that_check_accepts(root):
     assert RUNTIMES["migraphx"].runs <= set(driver(root, "onnx", "--list").stdout.split())
+
+
+def test_it_has_none_of_the_standard_operators_that_check_refuses(root):
+    listed = set(driver(root, "onnx", "--list").stdout.split())
+    assert RUNTIMES["migraphx"].lacks_standard & listed == {"Attention", "RotaryEmbedding"}
+
+
+@pytest.mark.parametrize("name", ["plain", "flat", "flags", "shared heads", "rotary", "RMS"])
+def test_it_reads_opset_23_only_after_the_remedy(root, name):
+    model, _ = case(name)
+    assert read(root, model).returncode != 0 and not passes_check(model)
+    reading = read(root, fusion.optimize(model, target="gfx1102", runtime="migraphx").model)
+    assert reading.returncode == 0, reading.stderr

@@ -103,9 +103,9 @@ class AttentionSchedule:
         return f"attention {self.tile}" + " plain" * self.is_plain
 
     def _with_trial(self, kernel: Kernel) -> Kernel:
-        return kernel if self.is_plain else replace(kernel, trial=functools.partial(self._trial, kernel))
+        return kernel if self.is_plain else replace(kernel, trial=functools.partial(self.trial, kernel))
 
-    def _trial(self, kernel: Kernel) -> Trial:
+    def trial(self, kernel: Kernel) -> Trial:
         """Tiles whole and cut off, and three steps. Any numbers in the formula do, as they are arguments."""
         problem = replace(_variant_of(self.problem), batch=2, queries=self.tile.queries + 9)
         problem = replace(problem, keys=2 * self.tile.keys + 8, scale=problem.scale / problem.depth**0.5)

@@ -81,6 +81,7 @@ def random_attention(problem: AttentionProblem) -> dict[str, npt.NDArray[Any]]:
     random = np.random.default_rng(0)
     shapes = {"q": (queries, problem.depth), "k": (keys, problem.depth), "v": (keys, problem.width)}
     arrays = {name: random.standard_normal((batch, *it)).astype(problem.dtype) for name, it in shapes.items()}
+    arrays["k"][:, -3:] *= 6  # so that a late score outweighs the earlier ones
     for index, dtype in enumerate(problem.masks):
         numbers = random.uniform(0.5, 2, (batch, queries, keys))
         arrays[f"mask{index}"] = numbers > 1 if dtype == "bool" else numbers.astype(dtype)

@@ -1,4 +1,4 @@
-"""Every path through our convolution kernels, against float64 NumPy."""
+"""Every path through our kernels of convolution and attention, against float64 NumPy."""
 
 import itertools
 from collections.abc import Iterator
@@ -6,15 +6,24 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from fusion.algebra.attention import SCORES, AttentionProblem, Step
 from fusion.algebra.epilogue import ACTIVATIONS, Epilogue
 from fusion.algebra.problems import ConvProblem, Window
 from fusion.algebra.types import FLOATS
 from fusion.errors import DeviceError
-from fusion.kernels import conv, depthwise, gemm
+from fusion.kernels import attention, conv, depthwise, gemm, steps
+from fusion.kernels.attention import AttentionSchedule
 from fusion.kernels.builder import Builder
 from fusion.kernels.conv import ConvSchedule
 from fusion.kernels.kernel import Launch
-from fusion.kernels.reference import PARAMETERS, TOLERANCES, convolve, random_operands, relative_error
+from fusion.kernels.reference import (
+    PARAMETERS,
+    TOLERANCES,
+    convolve,
+    random_operands,
+    relative_error,
+    result_shape,
+)
 from fusion.kernels.steps import Trace
 from fusion.kernels.tensor import Tensor
 from fusion.runtime.execute.engine import Engine
@@ -33,8 +42,20 @@ class Case:
 
 
 @dataclass(frozen=True)
+class AttentionCase:
+    schedule: AttentionSchedule
+
+    @property
+    def problem(self) -> AttentionProblem:
+        return self.schedule.problem
+
+    def __str__(self) -> str:
+        return str(self.schedule.kernel)
+
+
+@dataclass(frozen=True)
 class Trial:
-    case: Case
+    case: Case | AttentionCase
     error: float
     fault: str | None = None
     """What the device reported, if the case did not run."""
@@ -47,8 +68,8 @@ class Trial:
 def run_all(engine: Engine) -> Iterator[Trial]:
     target = engine.device.target
     traced = {case: trace(case, target) for case in cases(target)}
-    steps = (step for each in traced.values() for step in each.steps)
-    engine.load(step.work.kernel for step in steps if isinstance(step.work, Launch))
+    works = (step.work for each in traced.values() for step in each.steps)
+    engine.load(each.kernel for each in works if isinstance(each, Launch))
     for case in traced:
         try:
             yield Trial(case, error_of(case, engine))
@@ -56,12 +77,23 @@ def run_all(engine: Engine) -> Iterator[Trial]:
             yield Trial(case, np.nan, str(fault))
 
 
-def cases(target: Target) -> list[Case]:
-    return [
-        case
-        for dtype in FLOATS
-        for case in (*variant_cases(dtype, target), *shape_cases(dtype), *epilogue_cases(dtype))
-    ]
+def cases(target: Target) -> list[Case | AttentionCase]:
+    found: list[Case | AttentionCase] = []
+    for dtype in FLOATS:
+        found += [*variant_cases(dtype, target), *shape_cases(dtype), *epilogue_cases(dtype)]
+        found += attention_cases(dtype, target)
+    return found
+
+
+def attention_cases(dtype: str, target: Target) -> Iterator[AttentionCase]:
+    """Each tile; then masks, heads that fill no block, the largest head, and the plain path."""
+    usual = AttentionProblem(dtype, 64, 64, 1, 1, 1)
+    yield from map(AttentionCase, attention.schedules(usual, target))
+    formula = Step("Add", (SCORES, "mask0")), Step("Where", ("mask1", SCORES, -np.inf))
+    masked = replace(usual, depth=40, width=72, steps=formula, masks=("float32", "bool"))
+    for problem in (replace(usual, depth=8, width=24), replace(usual, depth=128, width=128), masked):
+        yield AttentionCase(schedule := attention.schedules(problem, target)[-1])
+    yield AttentionCase(schedule.plain)
 
 
 def variant_cases(dtype: str, target: Target) -> Iterator[Case]:
@@ -87,6 +119,7 @@ def shape_cases(dtype: str) -> Iterator[Case]:
     same_upper = replace(_window((3, 3), (2, 2)), auto_pad="SAME_UPPER")
     for channels, size, filters, window, groups in (
         (3, (21, 18), 16, _window((7, 7), (2, 2), pads=(3, 3, 3, 3)), 1),
+        (3, (13, 9), 16, _window((4, 2), (4, 2)), 1),
         (5, (9, 7), 7, _window((2, 3), (1, 2), (2, 1), (0, 1, 2, 0)), 1),
         (1, (6, 5), 1, _window((3, 3), pads=(4, 4, 4, 4)), 1),
         (6, (10, 10), 10, same_upper, 1),
@@ -109,28 +142,36 @@ def epilogue_cases(dtype: str) -> Iterator[Case]:
         epilogue = Epilogue(activation=name, parameters=PARAMETERS.get(name or "", ()), **extra)
         groups = 16 if index % 2 else 1
         yield Case(ConvProblem(dtype, 1, 16, (5, 6), 16, _window((3, 3)), groups, epilogue))
+    gate = Epilogue(bias=True, activation="Gelu", is_gated=True)
+    yield Case(ConvProblem(dtype, 1, 16, (5, 6), 48, _window((1, 1)), 1, gate))
 
 
-def trace(case: Case, target: Target) -> Trace:
-    """The case's steps, with every operand given at run time."""
+def trace(case: Case | AttentionCase, target: Target) -> Trace:
+    """The case's steps. A convolution has every operand given at run time."""
+    if isinstance(case, AttentionCase):
+        launch, result, _ = case.schedule.trial(case.schedule.kernel)
+        return Trace([steps.Step.of(launch)], [], [result])
     tensors = {
         name: Tensor.empty(shape, case.problem.dtype) for name, shape in case.problem.operand_shapes.items()
     }
     builder, schedule = Builder(target), min(conv.schedules(case.problem, target), key=lambda it: it.cost)
     schedule = ConvSchedule(schedule.problem, target, case.division or schedule.division)
-    y = schedule.emit(builder, tensors, builder.result(case.problem.output_shape, tensors["x"].dtype))
+    y = schedule.emit(builder, tensors, builder.result(result_shape(case.problem), tensors["x"].dtype))
     return Trace(builder.steps, list(tensors.values()), [builder.dense(y)])
 
 
-def error_of(case: Case, engine: Engine) -> float:
-    arrays = random_operands(case.problem)
+def error_of(case: Case | AttentionCase, engine: Engine) -> float:
+    if isinstance(case, AttentionCase):
+        arrays, expected = {}, case.schedule.trial(case.schedule.kernel).expected
+    else:
+        expected = convolve(case.problem, arrays := random_operands(case.problem))
     plan = Plan(trace(case, engine.device.target), engine)
     try:
         plan.run(list(arrays.values()))  # the second run shows that the first left its counters at zero
         (actual,) = plan.run(list(arrays.values()))
     finally:
         plan.close()
-    return relative_error(actual, convolve(case.problem, arrays))
+    return relative_error(actual, expected)
 
 
 def _window(

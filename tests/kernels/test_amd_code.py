@@ -10,16 +10,18 @@ import machine_code
 import numpy as np
 import pytest
 
+from fusion.algebra.attention import AttentionProblem, Step
 from fusion.algebra.epilogue import Epilogue
 from fusion.algebra.problems import ConvProblem, ExciteProblem, PhasedProblem, Window
 from fusion.algebra.types import FLOATS
 from fusion.errors import DeviceError
-from fusion.kernels import conv, copy, depthwise, gemm, peak, reductions
+from fusion.kernels import attention, conv, copy, depthwise, gemm, peak, reductions
 from fusion.kernels.amd_loops import loop_of
 from fusion.kernels.architectures import architecture_of, instruction_for
 from fusion.kernels.excite import ExciteKernel
 from fusion.kernels.pool import Pool
 from fusion.kernels.reduce import Reduce
+from fusion.kernels.row_norm import RowNorm
 from fusion.kernels.tiles import tiles_for
 from fusion.runtime.compilers import hiprtc
 from fusion.targets import find_target
@@ -28,6 +30,7 @@ from tests.support import installed, prefix_of
 
 pytestmark = pytest.mark.ci
 
+CHIPS = ("gfx900", "gfx1030", "gfx1102", "gfx1201", "gfx90a", "gfx942")
 RELU = Epilogue(activation="Relu")
 MOST_OPERANDS = Epilogue(activation="PRelu", scale=True, shift=True, residual=True)
 MOST_ARITHMETIC = Epilogue(activation="Mish", scale=True, shift=True, residual=True)
@@ -87,6 +90,22 @@ def companions(target):
         yield copy.kernels(element, element)[0]
 
 
+def attentions(target):
+    """Each tile at the usual head, and with a mask at the heads that are hardest on the registers."""
+    for dtype in FLOATS:
+        usual = AttentionProblem(dtype, 64, 64, 1, 1, 1)
+        masked = replace(usual, steps=(Step("Add", ("x", "mask0")),), masks=("float32",))
+        yield from attention.schedules(usual, target)
+        yield from (attention.schedules(replace(masked, depth=n, width=n), target)[0] for n in (32, 128))
+
+
+def norms():
+    """With the most operands: for one length, and for any."""
+    roles = ("x", "addend", "scale", "bias", "offset", "sum")
+    types = (*((role, "float32") for role in roles), ("y", "float16"))
+    yield from (RowNorm("LayerNormalization", types, length=length).kernel for length in (1024, None))
+
+
 def faults(function, target):
     architecture, held = architecture_of(target), (function.threads, function.registers, function.lds_bytes)
     if function.scratch_bytes:
@@ -99,12 +118,12 @@ def faults(function, target):
         yield f"{store} may be under way at a barrier"
 
 
-def loop_faults(function, dtype, is_aligned, target):
+def loop_faults(function, dtype, is_aligned, target, least_overlap=0.5):
     issue, mnemonic = function.issue(target, dtype), instruction_for(dtype, target).mnemonic
     loop = "\n".join(each.text for each in function.main_loop)
     if mnemonic not in loop:
         yield f"no {mnemonic} in the main loop"
-    if issue.overlapped < issue.products / 2:
+    if issue.overlapped < issue.products * least_overlap:
         yield f"only {issue.overlapped} of {issue.products} products are issued while a load is in flight"
     # Where the LDS sets the pace, the compiler rightly starts an FMA as soon as its operands arrive.
     all_paired = replace(issue, product_cycles=issue.products // 2)
@@ -138,7 +157,7 @@ def rocm(request, monkeypatch):
         monkeypatch.setattr(hiprtc.HipCompiler, "_command", worker)
 
 
-@pytest.mark.parametrize("name", ["gfx900", "gfx1030", "gfx1102", "gfx1201", "gfx90a", "gfx942"])
+@pytest.mark.parametrize("name", CHIPS)
 def test_every_variant_is_fit_for_the_chip(name, rocm):
     target = find_target(name)
     settings, report = dict(products(target)), []
@@ -150,6 +169,22 @@ def test_every_variant_is_fit_for_the_chip(name, rocm):
             found += loop_faults(function, *settings[kernel], target)
         report += [f"{kernel}: {fault}" for fault in found]
     assert len(functions) > 40
+    assert not report, "\n".join(report)
+
+
+@pytest.mark.parametrize("name", CHIPS)
+def test_attention_and_norms_are_fit_for_the_chip(name, rocm):
+    target = find_target(name)
+    schedules, report = {each.kernel: each for each in attentions(target)}, []
+    plain = schedules[next(reversed(schedules))].plain.kernel
+    for kernel, function in machine_code.compiled([*schedules, plain, *norms()], target).items():
+        found = [*faults(function, target)]
+        if problem := kernel in schedules and schedules[kernel].problem:
+            # Loads arrive in order, so a mask's wait is also that for the next keys. The first product hides
+            # it, and is a little under half where the softmax's FMAs count as products.
+            settings = (False, target, 0.48) if problem.masks else (True, target)
+            found += loop_faults(function, problem.dtype, *settings)
+        report += [f"{kernel}: {fault}" for fault in found]
     assert not report, "\n".join(report)
 
 
