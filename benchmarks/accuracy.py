@@ -3,7 +3,8 @@
     python benchmarks/accuracy.py [--device cuda] yolov8n.onnx ppocr_v4_det.onnx:1,3,640,640 resnet50
 
 A name that is no file is torchvision's, with seeded weights. The input is noise; with a shape given it
-is a picture of text, since a text detector gives zeros on noise. Exits 1 if a result is out of tolerance.
+is a picture of text, since a text detector gives zeros on noise. An `.npz` beside a model, as
+export_transformers.py writes it, has its inputs. Exits 1 if a result is out of tolerance.
 """
 
 import argparse
@@ -41,13 +42,15 @@ def measure(device, argument):
     name, _, shape = argument.partition(":")
     original, errors = model_bytes(name), {}
     reference = reference_session(original)
-    [described] = reference.get_inputs()
-    x = input_for(described, shape)
-    expected = reference.run(None, {described.name: x})
-    for dtype in dict.fromkeys((x.dtype.name, "float16")):
+    if (saved := Path(name).with_suffix(".npz")).exists():
+        feed = dict(np.load(saved))
+    else:
+        feed = {each.name: input_for(each, shape) for each in reference.get_inputs()}
+    expected = reference.run(None, feed)
+    for dtype in dict.fromkeys((expected[0].dtype.name, "float16")):
         model = fusion.optimize(original, target="gfx1102", kernels="hip", fp16=dtype == "float16").model
         with fusion.InferenceSession(model, device, cpu_fallback=False) as session:
-            pairs = zip(session.run(None, {described.name: x}), expected, strict=True)
+            pairs = zip(session.run(None, feed), expected, strict=True)
             errors[dtype] = np.max([relative_error(*pair) for pair in pairs])
     return session.stats.launches, errors
 

@@ -55,7 +55,10 @@ ARCHITECTURES = {
 
 def seeded(name):
     torch.manual_seed(0)
-    net = ARCHITECTURES[name].build().eval()
+    return seed_weights(ARCHITECTURES[name].build().eval())
+
+
+def seed_weights(net):
     with torch.no_grad():
         for role, weights in net.named_parameters():
             if role.endswith("gamma"):  # a layer's scale, which starts at 1e-5

@@ -189,3 +189,14 @@ def test_migraphx_cannot_parse_the_standard_ones(name):
     assert [node.op_type for node in kept.model.graph.node] == [finding.operator]
     assert {each.name: each.loads for each in kept.report.runtimes}["migraphx"] is False
     assert fusion.check(model).ok
+
+
+def test_a_symbolic_batch_is_followed_from_one_layer_to_the_next():
+    """Or the second could not tell that its mask has one length for each sequence."""
+    model, feed = one_node(MICROSOFT, PACKED | {"m": np.int32([5, 2])}, **OLD, symbolic=True)
+    model.graph.node[0].output[0] = "h"
+    model.graph.initializer.append(numpy_helper.from_array(noise(32, 96) / 4, "V"))
+    model.graph.node.append(
+        helper.make_node("Attention", ["h", "V", "B", "m"], ["y"], domain="com.microsoft", num_heads=4)
+    )
+    assert run_model(model, feed).launches.count("attention") == 2

@@ -43,7 +43,7 @@ def result_type(node: ir.Node) -> ir.TypeProtocol | None:
     if node.op_type == "ConstantOfShape":
         fill = node.attributes.get_tensor("value")
         return ir.TensorType(ir.DataType.FLOAT if fill is None else fill.dtype)
-    x = node.inputs[0]
+    x = input_at(node, node.op_type == "Where")
     if x is not None and x.type is not None:
         return x.type
     weights = input_at(node, 1) if is_conv(node) else None
@@ -77,6 +77,14 @@ def _broadcast_axis(dims: Iterable[Dim]) -> Dim:
 
 def _elementwise(node: ir.Node) -> Dims | None:
     return _broadcast([dims_of(value) for value in node.inputs])
+
+
+def _product(node: ir.Node) -> Dims | None:
+    a, b = dims_of(node.inputs[0]), dims_of(input_at(node, 1))
+    if a is None or b is None or min(len(a), len(b)) < 3:
+        return None
+    batch = _broadcast([a[:-2], b[:-2]])
+    return None if batch is None else (*batch, a[-2], b[-1])
 
 
 def _expand(node: ir.Node) -> Dims | None:
@@ -309,7 +317,8 @@ _UNCHANGED = (
 _STANDARD_RULES: dict[str, _Rule] = {
     **dict.fromkeys(_UNCHANGED.split(), _unchanged),
     **dict.fromkeys(
-        ("Add", "Sub", "Mul", "Div", "Pow", "PRelu", "Sum", "Max", "Min", *_COMPARISONS), _elementwise
+        ("Add", "Sub", "Mul", "Div", "Pow", "PRelu", "Sum", "Max", "Min", "Where", *_COMPARISONS),
+        _elementwise,
     ),
     **dict.fromkeys(("MaxPool", "AveragePool", "LpPool"), _pool),
     **dict.fromkeys(("Resize", "Upsample"), _resize),
@@ -318,6 +327,7 @@ _STANDARD_RULES: dict[str, _Rule] = {
     "Conv": _convolution,
     "ConvTranspose": _transposed_convolution,
     "Expand": _expand,
+    "MatMul": _product,
     "Pad": _pad,
     "Range": _range,
     "Reshape": _reshape,
