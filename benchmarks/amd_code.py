@@ -1,4 +1,4 @@
-"""Compiles models with the real hipRTC, and reads the machine code of each convolution and product.
+"""Compiles models with the real hipRTC, and reads the machine code of their layers and attentions.
 
     python benchmarks/amd_code.py MODEL.onnx[:SHAPE]... [--target CHIP...] [--fp16] [--iree BIN] [--summary]
 
@@ -79,19 +79,19 @@ def launches(model, target):
 
 def ours(model, target):
     """The rows of each kernel file, with the most work first."""
-    work, samples = Counter(), {}
+    work, samples, rows = Counter(), {}, {"gemm": [], "depthwise": [], "attention": []}
     for launch in launches(model, target):
-        if launch.kernel.name in ("gemm", "depthwise"):
+        if launch.kernel.name in rows:
             work[launch.kernel] += launch.operations
-            samples[launch.kernel] = launch.arguments["weights"]
-    functions, rows = machine_code.compiled(work, target), {"gemm": [], "depthwise": []}
+            samples[launch.kernel] = launch.arguments["y" if launch.kernel.name == "attention" else "weights"]
+    functions = machine_code.compiled(work, target)
     for kernel, operations in work.most_common():
-        function, weights = functions[kernel], samples[kernel]
-        dtype = weights.dtype.name
+        function, sample = functions[kernel], samples[kernel]
+        dtype = sample.dtype.name
         issue = function.issue(target, dtype)
         if kernel.name == "depthwise":  # All that a thread runs: its loop is over the window's few rows.
             dtype = "float32"
-            issue = function.issue(target, dtype, whole=True, rounds=weights.shape[-2])
+            issue = function.issue(target, dtype, whole=True, rounds=sample.shape[-2])
         ceiling = machine_code.ceiling(issue, target, dtype)
         rows[kernel.name].append(
             Row(kernel.label, function, issue, function.waves_per_simd(target), ceiling, operations)

@@ -180,6 +180,11 @@ def _kernel(variant: AttentionProblem, tile: Tile, is_plain: bool, target: Targe
     )
 
 
+def _stored_type(dtype: str) -> str:
+    """hipRTC keeps a pack of bools in scratch memory."""
+    return DEVICE_TYPES["uint8" if dtype == "bool" else dtype]
+
+
 def _rescoring(variant: AttentionProblem) -> str:
     masks, numbers = list(enumerate(map(np.dtype, variant.masks))), itertools.count()
 
@@ -190,11 +195,11 @@ def _rescoring(variant: AttentionProblem) -> str:
         return device_code(formula(step.op_type, [*map(Variable, names)], {}))
 
     lines = [
-        "template <bool IS_WIDE, int N, class Masks> DEVICE void rescore(",
-        "    Pack<float, N>& scores, Masks masks, float scale, const float* p, int query, int key, int last) {",
+        "template <bool IS_WIDE, int N, class Masks> DEVICE void rescore(Pack<float, N>& scores,",
+        "    Masks masks, float scale, const float* p, int query, int key, int last) {",
         *(
             f"    const auto stored{n} = "
-            f"masks({n}).template fetch<{DEVICE_TYPES[dtype.name]}, N, IS_WIDE>(query, key, last);"
+            f"masks({n}).template fetch<{_stored_type(dtype.name)}, N, IS_WIDE>(query, key, last);"
             for n, dtype in masks
         ),
         "    UNROLL for (int i = 0; i < N; ++i) {",

@@ -75,8 +75,8 @@ class Head:
     def registers(self, tile: Tile, target: Target) -> int:
         """Roughly, of one lane."""
         family, rows = instruction_for(self.dtype, target).family, tile.queries // tile.waves[0]
-        queries = self.depth * self.itemsize // 4
-        held = rows * (queries + tile.width + tile.keys // tile.waves[1]) // target.wave_size
+        scores = rows * tile.keys // tile.waves[1] // target.wave_size
+        held = rows * (self.depth * self.itemsize // 4 + tile.width) // target.wave_size + scores
         copies = self.stage_bytes(tile) // 4 // tile.threads(target) * target.is_amd
         # On FMAs a lane holds whole chunks of 8 keys.
         operands = (
@@ -84,7 +84,8 @@ class Head:
             if family.chunks > 1
             else 64 + 8 * self.itemsize + target.wave_size // 2
         )
-        return held + copies + operands + 12 * self.masks
+        # hipRTC loads all of a step's mask before it uses any.
+        return held + copies + operands + self.masks * max(12, scores * target.is_amd)
 
 
 _NVIDIA_MATRIX_TILES = (

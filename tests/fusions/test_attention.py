@@ -127,16 +127,21 @@ MERGE = "o = Transpose<perm = [0, 2, 1, 3]>(o4) y = Reshape(o, merge)"
 LAYOUTS = {
     "heads by strides": f"""{heads("q")} {heads("k", "0, 2, 3, 1")} {heads("v")}
         p = MatMul(qt, kt) a = Softmax(p) o4 = MatMul(a, vt) {MERGE}""",
-    "heads in the batch": f"""{heads("q")} {heads("k")} {heads("v")} q3 = Reshape(qt, flat) k3 = Reshape(kt, flat)
+    "heads in the batch": f"""{heads("q")} {heads("k")} {heads("v")} q3 = Reshape(qt, flat)
+        k3 = Reshape(kt, flat)
         v3 = Reshape(vt, flat) k2 = Transpose<perm = [0, 2, 1]>(k3) p = MatMul(q3, k2) p4 = Reshape(p, apart)
-        s4 = Add(p4, m) s = Reshape(s4, joined) a = Softmax(s) o3 = MatMul(a, v3) o4 = Reshape(o3, whole) {MERGE}""",
+        s4 = Add(p4, m) s = Reshape(s4, joined) a = Softmax(s) o3 = MatMul(a, v3)
+        o4 = Reshape(o3, whole) {MERGE}""",
     "shared key heads": f"""{heads("q")} {heads("v")} c = Slice(vt, start, stop, axis) u = Unsqueeze(c, stop)
         e = Expand(u, twice) r = Reshape(e, whole) kt = Transpose<perm = [0, 1, 3, 2]>(r)
         p = MatMul(qt, kt) a = Softmax(p) o4 = MatMul(a, r) {MERGE}""",
     "queries dealt anew": f"""{heads("q")} {heads("k", "0, 2, 3, 1")} {heads("v")} p = MatMul(qt, kt)
-        r = Reshape(p, rows) s = Add(r, by_row) b = Softmax(s) a = Reshape(b, apart) o4 = MatMul(a, vt) {MERGE}""",
-    "batches that no strides describe": f"""{heads("q")} {heads("k", "0, 2, 3, 1")} {heads("v")} p = MatMul(qt, kt)
-        r = Reshape(p, crosswise) s = Add(r, by_four) b = Softmax(s) a = Reshape(b, apart) o4 = MatMul(a, vt) {MERGE}""",
+        r = Reshape(p, rows) s = Add(r, by_row) b = Softmax(s) a = Reshape(b, apart)
+        o4 = MatMul(a, vt) {MERGE}""",
+    "batches that no strides describe": f"""{heads("q")} {heads("k", "0, 2, 3, 1")} {heads("v")}
+        p = MatMul(qt, kt)
+        r = Reshape(p, crosswise) s = Add(r, by_four) b = Softmax(s) a = Reshape(b, apart)
+        o4 = MatMul(a, vt) {MERGE}""",
 }
 
 
@@ -261,7 +266,8 @@ def test_a_new_length_compiles_nothing():
     "body",
     [
         attention(),
-        """t = Transpose<perm = [0, 2, 1]>(k) y = Attention<is_causal = 1, q_num_heads = 2, kv_num_heads = 2>(q, t, v)""",
+        """t = Transpose<perm = [0, 2, 1]>(k)
+        y = Attention<is_causal = 1, q_num_heads = 2, kv_num_heads = 2>(q, t, v)""",
         # As Hugging Face spreads the flags of the keys over the queries.
         attention(
             "r = Shape(p) e = Expand(flags, r) c = Cast<to = 9>(e) b = Where(c, zero, lowest) s = Add(p, b)"

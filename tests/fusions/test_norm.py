@@ -28,15 +28,20 @@ SPELLINGS = {
     "PyTorch's": f"{ROOT} q = Div(d, r) t = Mul(q, g) y = Add(t, b)",
     "with no weights": f"{ROOT} y = Div(d, r)",
     "with only a bias": f"{ROOT} q = Div(d, r) y = Sub(q, b)",
-    "TensorFlow's": f"{ROOT} i = Reciprocal(r) f = Mul(i, g) t = Mul(x, f) u = Mul(m, f) w = Sub(b, u) y = Add(t, w)",
+    "TensorFlow's": f"""{ROOT} i = Reciprocal(r) f = Mul(i, g) t = Mul(x, f) u = Mul(m, f) w = Sub(b, u)
+        y = Add(t, w)""",
     "Flax's": """m = ReduceMean(x, last) p = Mul(x, x) a = ReduceMean(p, last) c = Mul(m, m) v = Sub(a, c)
-        k = Max(zero, v) s = Add(k, e) i = Pow(s, minus) f = Mul(i, g) d = Sub(x, m) t = Mul(d, f) y = Add(t, b)""",
-    "by sums": """t = ReduceSum(x, last) m = Div(t, n) d = Sub(x, m) p = ReduceSumSquare(d, last) v = Div(p, n)
+        k = Max(zero, v) s = Add(k, e) i = Pow(s, minus) f = Mul(i, g) d = Sub(x, m) t = Mul(d, f)
+        y = Add(t, b)""",
+    "by sums": """t = ReduceSum(x, last) m = Div(t, n) d = Sub(x, m) p = ReduceSumSquare(d, last)
+        v = Div(p, n)
         s = Add(v, e) r = Sqrt(s) y = Div(d, r)""",
-    "unbiased": f"{CENTRED} p = Mul(d, d) a = ReduceMean(p, last) v = Mul(a, fix) s = Add(v, e) r = Sqrt(s) y = Div(d, r)",
+    "unbiased": f"""{CENTRED} p = Mul(d, d) a = ReduceMean(p, last) v = Mul(a, fix) s = Add(v, e)
+        r = Sqrt(s) y = Div(d, r)""",
     "RMS, the operator": "y = RMSNormalization(x, g)",
     "RMS, Llama's": f"{SQUARES} r = Sqrt(s) i = Div(one, r) q = Mul(x, i) y = Mul(g, q)",
-    "RMS, by the root of a reciprocal": f"{SQUARES} i = Reciprocal(s) r = Sqrt(i) q = Mul(x, r) y = Mul(q, g)",
+    "RMS, by the root of a reciprocal": f"""{SQUARES} i = Reciprocal(s) r = Sqrt(i) q = Mul(x, r)
+        y = Mul(q, g)""",
 }
 
 
@@ -51,12 +56,14 @@ def test_a_spelling_between_two_layers_is_one_launch(name, fp16):
 
 
 NEAR_MISSES = {
-    "epsilon after the root": f"{CENTRED} p = Mul(d, d) v = ReduceMean(p, last) r = Sqrt(v) s = Add(r, e) y = Div(d, s)",
+    "epsilon after the root": f"""{CENTRED} p = Mul(d, d) v = ReduceMean(p, last) r = Sqrt(v)
+        s = Add(r, e) y = Div(d, s)""",
     "not centred again": f"{ROOT} y = Div(x, r)",
     "multiplied by the root": f"{ROOT} y = Mul(d, r)",
     "the mean of another axis": ROOT.replace("ReduceMean(x, last)", "ReduceMean(x, middle)")
     + " q = Div(x, r) y = Sub(q, m)",
-    "fourth powers": f"{CENTRED} o = Mul(d, d) p = Mul(o, o) v = ReduceMean(p, last) r = Sqrt(v) y = Div(d, r)",
+    "fourth powers": f"""{CENTRED} o = Mul(d, d) p = Mul(o, o) v = ReduceMean(p, last) r = Sqrt(v)
+        y = Div(d, r)""",
 }
 
 

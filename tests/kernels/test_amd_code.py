@@ -91,11 +91,12 @@ def companions(target):
 
 
 def attentions(target):
-    """Each tile at the usual head, and with a mask at the heads that are hardest on the registers."""
+    """Each tile at the usual head; flags; and a bias at the heads that are hardest on the registers."""
     for dtype in FLOATS:
         usual = AttentionProblem(dtype, 64, 64, 1, 1, 1)
         masked = replace(usual, steps=(Step("Add", ("x", "mask0")),), masks=("float32",))
-        yield from attention.schedules(usual, target)
+        flagged = replace(usual, steps=(Step("Where", ("mask0", "x", -np.inf)),), masks=("bool",))
+        yield from (*attention.schedules(usual, target), attention.schedules(flagged, target)[0])
         yield from (attention.schedules(replace(masked, depth=n, width=n), target)[0] for n in (32, 128))
 
 

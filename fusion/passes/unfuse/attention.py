@@ -138,7 +138,7 @@ def _apply_mask(emit: Emitter, scores: _Scores, mask: ir.Value, keys: Dim) -> No
         return
     dtype = float_dtype_of(mask)
     wide = emit.cast(mask, dtype, scores.dtype)
-    is_seen = emit.op("Greater", [wide, scores.number((mask.dtype or ir.DataType.FLOAT).min)])
+    is_seen = emit.op("Greater", [wide, scores.number(float((mask.dtype or ir.DataType.FLOAT).min))])
     scores.combine("Add", emit.op("Where", [is_seen, wide, hidden]))
 
 
