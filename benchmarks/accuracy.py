@@ -37,7 +37,7 @@ def input_for(described, shape):
     return np.random.default_rng(0).standard_normal(dims).astype(dtype)
 
 
-def measure(device, argument):
+def measure(options, argument):
     """The launches, and the worst output's error for each type. A float16 model has no float32 error."""
     name, _, shape = argument.partition(":")
     original, errors = model_bytes(name), {}
@@ -49,7 +49,7 @@ def measure(device, argument):
     expected = reference.run(None, feed)
     for dtype in dict.fromkeys((expected[0].dtype.name, "float16")):
         model = fusion.optimize(original, target="gfx1102", kernels="hip", fp16=dtype == "float16").model
-        with fusion.InferenceSession(model, device, cpu_fallback=False) as session:
+        with fusion.InferenceSession(model, options.device, cpu_fallback=options.cpu_fallback) as session:
             pairs = zip(session.run(None, feed), expected, strict=True)
             errors[dtype] = np.max([relative_error(*pair) for pair in pairs])
     return session.stats.launches, errors
@@ -59,11 +59,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("models", nargs="+", metavar="MODEL[:SHAPE]")
     parser.add_argument("--device", default="auto")
+    parser.add_argument("--cpu-fallback", action="store_true", help="allow the CPU after all")
     parser.add_argument("--jobs", type=int, default=4)
     arguments, passed = parser.parse_args(), True
     print("| Model | Launches in fp16 | fp32 error | fp16 error |\n|---|--:|--:|--:|")
     with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn")) as pool:
-        measured = pool.map(functools.partial(measure, arguments.device), arguments.models)
+        measured = pool.map(functools.partial(measure, arguments), arguments.models)
         for argument, (launches, errors) in zip(arguments.models, measured, strict=True):
             name = Path(argument.partition(":")[0]).stem
             cells = (f"{errors[dtype]:.1e}" if dtype in errors else "-" for dtype in ("float32", "float16"))

@@ -44,7 +44,7 @@ ARCHITECTURES = {
     "clip_vit_b32": Architecture(_of_timm("vit_base_patch32_clip_224"), (3, 224, 224)),
     "dinov2_small": Architecture(_of_timm("vit_small_patch14_dinov2"), (3, 518, 518), 8),
     "minilm": Architecture(_of_hugging_face("bert", "BertModel", _NO_POOLER, **_MINILM), (128,)),
-    # No kernel was tuned on these.
+    # Others, to see how far those figures carry.
     "deit_tiny": Architecture(_of_timm("deit_tiny_patch16_224"), (3, 224, 224)),
     "siglip_b16": Architecture(_of_timm("vit_base_patch16_siglip_256"), (3, 256, 256), 16),
     "swin_tiny": Architecture(_of_timm("swin_tiny_patch4_window7_224"), (3, 224, 224)),
