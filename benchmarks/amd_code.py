@@ -88,7 +88,7 @@ def ours(model, target):
     for kernel, operations in work.most_common():
         function, sample = functions[kernel], samples[kernel]
         dtype = sample.dtype.name
-        issue = function.issue(target, dtype)
+        issue = function.issue(target, dtype, usual=kernel.name == "attention")
         if kernel.name == "depthwise":  # All that a thread runs: its loop is over the window's few rows.
             dtype = "float32"
             issue = function.issue(target, dtype, whole=True, rounds=sample.shape[-2])

@@ -88,10 +88,12 @@ class Function:
         products, _, loop = max(counted, default=(0, 0, None))
         return loop if products else None
 
-    def issue(self, target, dtype, *, whole=False, rounds=1):
-        """Of its main loop; or of the `whole` function, with so many `rounds` of that loop."""
+    def issue(self, target, dtype, *, whole=False, rounds=1, usual=False):
+        """Of its main loop, or that loop's `usual` way; or of the `whole` function, with its `rounds`."""
         loop, code, count = self.main_loop, self.instructions, Counter()
-        if loop:
+        if usual:
+            code = loop = _usual_way(loop)
+        elif loop:
             start = code.index(loop[0])
             code = [*code[:start], *loop * (rounds - 1), *code[start:]] if whole else loop
         is_matrix = any(_MATRIX.match(each.text) for each in code)
@@ -165,6 +167,18 @@ def _loops(code):
                 reached |= {each.target, following.address if falls_through else None}
         if jump.address in reached:
             yield [each for each in body if each.address in reached]
+
+
+def _usual_way(loop):
+    """Of the ways through a loop that move the most data, the shortest."""
+    ways = {loop[0].address: (0, ())}
+    for each, following in itertools.pairwise(loop):
+        if each.address in ways:
+            moves, way = ways[each.address]
+            further = moves + bool(_LOAD.match(each.text) or _LDS_ACCESS.match(each.text)), (*way, each)
+            for address in (each.target, None if each.text.startswith("s_branch") else following.address):
+                ways[address] = max(further, ways.get(address, further), key=lambda it: (it[0], -len(it[1])))
+    return ways[loop[-1].address][1]
 
 
 def _at_peak(terms, target, dtype):

@@ -1,5 +1,7 @@
 """LayerNorm and RMSNorm however they are spelled, and Softmax, which shares their kernel."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -97,14 +99,7 @@ def test_a_scale_that_is_computed_from_the_sum():
 
 
 def test_two_spelled_norms_in_a_row():
-    second = " ".join(SPELLINGS["PyTorch's"].split()).replace("(x", "(y0")
-    for name in "mdpvsrqt":
-        second = (
-            second.replace(f"{name} = ", f"{name}1 = ")
-            .replace(f"({name},", f"({name}1,")
-            .replace(f" {name})", f" {name}1)")
-            .replace(f"({name})", f"({name}1)")
-        )
+    second = re.sub(r"\b([mdpvsrqt])\b", r"\g<1>1", SPELLINGS["PyTorch's"]).replace("(x", "(y0")
     first = SPELLINGS["PyTorch's"].replace("y = ", "y0 = ")
     assert run(f"{first} {second}", X, CONSTANTS).launches == ["row_norm"] * 2
 

@@ -58,3 +58,10 @@ def test_the_ceiling(chip, dtype, loop, ceiling):
 def test_the_lds_limits_the_waves():
     """Six blocks of four waves fit a pair of compute units, which has four SIMDs."""
     assert function(WMMA).waves_per_simd(find_target("gfx1102")) == 6
+
+
+def test_the_usual_way_skips_arithmetic_but_no_load():
+    move = "v_mov_b32_e32 v0, v1"
+    listed = function("s_cbranch_scc1 2", LOAD, move, WMMA, "s_cbranch_vccz 3", move, move, move, WMMA)
+    every, usual = (listed.issue(find_target("gfx1102"), "float16", usual=each) for each in (False, True))
+    assert (every.others, usual.others, usual.products, usual.overlapped) == (4, 1, 2, 2)
