@@ -17,6 +17,7 @@ from fusion.errors import ModelError, UsageError
 from fusion.files.interop import to_ir
 from fusion.runtime_rules import find_runtime
 from fusion.targets import find_target
+from tests.fused_models import assert_same_results, parse
 from tests.passes.support import Net, assert_equivalent, optimize
 from tests.support import REPOSITORY, run_on_onnxruntime
 
@@ -159,10 +160,21 @@ def test_the_format_of_our_own_node():
     assert {each.domain for each in function.node} == {""}
 
 
+@pytest.mark.parametrize(("factor", "version"), [(1.0, 1), (1.702, 2)])
+def test_only_quick_gelu_needs_version_2(factor, version):
+    body = f"<float a = {{{factor}}}> {{ c = Conv(x, w)  m = Mul(c, a)  s = Sigmoid(m)  y = Mul(c, s) }}"
+    model = parse(f"g (float[1, 3, 5, 5] x) => (float[1, 4, 5, 5] y) {body}", w=(4, 3, 1, 1))
+    fused = fusion.optimize(model, target="gfx1102", kernels="hip").model
+    assert {each.domain: each.version for each in fused.opset_import}["fusion"] == version
+    assert len(fused.graph.node) == 1 and fusion.check(fused).ok
+    for result in (fused, fusion.unfuse(fused)):
+        assert_same_results(result, model)
+
+
 def test_another_version_of_our_domain_is_refused():
     model, _ = block()
-    model.opset_import.add(domain="fusion", version=2)
-    with pytest.raises(ModelError, match="version 2 of the domain 'fusion'"):
+    model.opset_import.add(domain="fusion", version=3)
+    with pytest.raises(ModelError, match="version 3 of the domain 'fusion'"):
         optimize(model)
 
 

@@ -114,7 +114,7 @@ def test_every_kind_of_layer_has_a_plain_path(body, shape, caplog):
         ("return run * 16 + lane_index() / 16 * 8;", "return run * 16 + (1 - lane_index() / 16) * 8;"),
         ("offset * SIZE : RANGE", "offset * SIZE : 0"),
         ("for (int split = 0; split < splits;", "for (int split = 1; split < splits;"),
-        ("if (is_real) finish_and_store", "if (is_real && at.pixel) finish_and_store"),
+        ("(e, at, sums, is_real);", "(e, at, sums, is_real && at.pixel);"),
     ],
     ids=["another layout of the sums", "no range check", "a lost partial sum", "a lost store"],
 )
