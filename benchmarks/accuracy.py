@@ -47,7 +47,8 @@ def measure(options, argument):
     else:
         feed = {each.name: input_for(each, shape) for each in reference.get_inputs()}
     expected = reference.run(None, feed)
-    for dtype in dict.fromkeys((expected[0].dtype.name, "float16")):
+    is_half = any(each.dtype == np.float16 for each in feed.values())
+    for dtype in ("float16",) if is_half else ("float32", "float16"):
         model = fusion.optimize(original, target="gfx1102", kernels="hip", fp16=dtype == "float16").model
         with fusion.InferenceSession(model, options.device, cpu_fallback=options.cpu_fallback) as session:
             pairs = zip(session.run(None, feed), expected, strict=True)

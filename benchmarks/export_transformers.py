@@ -21,7 +21,7 @@ from seeded_transformers import seed_weights
 class Architecture(NamedTuple):
     model: str
     small: dict
-    hub: str | None
+    hub: str
     inputs: str
     """Its `tokens`, `sound`, a `picture` of one size, or a `photograph` of any."""
     output: str = "last_hidden_state"
