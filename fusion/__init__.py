@@ -10,6 +10,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from fusion import ort as ort
     from fusion.api.check import check as check
     from fusion.api.optimize import Result as Result
     from fusion.api.optimize import list_passes as list_passes
@@ -60,6 +61,8 @@ if os.environ.get("ROCM_PATH"):
 
 
 def __getattr__(name: str) -> Any:
+    if name == "ort":
+        return importlib.import_module(f"{__name__}.ort")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -15,7 +15,7 @@ from fusion.algebra.problems import ConvProblem, Problem
 from fusion.errors import DeviceError, UnsupportedError, UsageError
 from fusion.fusions.registry import FUSIONS
 from fusion.miopen.portable.finder import find_rocm
-from fusion.runtime_rules import Runtime, find_runtime
+from fusion.runtime_rules import Runtime, check_kernels, find_runtime
 from fusion.support.progress import Progress, silent
 from fusion.targets import TARGETS, Target
 
@@ -23,7 +23,6 @@ if TYPE_CHECKING:
     from fusion.miopen.portable.question import Question, Row
     from fusion.miopen.verdicts import MiopenVerdict, MiopenVerdicts, RowSource
 
-KERNELS = ("all", "miopen", "hip")
 _ANY_CHIP = TARGETS["gfx1102"]
 
 _logger = logging.getLogger(__name__)
@@ -186,11 +185,6 @@ class _OnDemand:
 
     def describe(self) -> str:
         return self._source().describe()
-
-
-def check_kernels(kernels: str) -> None:
-    if kernels not in KERNELS:
-        raise UsageError(f"unknown kernels {kernels!r}; expected one of {', '.join(KERNELS)}")
 
 
 def _providers(runtime: Runtime, kernels: str) -> tuple[str, ...]:

@@ -10,6 +10,8 @@ from fusion.algebra.problems import ConvProblem, Problem
 from fusion.algebra.types import FLOATS
 from fusion.errors import UsageError
 
+KERNELS = ("all", "miopen", "hip")
+"""Whose kernels a user may ask for."""
 NCHWC_DOMAIN = "com.microsoft.nchwc"
 """What ORT_ENABLE_ALL writes on x86. Its weights are reordered for the CPU that saved the file."""
 MOST_UNKNOWN_NODES = 10
@@ -151,3 +153,8 @@ def find_runtime(name: str) -> Runtime:
     if name not in RUNTIMES:
         raise UsageError(f"unknown runtime {name!r}; expected one of {', '.join(RUNTIMES)}")
     return RUNTIMES[name]
+
+
+def check_kernels(kernels: str) -> None:
+    if kernels not in KERNELS:
+        raise UsageError(f"unknown kernels {kernels!r}; expected one of {', '.join(KERNELS)}")

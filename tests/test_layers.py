@@ -7,7 +7,7 @@ from tests.support import REPOSITORY
 LAYERS = (
     "__init__",
     "commands",
-    "api tools",
+    "api ort tools",
     "runtime verify",
     "pipeline",
     "passes",

@@ -17,7 +17,7 @@ from fusion.commands.terminal import escape_what_cannot_be_encoded, print_error,
 from fusion.errors import FusionError
 
 DEFAULT_COMMAND = "optimize"
-COMMANDS = ("optimize", "check", "unfuse", "probe", "run", "bench", "compile", "doctor")
+COMMANDS = ("optimize", "check", "unfuse", "probe", "run", "exec", "bench", "compile", "doctor")
 _HELP_OPTIONS = ("-h", "--help")
 
 
@@ -103,4 +103,5 @@ def main() -> None:
     fuse model.onnx -o fused.onnx --target gfx1102 --verify
     fuse check fused.onnx --target gfx1102
     fuse run fused.onnx --input input=x.npy -o y.npz
+    fuse exec -- python app.py
     """

@@ -11,7 +11,8 @@ import click
 
 from fusion.commands import options
 from fusion.commands.run import read_feed
-from fusion.commands.terminal import printable, progress_bars
+from fusion.commands.terminal import progress_bars
+from fusion.support.text import printable
 
 if TYPE_CHECKING:
     from fusion.tools.benchmark import Benchmark

@@ -11,9 +11,10 @@ import click
 
 from fusion.commands import options
 from fusion.commands.defaults import with_project_defaults
-from fusion.commands.terminal import counted, print_error, printable, progress_bars
+from fusion.commands.terminal import print_error, progress_bars
 from fusion.errors import ModelError, UsageError
 from fusion.results.findings import JSON_VERSION, CheckResult, Finding
+from fusion.support.text import counted, printable
 
 if TYPE_CHECKING:
     from fusion.api.check import Checker

@@ -6,8 +6,9 @@ from pathlib import Path
 import click
 
 from fusion.commands import options
-from fusion.commands.terminal import printable, progress_bars
+from fusion.commands.terminal import progress_bars
 from fusion.errors import UsageError
+from fusion.support.text import printable
 
 _logger = logging.getLogger(__name__)
 

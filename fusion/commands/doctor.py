@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING
 import click
 
 from fusion.commands import options
-from fusion.commands.terminal import printable, progress_bars
+from fusion.commands.terminal import progress_bars
 from fusion.errors import DeviceError
+from fusion.support.text import printable
 
 if TYPE_CHECKING:
     from fusion.runtime.devices.protocol import Device

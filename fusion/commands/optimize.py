@@ -7,8 +7,9 @@ import click
 
 from fusion.commands import options, summary
 from fusion.commands.defaults import settings_file, with_project_defaults
-from fusion.commands.terminal import printable, progress_bars
+from fusion.commands.terminal import progress_bars
 from fusion.errors import VerificationError
+from fusion.support.text import printable
 
 
 def _list_passes(context: click.Context, _parameter: click.Parameter, wanted: bool) -> None:

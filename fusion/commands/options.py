@@ -116,3 +116,10 @@ cpu_fallback = click.option(
     help="Whether nodes that have no kernel may run on ONNX Runtime's CPU provider.",
 )
 """`cpu_fallback: bool`"""
+
+session_fp16 = click.option(
+    "--fp16",
+    is_flag=True,
+    help="Convert each model to float16 as a session loads it.",
+)
+"""`fp16: bool`"""

@@ -12,8 +12,9 @@ import click
 
 from fusion.commands import options
 from fusion.commands.defaults import settings_file, with_project_defaults
-from fusion.commands.terminal import printable, progress_bars
+from fusion.commands.terminal import progress_bars
 from fusion.errors import UsageError
+from fusion.support.text import printable
 
 if TYPE_CHECKING:
     import onnx_ir as ir

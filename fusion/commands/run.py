@@ -7,8 +7,9 @@ from typing import Any
 import click
 
 from fusion.commands import options
-from fusion.commands.terminal import printable, progress_bars
+from fusion.commands.terminal import progress_bars
 from fusion.errors import UsageError
+from fusion.support.text import printable
 
 _log = logging.getLogger(__name__)
 

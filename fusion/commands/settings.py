@@ -8,9 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fusion.capability import KERNELS
 from fusion.errors import UsageError
-from fusion.runtime_rules import RUNTIMES
+from fusion.runtime_rules import KERNELS, RUNTIMES
 from fusion.targets import find_target, target_id
 
 _KEYS = ("target", "runtime", "kernels", "table")

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import click
 
-from fusion.commands.terminal import counted, printable
 from fusion.results.report import ConvReport, Float32Node, MiopenAnswer, Report, Verification, candidates
+from fusion.support.text import counted, printable
 
 _PROVIDERS = {"hip": "ours:", "miopen": "MIOpen:", None: "no kernel"}
 _ANSWERS = {True: "yes", False: "no", None: "unknown"}

@@ -10,15 +10,7 @@ from collections.abc import Iterator
 import click
 
 from fusion.support.progress import Progress
-
-
-def printable(text: str) -> str:
-    """`text` on one line, with control characters spelled out so that no terminal obeys them."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+from fusion.support.text import printable
 
 
 def print_error(message: str) -> None:

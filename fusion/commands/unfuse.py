@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from fusion.commands.terminal import counted, printable
+from fusion.support.text import counted, printable
 
 
 @click.command("unfuse")

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import onnx
@@ -48,6 +48,15 @@ def load_proto(proto: onnx.ModelProto) -> ir.Model:
     text.mend(private)
     files = DataFiles()
     return _build(private, lambda tensor: _in_data_file(tensor, files), files)
+
+
+def load_skeleton(proto: onnx.ModelProto, weights: Sequence[bytes | memoryview]) -> ir.Model:
+    """Of a proto that it may keep, in which each external tensor's offset is an index into `weights`."""
+
+    def resolve(tensor: ir.ExternalTensor) -> ir.TensorProtocol:
+        return StoredTensor(tensor, MemorySource(weights[tensor.offset or 0]), 0)
+
+    return _build(proto, resolve, DataFiles())
 
 
 def copy_model(model: ir.Model) -> ir.Model:

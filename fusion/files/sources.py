@@ -20,11 +20,11 @@ class Source(Protocol):
 
 
 class MemorySource:
-    def __init__(self, content: bytes) -> None:
+    def __init__(self, content: bytes | memoryview) -> None:
         self._content = content
 
     def read(self, offset: int, length: int) -> bytes:
-        return self._content[offset : offset + length]
+        return bytes(self._content[offset : offset + length])
 
 
 class FileSource:

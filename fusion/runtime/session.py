@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 import copy
 import logging
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, TypedDict, Unpack
 
 import onnx_ir as ir
 
@@ -15,7 +15,7 @@ from fusion.errors import ModelError, UsageError
 from fusion.files.interop import to_ir
 from fusion.graph.editing import label
 from fusion.passes.inputs import separate_weights_from_inputs
-from fusion.runtime.devices import CHOICES, open_device
+from fusion.runtime.devices import open_device
 from fusion.runtime.devices.protocol import Device
 from fusion.runtime.execute import dlpack, fallback
 from fusion.runtime.execute.engine import Engine
@@ -25,10 +25,12 @@ from fusion.runtime.execute.runner import CLOSED, Runner
 from fusion.runtime.execute.self_check import SelfCheck
 from fusion.runtime.execute.sharing import SharedDevice
 from fusion.runtime.execute.tuning import Tuner
-from fusion.runtime.load.loader import Assumptions, Loader
+from fusion.runtime.load.loader import Assumptions, Loader, Prepared
 from fusion.runtime.load.lowering import Lowering
 from fusion.runtime.miopen import open_miopen
+from fusion.runtime.options import FORBID_THE_CPU, PROVIDER, Options, options_by_provider
 from fusion.runtime.signature import ModelMetadata, NodeArg, Signature
+from fusion.support.cpu_sessions import is_set
 from fusion.support.progress import Progress, silent
 
 _log = logging.getLogger(__name__)
@@ -48,6 +50,12 @@ class Stats:
     """Of weights and working memory that the session holds now."""
 
 
+class _OnnxRuntimeKeywords(TypedDict, total=False):
+    disabled_optimizers: Iterable[str] | None
+    enable_fallback: bool
+    read_config_from_model: bool
+
+
 class InferenceSession:
     """Runs a model on our kernels, with the interface of `onnxruntime.InferenceSession`.
 
@@ -55,12 +63,16 @@ class InferenceSession:
 
     Args:
         model: A path, bytes, ModelProto, ir.Model, graphsurgeon Graph or ONNXProgram, fused or not.
+        sess_options: ONNX Runtime's, of which we read only whether it forbids the CPU. Or the device.
+        providers, provider_options: ONNX Runtime's. Only our own provider's options count.
         device: `auto`, `hip[:N]`, `cuda[:N]`, `emulator[:CHIP]`, or a device object, which stays open.
+        fp16: Convert to float16 as `fuse --fp16` does. Inputs and outputs keep their types.
         cpu_fallback: Whether nodes that have no kernel may run on ONNX Runtime's CPU provider.
         kernels: For the convolutions: `hip` (ours), `miopen`, or `all` for whichever tuning chose.
         tune: Time the candidates for each convolution at each new size, and keep the results on disk.
         skip: Names from `list_passes()`, such as to find whether a fusion is at fault.
         progress: Told of compiling and tuning.
+        path_or_bytes: ONNX Runtime's name for `model`. Its other keywords are taken, and ignored.
 
     Raises:
         ModelError: The model is malformed, or needs the CPU and may not use it.
@@ -69,36 +81,50 @@ class InferenceSession:
 
     def __init__(
         self,
-        model: object,
-        device: str | Device = "auto",
+        model: object = None,
+        sess_options: Any = None,
+        providers: Sequence[str | tuple[str, dict[str, Any]]] | None = None,
+        provider_options: Sequence[dict[str, Any]] | None = None,
         *,
+        device: str | Device | None = None,
+        fp16: bool = False,
         cpu_fallback: bool = True,
         kernels: str = "all",
         tune: bool = False,
         skip: Collection[str] = (),
         progress: Progress = silent,
+        path_or_bytes: object = None,
+        **ignored: Unpack[_OnnxRuntimeKeywords],
     ) -> None:
-        if not isinstance(device, str) and not hasattr(device, "compiler"):
-            raise UsageError(f"the device must be {CHOICES}, not {type(device).__name__}")
-        source = to_ir(model)
+        if unknown := ignored.keys() - _OnnxRuntimeKeywords.__annotations__.keys():
+            raise TypeError(f"InferenceSession() got an unexpected keyword argument {min(unknown)!r}")
+        if sess_options is not None and not hasattr(sess_options, "get_session_config_entry"):
+            if device is not None:
+                raise UsageError("the second argument must be SessionOptions when device= is given too")
+            device, sess_options = sess_options, None
+        options = Options("auto" if device is None else device, fp16, kernels, tune)
+        options = options.updated(options_by_provider(providers, provider_options).get(PROVIDER, {}))
+        source = to_ir(path_or_bytes if model is None else model)
         separate_weights_from_inputs(source)
         self._signature, self._metadata = Signature(source.graph), ModelMetadata.of(source)
         self._source: ir.Model | None = source
         """None once the session is closed."""
-        self._cpu_fallback, self._tune = cpu_fallback, tune
+        self._cpu_fallback = cpu_fallback and not is_set(sess_options, FORBID_THE_CPU)
+        self._tune = options.tune
         self._launches = 0
         self._cpu_nodes: dict[str, None] = {}
         self._runners: dict[Assumptions, Runner] = {}
-        opened = open_device(device) if isinstance(device, str) else device
-        self._shared = SharedDevice.of(opened, owned=isinstance(device, str))
+        opened = open_device(options.device) if isinstance(options.device, str) else options.device
+        self._shared = SharedDevice.of(opened, owned=isinstance(options.device, str))
         self._engine = Engine(opened, progress)
-        self._loader = Loader(opened.target, kernels, [skip] if isinstance(skip, str) else skip, progress)
+        skip = [skip] if isinstance(skip, str) else skip
+        self._loader = Loader(opened.target, options.kernels, options.fp16, skip, progress)
         self._cleanup = contextlib.ExitStack()
         self._cleanup.callback(self._engine.close)
         try:
             with self._shared.turn():
                 self._release = self._shared.hold(self, self._cleanup.close)
-                self._start(kernels)
+                self._start(options.kernels)
         except BaseException:
             self.close()
             raise
@@ -133,7 +159,7 @@ class InferenceSession:
         return copy.deepcopy(self._metadata)
 
     def get_providers(self) -> list[str]:
-        return ["FusionExecutionProvider", *(["CPUExecutionProvider"] if self._cpu_nodes else [])]
+        return [PROVIDER, *(["CPUExecutionProvider"] if self._cpu_nodes else [])]
 
     @property
     def stats(self) -> Stats:
@@ -144,6 +170,8 @@ class InferenceSession:
 
     def close(self) -> None:
         """Releases the memory, as collecting the session would. Runs that are under way finish or fail."""
+        if self._shared.is_lost:
+            return
         with self._shared.turn():
             self._source = None
             self._runners.clear()
@@ -181,10 +209,13 @@ class InferenceSession:
         for program in runner.programs:
             program.plan_ahead()
         if prepared.refusals and not self._cpu_nodes:
-            _log.warning("the CPU runs %s", fallback.summarize(prepared.refusals))
+            self._announce_fallback(prepared)
         self._cpu_nodes = self._cpu_nodes | dict.fromkeys(map(label, prepared.refusals))
         self._runners[assumptions] = runner
         return runner
+
+    def _announce_fallback(self, prepared: Prepared) -> None:
+        _log.warning("the CPU runs %s", fallback.summarize(prepared.refusals))
 
     def _program_for(self, lowering: Lowering) -> Program:
         return Program(lowering, self._engine, self._tuner, self._check, tune=self._tune, miopen=self._miopen)

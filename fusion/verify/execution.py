@@ -13,7 +13,7 @@ from fusion.files import save_model
 from fusion.files.loading import copy_model
 from fusion.passes.simplify.duplicates import RANDOM_OPERATORS
 from fusion.support import extras
-from fusion.support.extras import FATAL_ONLY, gist
+from fusion.support.cpu_sessions import gist, open_on_cpu
 from fusion.verify.rounding import has_half_precision, round_as_a_gpu
 
 
@@ -89,14 +89,11 @@ def _load(model: ir.Model) -> Any:
     onnxruntime = require_onnxruntime()
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.log_severity_level = FATAL_ONLY
     options.enable_cpu_mem_arena = False
     with tempfile.TemporaryDirectory(prefix="fuse-verify-", ignore_cleanup_errors=True) as folder:
         path = Path(folder, "model.onnx")
         save_model(model, path, external_data=True)
         try:
-            return onnxruntime.InferenceSession(
-                str(path), options, providers=["CPUExecutionProvider"], enable_fallback=False
-            )
+            return open_on_cpu(str(path), options)
         except Exception as error:
             raise ExecutionError(gist(error).replace(f"Load model from {path} failed:", "")) from error

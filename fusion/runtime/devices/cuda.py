@@ -33,6 +33,7 @@ class CudaDevice(Gpu):
             raise DeviceError("cuda: NVIDIA's driver was not found") from error
         if index >= (count := checked(driver.cuDeviceGetCount)):
             raise DeviceError(f"cuda: there is no GPU {index} ({count} found)")
+        self.count = count
         device = checked(driver.cuDeviceGet, index)
         major, minor, units = (
             checked(

@@ -11,6 +11,7 @@ import numpy.typing as npt
 from fusion.errors import DeviceError
 from fusion.kernels.kernel import Kernel
 from fusion.runtime.compilers import compiler_for
+from fusion.runtime.devices import forks
 from fusion.runtime.devices.protocol import Call, Memory, Recording
 from fusion.targets import Target
 
@@ -33,8 +34,11 @@ class Gpu(abc.ABC):
 
     end_of_launch_options: int
     location: tuple[Memory, int]
+    count: int
+    """Of the GPUs that its driver has."""
 
     def __init__(self, name: str, target: Target) -> None:
+        forks.note_driver()
         self.name, self.target = name, target
         self.compiler = compiler_for(target)
         self._functions: dict[bytes, Any] = {}

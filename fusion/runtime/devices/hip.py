@@ -32,6 +32,7 @@ class HipDevice(Gpu):
             cause = status.name if status else f"{count} found"
             raise DeviceError(f"hip: there is no GPU {index or 0} ({cause})")
         self.index = min(range(count), key=self._drawbacks) if index is None else index
+        self.count = count
         self.location = (Memory.ROCM, self.index)
         properties = checked(self._hip.hipGetDeviceProperties, self.index)
         # Under HSA_OVERRIDE_GFX_VERSION this is the overridden chip, which is the one to compile for.

@@ -13,7 +13,8 @@ from fusion.graph.declarations import known_lengths
 from fusion.graph.editing import label
 from fusion.runtime.load.partition import Partition
 from fusion.support import extras
-from fusion.support.extras import FATAL_ONLY, gist
+from fusion.support.cpu_sessions import gist, open_on_cpu
+from fusion.support.text import counted
 
 _MAX_THREAD_POOLS = 8
 """Each partition has its own. A model in more partitions than this runs them on the calling thread."""
@@ -21,7 +22,12 @@ _EXAMPLES = 3
 
 
 def summarize(refusals: Mapping[ir.Node, str]) -> str:
-    """Such as `2 nodes: NonZero 'a' (the operator has no kernel), ...`, with an example of each cause."""
+    """Such as `2 nodes: NonZero 'a' (the operator has no kernel), ...`."""
+    return f"{counted(len(refusals), 'node')}: {examples_of(refusals)}"
+
+
+def examples_of(refusals: Mapping[ir.Node, str]) -> str:
+    """One of each cause."""
     causes: dict[tuple[str, str], ir.Node] = {}
     for node, reason in refusals.items():
         causes.setdefault((node.op_type, reason), node)
@@ -29,7 +35,7 @@ def summarize(refusals: Mapping[ir.Node, str]) -> str:
         :_EXAMPLES
     ]
     more = f" and {len(refusals) - len(examples)} more" if len(refusals) > len(examples) else ""
-    return f"{len(refusals)} node{'s' * (len(refusals) > 1)}: {', '.join(examples)}{more}"
+    return ", ".join(examples) + more
 
 
 class CpuProgram:
@@ -40,7 +46,6 @@ class CpuProgram:
         options = onnxruntime.SessionOptions()
         # Its folds would take ONNX's word for sizes on which its own kernels disagree.
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.log_severity_level = FATAL_ONLY
         # Both would keep memory for every size that has been seen.
         options.enable_cpu_mem_arena = options.enable_mem_pattern = False
         options.intra_op_num_threads = 0 if cpu_parts <= _MAX_THREAD_POOLS else 1
@@ -48,9 +53,7 @@ class CpuProgram:
         self._inputs = [str(value.name) for value in part.inputs]
         content = _serialize(part, model)
         try:
-            self._session = onnxruntime.InferenceSession(
-                content, options, providers=["CPUExecutionProvider"], enable_fallback=False
-            )
+            self._session = open_on_cpu(content, options)
         except Exception as error:
             raise ModelError(
                 f"a node has no kernel, and ONNX Runtime refuses it too: {gist(error)}"

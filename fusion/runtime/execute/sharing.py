@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import os
 import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 
 from fusion.errors import DeviceError
-from fusion.runtime.devices.protocol import Device
+from fusion.runtime.devices import forks
+from fusion.runtime.devices.protocol import Device, Memory
 
 _log = logging.getLogger(__name__)
 _by_device: weakref.WeakValueDictionary[int, SharedDevice] = weakref.WeakValueDictionary()
@@ -24,6 +26,8 @@ class SharedDevice:
         self.device = device
         self._owned = owned
         self._holders = 0
+        self.is_lost = False
+        """Whether it is a GPU of the process that this one was forked from."""
         self._lock = threading.Lock()
         self._releases: deque[Callable[[], None]] = deque()
 
@@ -35,6 +39,8 @@ class SharedDevice:
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[Device]:
+        if self.is_lost:
+            raise DeviceError(forks.ADVICE)
         try:
             with self._lock:
                 self._run_releases()
@@ -53,12 +59,17 @@ class SharedDevice:
         finalizer.atexit = False  # the driver may be gone by then, and frees everything anyway
         return finalizer
 
+    def _after_fork(self) -> None:
+        """The thread that had the turn is gone. On the parent's GPU, even to free memory may hang."""
+        self._lock = threading.Lock()
+        self.is_lost = self.device.location[0] != Memory.HOST
+
     def _release_soon(self, release: Callable[[], None]) -> None:
         self._releases.append(release)
         self._run_releases_if_idle()
 
     def _run_releases_if_idle(self) -> None:
-        while self._releases and self._lock.acquire(blocking=False):
+        while self._releases and not self.is_lost and self._lock.acquire(blocking=False):
             try:
                 self._run_releases()
             finally:
@@ -70,6 +81,16 @@ class SharedDevice:
             _quietly(self._releases.popleft())
             if self._owned and not self._holders:
                 _quietly(self.device.close)
+
+
+def _after_fork() -> None:
+    global _registering
+    _registering = threading.Lock()
+    for shared in _by_device.values():
+        shared._after_fork()
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 def _quietly(release: Callable[[], None]) -> None:

@@ -40,6 +40,7 @@ class Prepared:
 class Loader:
     target: Target
     kernels: str
+    fp16: bool
     skip: Collection[str]
     progress: Progress
 
@@ -56,7 +57,8 @@ class Loader:
 
     def _fuse(self, model: ir.Model) -> None:
         def run(table: CapabilityTable, *skip: str) -> None:
-            pipeline.run(model, table, pipeline.Options(skip=[*self.skip, *skip], for_session=True))
+            options = pipeline.Options(fp16=self.fp16, skip=[*self.skip, *skip], for_session=True)
+            pipeline.run(model, table, options)
 
         ours = CapabilityTable(self.target, kernels="hip")
         if self.kernels != "miopen":
@@ -64,7 +66,8 @@ class Loader:
             return
         # What came fused stays so, since our kernel can stand in for MIOpen's. The convolutions stay apart.
         run(ours, "fuse-convs", "fuse-at-load")
-        run(CapabilityTable(self.target, kernels="miopen", progress=self.progress), "unfuse", "fuse-at-load")
+        theirs = CapabilityTable(self.target, kernels="miopen", progress=self.progress)
+        run(theirs, "unfuse", "convert-to-fp16", "fuse-at-load")
         if "fuse-at-load" not in self.skip:
             kinds = [each for each in AT_LOAD if not each.takes_fused_nodes]
             fuse.rewrite(model, fuse.decide_at_load(model, ours, kinds))

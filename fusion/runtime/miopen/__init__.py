@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Protocol, SupportsInt, runtime_checkable
 
-from fusion.capability import check_kernels
 from fusion.errors import UsageError
 from fusion.miopen.portable.finder import find_rocm
 from fusion.runtime.execute.engine import Engine
@@ -25,7 +24,6 @@ class HasStream(Protocol):
 
 def open_miopen(engine: Engine, tuner: Tuner, kernels: str, *, tune: bool) -> MiopenConvolutions | None:
     """None if a session with these `kernels` has no use for MIOpen, or cannot have it and need not."""
-    check_kernels(kernels)
     device = engine.device
     if not (isinstance(device, HasStream) and device.target.is_amd):
         if kernels == "miopen":

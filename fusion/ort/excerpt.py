@@ -1,0 +1,99 @@
+"""The nodes that ONNX Runtime has given us, as a model whose large weights stay in its memory."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Self
+
+import onnx
+import onnx_ir as ir
+from onnx import helper
+
+from fusion.files import skeleton
+from fusion.files.loading import load_skeleton
+from fusion.files.tensors import LARGE_BYTES
+from fusion.ort import reader
+from fusion.ort.c_api import api
+
+_FIRST_IR_WITH_OVERRIDES = 4
+
+
+@dataclass
+class Weight:
+    """An initializer. A run is handed it again, and may be handed another: a caller's, or a shared one."""
+
+    heading: onnx.TensorProto
+    content: bytes | memoryview
+    address: int
+    is_constant: bool
+    is_confirmed: bool = False
+    """Whether a run was handed these bytes at `address`, which shows that they stay there."""
+
+    @classmethod
+    def of(cls, value: int, name: str, *, is_constant: bool) -> Self:
+        memory = api.memory(value)
+        is_shared = is_constant and len(memory) >= LARGE_BYTES
+        heading, address = reader.describe_tensor(value, name), api.get("GetTensorData", value)
+        return cls(heading, memory if is_shared else bytes(memory), address, is_constant, is_shared)
+
+    def is_in(self, value: int) -> bool:
+        """It never reads shared memory, which ONNX Runtime frees if it has another tensor for the name."""
+        is_in_place = api.get("GetTensorData", value) == self.address
+        if is_in_place and self.is_confirmed:
+            return True
+        if isinstance(self.content, memoryview) or api.layout(value)[1] != self.heading.dims:
+            return False
+        is_equal = bytes(api.memory(value)) == self.content
+        self.is_confirmed |= is_equal and is_in_place and len(self.content) >= LARGE_BYTES
+        return is_equal
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    proto: onnx.ModelProto
+    """With no initializers."""
+    inputs: Mapping[int, str]
+    """Those that are no initializers, by their place among the inputs of the node that stands for it."""
+    weights: Mapping[int, Weight]
+    """Likewise."""
+
+    @classmethod
+    def read(cls, graph: int, fused_node: int) -> Self:
+        nodes = api.items("Graph_GetNodes", graph)
+        read = {each.name: each for node in nodes for each in reader.values_read(node)}
+        made = {each.name: each for node in nodes for each in reader.values("Node_GetOutputs", node)}
+        body, inputs, weights = onnx.GraphProto(name="excerpt"), {}, {}
+        for index, outer in enumerate(reader.values("Node_GetInputs", fused_node)):
+            value = read[outer.name]
+            if value.initializer:
+                weights[index] = Weight.of(value.initializer, value.name, is_constant=value.is_constant)
+            else:
+                inputs[index] = value.name
+            if not value.is_constant:
+                body.input.append(value.proto())
+        body.output.extend(made[each.name].proto() for each in reader.values("Node_GetOutputs", fused_node))
+        reader.read_nodes(nodes, body)
+        version = max(api.get("Graph_GetOnnxIRVersion", graph), _FIRST_IR_WITH_OVERRIDES)
+        opsets = [helper.make_opsetid(*each) for each in reader.read_opsets(graph).items()]
+        return cls(onnx.ModelProto(ir_version=version, opset_import=opsets, graph=body), inputs, weights)
+
+    def with_constants_of(self, context: int) -> Self:
+        """As a run is handed them: `SessionOptions.add_initializer` replaces one after we have read it."""
+        constants = ((index, each) for index, each in self.weights.items() if each.is_constant)
+        changed = {
+            index: Weight.of(given, each.heading.name, is_constant=True)
+            for index, each in constants
+            if not each.is_in(given := api.get("KernelContext_GetInput", context, index))
+        }
+        return replace(self, weights={**self.weights, **changed}) if changed else self
+
+    def model(self) -> ir.Model:
+        proto = copy.deepcopy(self.proto)
+        for index, weight in enumerate(self.weights.values()):
+            tensor = proto.graph.initializer.add()
+            tensor.CopyFrom(weight.heading)
+            if len(weight.content) < LARGE_BYTES:
+                tensor.raw_data = bytes(weight.content)
+            else:
+                skeleton.refer(tensor, skeleton.MARK, index)
+        return load_skeleton(proto, [each.content for each in self.weights.values()])

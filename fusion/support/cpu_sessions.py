@@ -1,0 +1,32 @@
+"""The sessions that we open on ONNX Runtime's CPU provider."""
+
+import re
+from typing import Any
+
+FATAL_ONLY = 4
+"""A severity in ONNX Runtime's log."""
+LEAVE_ALONE = "fusion.leave_alone"
+"""An entry of `SessionOptions`. `fusion.ort.prefer` passes over a session in which it is 1."""
+
+
+def open_on_cpu(model: str | bytes, options: Any) -> Any:
+    """Also in a program that has put us first, or our class in the place of ONNX Runtime's."""
+    from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
+
+    options.log_severity_level = FATAL_ONLY
+    options.add_session_config_entry(LEAVE_ALONE, "1")
+    return InferenceSession(model, options, providers=["CPUExecutionProvider"], enable_fallback=False)
+
+
+def is_set(options: Any, entry: str) -> bool:
+    """Whether an entry of ONNX Runtime's `SessionOptions`, which may be None, is 1."""
+    try:
+        return options is not None and options.get_session_config_entry(entry) == "1"
+    except RuntimeError:  # It is absent.
+        return False
+
+
+def gist(error: Exception) -> str:
+    """ONNX Runtime's message, without the status code and the places in its source."""
+    text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", " ".join(str(error).split()))
+    return re.sub(r"\S+\.(cc|h):\d+ .*?\)( const)?( \[with .*?\])? ", "", text)[:400]
