@@ -25,6 +25,7 @@ from fusion.passes.simplify.fold_affine import fold_affine
 from fusion.passes.simplify.fold_branches import branch_folder
 from fusion.passes.simplify.fold_constants import constant_folder
 from fusion.passes.simplify.fold_pads import fold_pads
+from fusion.passes.simplify.fold_softmax import softmax_folder
 from fusion.passes.simplify.inline_functions import inline_functions, inline_layers
 from fusion.passes.simplify.lift_constants import lift_constants
 from fusion.passes.simplify.no_ops import remove_no_op
@@ -180,6 +181,7 @@ PIPELINE: tuple[Pass | tuple[Pass | NodePass, ...], ...] = (
         NodePass("fold-constants", "Compute what depends only on constants and sizes.", constant_folder),
         NodePass("fold-branches", "Replace an If by the branch that it always takes.", branch_folder),
         NodePass("remove-no-ops", "Remove Identity, Dropout and their like.", lambda _: remove_no_op),
+        NodePass("fold-softmax", "Make one node of a Softmax that is spelled out.", softmax_folder),
         # Dead readers go before the two folds that want a sole reader. Merging adds readers, so it is last.
         _DEAD_CODE,
         Pass("fold-pads", "Fold a Pad into the Conv after it.", _on_model(fold_pads)),

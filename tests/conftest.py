@@ -10,6 +10,8 @@ from fusion.runtime.execute import tuning
 
 # Shared between runs, since building kernels dominates the tests; never the user's own cache.
 os.environ.setdefault("FUSE_CACHE_DIR", str(Path(tempfile.gettempdir()) / f"fuse-tests-{os.getuid()}"))
+# Tests report to nobody. Also, with its telemetry ONNX Runtime 1.32 hangs as a forked child exits.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 
 @pytest.hookimpl(wrapper=True)

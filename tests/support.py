@@ -39,5 +39,6 @@ def run_on_onnxruntime(model, inputs):
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 1
     options.log_severity_level = 3
+    options.add_session_config_entry("fusion.leave_alone", "1")  # also under `fusion.ort.prefer`
     source = str(model) if isinstance(model, str | Path) else model.SerializeToString()
     return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"]).run(None, inputs)

@@ -2,12 +2,13 @@
 
 import logging
 from pathlib import Path
+from typing import Any
 
 import click
 
 from fusion.commands import options
 from fusion.commands.terminal import progress_bars
-from fusion.errors import UsageError
+from fusion.errors import MissingDependencyError, ModelError, UsageError
 from fusion.support.text import printable
 
 _logger = logging.getLogger(__name__)
@@ -18,14 +19,18 @@ _logger = logging.getLogger(__name__)
     "models", metavar="MODEL...", nargs=-1, required=True, type=click.Path(path_type=Path, readable=False)
 )
 @options.targets
+@options.session_fp16
 @click.option(
     "--dump",
     type=click.Path(path_type=Path, file_okay=False),
     metavar="DIR",
     help="Also save each kernel's source and code object; in a folder per chip, if there are several.",
 )
-def command(models: tuple[Path, ...], targets: tuple[str, ...], dump: Path | None) -> None:
-    """Compile the kernels of each MODEL into the cache. Needs no GPU."""
+def command(models: tuple[Path, ...], targets: tuple[str, ...], fp16: bool, dump: Path | None) -> None:
+    """Compile the kernels of each MODEL into the cache. Needs no GPU.
+
+    With ONNX Runtime installed, also those of the graphs that `fuse exec` will see.
+    """
     from fusion.files import load_model
     from fusion.files.guard import Guard
     from fusion.runtime.compilers import code_cache
@@ -45,7 +50,8 @@ def command(models: tuple[Path, ...], targets: tuple[str, ...], dump: Path | Non
             _logger.warning("no session reads code for %s; to fill its cache, name the chip itself", name)
         collector = Collector(chip)
         with progress_bars() as progress:
-            compiles = sum(collector.add(model, progress).compiles for model in loaded)
+            compiles = sum(collector.add(model, progress, fp16=fp16).compiles for model in loaded)
+            compiles += sum(_rehearse(*each, collector, fp16) for each in zip(models, loaded, strict=True))
         if folders:
             collector.dump(folders[name])
         if not all(code_cache.is_cached(collector.compiler, kernel) for kernel in collector.code_objects):
@@ -53,3 +59,18 @@ def command(models: tuple[Path, ...], targets: tuple[str, ...], dump: Path | Non
         total = len(collector.code_objects)
         click.echo(f"{name}: {total} kernels, {compiles} compiled and {total - compiles} found in the cache")
     click.echo(f"The cache is {printable(str(cache.folder.parent))}")
+
+
+def _rehearse(path: Path, model: Any, device: Any, fp16: bool) -> int:
+    """The count of further kernels that the provider needs."""
+    from fusion.files.saving import to_bytes
+    from fusion.ort.rehearsal import rehearse
+    from fusion.runtime.options import Options
+
+    try:
+        return rehearse(str(path) if path.is_file() else to_bytes(model), Options(device, fp16, "hip"))
+    except MissingDependencyError:
+        return 0
+    except ModelError as error:
+        _logger.warning("%s is not compiled for `fuse exec`: %s", path, error)
+        return 0

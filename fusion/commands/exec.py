@@ -26,10 +26,8 @@ def command(words: tuple[str, ...], device: str, fp16: bool) -> None:
     from fusion.runtime.options import Options
 
     environment = environment_for(Options(device, fp16), os.environ)
-    for number in (
-        signal.SIGPIPE,
-        signal.SIGXFSZ,
-    ):  # Python ignores them, and the command would inherit that.
+    # Python ignores these two, and the command would inherit that.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     try:
         # The command takes this process's place, and so has its signals and gives its status.

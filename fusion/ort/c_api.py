@@ -152,12 +152,12 @@ class Api:
         """Of a function such as `Graph_GetNodes`, whose count comes from `Graph_GetNumNodes`."""
         items = (c_size_t * self.get(name.replace("_Get", "_GetNum"), handle))()
         self.call(name, handle, items, len(items))
-        return items[:]
+        return [*items]
 
     def dimensions(self, info: int) -> list[int]:
         lengths = (ctypes.c_int64 * self.get("GetDimensionsCount", info))()
         self.call("GetDimensions", info, lengths, len(lengths))
-        return lengths[:]
+        return [*lengths]
 
     def layout(self, value: int) -> tuple[int, list[int]]:
         """A tensor's type of element and its shape."""

@@ -71,11 +71,9 @@ def _create_with_us(
     plugin.defaults.updated(ours)  # ONNX Runtime would print a wrong option, and go on.
     if not plugin.devices:
         plugin.register()
-    from fusion.ort.provider import created
+    from fusion.ort.provider import watching  # It brings the whole runtime.
 
-    providers: list[Any] = []
-    token = created.set(providers)
-    try:
+    with watching() as providers:
         if settings.has_providers() and (not others or is_set(settings, _ADDED_BY_US)):
             create([], [])
         elif onnxruntime_release() >= _FIRST_RELEASE_WITH_NAMES:
@@ -86,8 +84,6 @@ def _create_with_us(
             settings.add_session_config_entry(_ADDED_BY_US, "1")
             session._sess_options = settings
             create([], [])
-    finally:
-        created.reset(token)
     if not providers:
         raise UnsupportedError("ONNX Runtime chose another provider")
     providers[-1].report()

@@ -32,6 +32,8 @@ def show() -> None:
 
 
 def tell(title: str, line: str, *, is_warning: bool) -> None:
+    if not logger.propagate:  # Then it is no part of the program, whose `dictConfig` disables all loggers.
+        logger.disabled = False
     logger.log(logging.WARNING if is_warning else logging.INFO, "%s", printable(f"{title} {line}"))
 
 

@@ -15,6 +15,7 @@ from fusion.files.saving import to_bytes
 from fusion.ort.c_api import FAIL, OrtError, api
 from fusion.ort.callbacks import describe, raise_if_from_signal
 from fusion.ort.excerpt import Excerpt
+from fusion.ort.products import restore_products
 from fusion.runtime.load.loader import Prepared
 from fusion.runtime.options import Options
 from fusion.runtime.session import InferenceSession
@@ -46,17 +47,20 @@ class Piece:
         graph = excerpt.proto.graph
         self._types = {each.name: _dtype(each) for each in graph.input}
         self._result_types = [_dtype(each) for each in graph.output]
-        self._defaults = {index: each for index, each in excerpt.weights.items() if not each.is_constant}
-        self._all_inputs = {**excerpt.inputs, **{i: each.heading.name for i, each in self._defaults.items()}}
+        self._defaults = [each for each in excerpt.weights if not each.is_constant and each.place is not None]
+        self._all_inputs = {**excerpt.inputs, **{each.heading.name: each.place for each in self._defaults}}
         self._runner: Piece | None = None
         """This piece, or another if the first run was handed other constants."""
         self._on_cpu: Any = None
         self._warned_of: set[type] = set()
 
     def load(self) -> None:
+        model = self.excerpt.model()  # If even this fails, so would the CPU.
         try:
-            model = HandedOver(self.excerpt.model())
-            self.session = QuietSession(model, cpu_fallback=self._may_use_cpu, **vars(self._options))
+            restore_products(model)
+            self.session = QuietSession(
+                HandedOver(model), cpu_fallback=self._may_use_cpu, **vars(self._options)
+            )
         except Exception as error:
             raise_if_from_signal(error)
             if not self._may_use_cpu:
@@ -91,13 +95,10 @@ class Piece:
 
     def _read_feed(self, context: int) -> Feed:
         """The inputs are not copied."""
-        is_overridden = not all(
-            default.is_in(api.get("KernelContext_GetInput", context, index))
-            for index, default in self._defaults.items()
-        )
+        is_overridden = any(each.is_overridden(context) for each in self._defaults)
         feed = {}
-        for index, name in (self._all_inputs if is_overridden else self.excerpt.inputs).items():
-            value = api.get("KernelContext_GetInput", context, index)
+        for name, place in (self._all_inputs if is_overridden else self.excerpt.inputs).items():
+            value = api.get("KernelContext_GetInput", context, place)
             feed[name] = np.ndarray(api.layout(value)[1], self._types[name], api.memory(value))
         return feed
 

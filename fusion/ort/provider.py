@@ -1,6 +1,8 @@
 """The provider of one session of ONNX Runtime's: it claims nodes, loads them, and says how that went."""
 
+import contextlib
 import ctypes
+from collections.abc import Iterator
 from contextvars import ContextVar
 from pathlib import Path
 
@@ -17,9 +19,7 @@ from fusion.runtime.execute.fallback import examples_of
 from fusion.runtime.options import Options
 from fusion.support.text import counted
 
-created: ContextVar[list["Provider"]] = ContextVar("created")
-"""Whoever sets this learns of the providers of the session that it opens."""
-
+_watched: ContextVar[list["Provider"]] = ContextVar("watched")
 _providers: dict[int, "Provider"] = {}
 _pieces: dict[int, tuple["Provider", Piece, Struct]] = {}
 """Each by the address of its struct, until ONNX Runtime releases the provider."""
@@ -34,7 +34,7 @@ class Provider:
         self._left: list[tuple[onnx.NodeProto, str]] = []
         self._has_reported = False
         _providers[self.struct.address] = self
-        created.get([]).append(self)
+        _watched.get([]).append(self)
 
     @property
     def is_of_use(self) -> bool:
@@ -86,6 +86,17 @@ class Provider:
 
     def _warn_of_run(self, cause: str) -> None:
         log.tell(self.title, f"had to run on the CPU: {cause}", is_warning=True)
+
+
+@contextlib.contextmanager
+def watching() -> Iterator[list[Provider]]:
+    """The providers of the sessions that this thread opens meanwhile."""
+    providers: list[Provider] = []
+    token = _watched.set(providers)
+    try:
+        yield providers
+    finally:
+        _watched.reset(token)
 
 
 def release(address: int) -> None:

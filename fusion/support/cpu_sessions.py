@@ -1,12 +1,17 @@
 """The sessions that we open on ONNX Runtime's CPU provider."""
 
+import ctypes
+import os
 import re
+import weakref
 from typing import Any
 
 FATAL_ONLY = 4
 """A severity in ONNX Runtime's log."""
 LEAVE_ALONE = "fusion.leave_alone"
 """An entry of `SessionOptions`. `fusion.ort.prefer` passes over a session in which it is 1."""
+
+_sessions: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def open_on_cpu(model: str | bytes, options: Any) -> Any:
@@ -15,7 +20,18 @@ def open_on_cpu(model: str | bytes, options: Any) -> Any:
 
     options.log_severity_level = FATAL_ONLY
     options.add_session_config_entry(LEAVE_ALONE, "1")
-    return InferenceSession(model, options, providers=["CPUExecutionProvider"], enable_fallback=False)
+    session = InferenceSession(model, options, providers=["CPUExecutionProvider"], enable_fallback=False)
+    _sessions.add(session)
+    return session
+
+
+def _never_free_inherited() -> None:
+    """To free a session waits for its threads, and a forked child has none of them."""
+    for session in _sessions:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
+
+
+os.register_at_fork(after_in_child=_never_free_inherited)
 
 
 def is_set(options: Any, entry: str) -> bool:

@@ -30,8 +30,9 @@ class Collector:
     def load(self, kernel: Kernel, code: bytes) -> Any:
         self.code_objects[kernel] = code
 
-    def add(self, model: object, progress: Progress = silent) -> Stats:
-        with InferenceSession(model, cast(Device, self), kernels="hip", progress=progress) as session:
+    def add(self, model: object, progress: Progress = silent, *, fp16: bool = False) -> Stats:
+        device = cast(Device, self)
+        with InferenceSession(model, device, kernels="hip", fp16=fp16, progress=progress) as session:
             return session.stats
 
     def dump(self, folder: Path) -> None:

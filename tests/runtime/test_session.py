@@ -341,9 +341,39 @@ def test_it_does_not_read_the_models_file_again(tmp_path):
         check(session)
 
 
-def test_onnx_runtimes_options_in_the_place_of_the_device_are_refused():
-    with pytest.raises(UsageError, match=r"the device must be auto.*not SessionOptions"):
-        fusion.InferenceSession(two_convs(), onnxruntime.SessionOptions())
+def test_it_takes_onnx_runtimes_arguments_by_position_or_keyword():
+    model, options, names = two_convs(), onnxruntime.SessionOptions(), ["FusionExecutionProvider", "Other"]
+    ours = {"device": "emulator:gfx1030"}
+    sessions = (
+        fusion.InferenceSession(model, options, names, [ours, {"device_id": 3}]),
+        fusion.InferenceSession(path_or_bytes=model, sess_options=None, providers=[(names[0], ours)]),
+        fusion.InferenceSession(model, options, names[1:], disabled_optimizers=["Any"], **ours),
+        fusion.InferenceSession(model, "emulator:gfx1030"),
+    )
+    assert {each.stats.device for each in sessions} == {"emulated gfx1030"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "keywords", "error", "cause"),
+    [
+        ((3,), {}, UsageError, "the device must be auto.*not int"),
+        (("emulator",), {"device": "hip"}, UsageError, "must be SessionOptions"),
+        ((), {"providers": "CPUExecutionProvider"}, UsageError, "providers must be a list"),
+        ((None, ["a", "b"], [{}]), {}, UsageError, "one dict for each provider"),
+        ((), {"fp61": True}, TypeError, "fp61"),
+    ],
+)
+def test_a_wrong_argument_is_named(arguments, keywords, error, cause):
+    with pytest.raises(error, match=cause):
+        fusion.InferenceSession(two_convs(), *arguments, **keywords)
+
+
+def test_fp16_computes_what_the_converted_file_does_and_keeps_the_types():
+    converted = fusion.optimize(two_convs(), target="gfx1102", kernels="hip", fp16=True).model
+    expected = fusion.InferenceSession(converted, "emulator").run(None, {"x": X})
+    results = fusion.InferenceSession(two_convs(), "emulator", fp16=True).run(None, {"x": X})
+    assert all(map(np.array_equal, results, expected))
+    assert_matches(results, two_convs(), {"x": X}, "float16")
 
 
 def test_device_outputs_outlive_later_runs_and_the_session(session, device):

@@ -56,6 +56,8 @@ constexpr int BLOCK_CHUNKS = MATRIX_FILTERS / RUN, PIXEL_RUNS = RUNS / Matrix::L
 constexpr float LOG2_E = 1.4426950408889634f, LOWEST = -3.4028234663852886e38f;
 // Weights are scaled by 2^HEADROOM, which cancels. Small ones would be subnormal in float16, and gfx90a drops those.
 constexpr float HEADROOM = SAME<Element, f16> ? 5.0f : 0.0f, HEAVIEST = 65504.0f;
+// With fewer, the weights' rounding does not average out.
+constexpr int FEW_KEYS = 32;
 
 // All that one lane knows of a block of queries.
 struct Progress {
@@ -182,6 +184,15 @@ class Wave {
         return weights;
     }
 
+    // As they were rounded, so that they come to exactly one.
+    static DEVICE void count_again(Weights& weights) {
+        each_run<1>([&](int i, int, int run) INLINED {
+            float& total = weights.totals[i][Progress::pixel_of(run)];
+            if (run % PIXEL_RUNS == 0) total = 0.0f;
+            UNROLL for (float weight : convert<float>(bit_cast<Pack<Element, RUN>>(weights.runs[i][run])).items) total += weight;
+        });
+    }
+
     static DEVICE bool are_too_heavy(const Weights& weights) {
         float most = 0.0f;
         UNROLL for (const auto& block : weights.totals) UNROLL for (float total : block) most = fmaxf(most, total);
@@ -212,6 +223,7 @@ class Wave {
             else UNROLL for (int j = 0; j < KEY_BLOCKS; ++j) rescore_block<true>(scores[j], j);
         }
         const int seen_by_all = a.is_causal ? lesser(first_query, a.keys) : a.keys;
+        const bool are_few = SAME<Element, f16> && a.keys < FEW_KEYS;
         Weights weights;
         UNROLL for (int j = 0; j < KEY_BLOCKS; ++j) {
             if constexpr (MASKS == 0 && !IS_ONLY_SCALED) rescore_block<true>(scores[j], j);
@@ -220,9 +232,10 @@ class Wave {
             if (j > 0) add_values(weights, stage, j - 1);
             if (MASKS == 0 && j + 1 < KEY_BLOCKS) scores[j + 1] = score(stage, j + 1);
             weights = weigh(scores[j]);
-            if (are_too_heavy(weights)) {
+            if (are_too_heavy(weights) | are_few) {
                 raise_peaks(scores[j]);
                 weights = weigh(scores[j]);
+                if constexpr (SAME<Element, f16>) count_again(weights);
             }
         }
         add_values(weights, stage, KEY_BLOCKS - 1);

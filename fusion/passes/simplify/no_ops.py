@@ -6,7 +6,7 @@ from typing import TypeAlias
 import onnx_ir as ir
 
 from fusion.graph.contents import numbers_of
-from fusion.graph.editing import bypass, input_at, scalar
+from fusion.graph.editing import bypass, constant, input_at, scalar
 from fusion.graph.sizes import dims_of, identical_shape
 from fusion.passes.inference.shape_rules import read_pads
 from fusion.passes.simplify.dead_code import is_read
@@ -79,6 +79,15 @@ def _beside_neutral_element(node: ir.Node) -> ir.Value | None:
     return None
 
 
+def _only_choice(where: ir.Node) -> ir.Value | None:
+    """If its condition is a constant that is the same everywhere, and the other inputs add no axis."""
+    condition = constant(where.inputs[0])
+    if condition is None or condition.any() != condition.all():
+        return None
+    chosen = input_at(where, 1 if condition.any() else 2)
+    return chosen if identical_shape(chosen, where.outputs[0]) else None
+
+
 _SOURCES: dict[str, _Source] = {
     **dict.fromkeys(("Add", "Sub", "Mul", "Div"), _beside_neutral_element),
     **dict.fromkeys(("Identity", "Sum", "Max", "Min"), _first_input_if(lambda node: len(node.inputs) == 1)),
@@ -89,4 +98,5 @@ _SOURCES: dict[str, _Source] = {
     "Pad": _first_input_if(_pads_nothing),
     "Slice": _first_input_if(_takes_all),
     "Transpose": _first_input_if(_keeps_order),
+    "Where": _only_choice,
 }
