@@ -70,6 +70,7 @@ def test_a_fork_in_the_middle_of_another_threads_run():
             signal.alarm(60)
             device.upload = upload
             assert_matches(session.run(None, FEED), WITH_NONZERO, FEED)
+            del session
             check(load())
             sys.exit(7 if device.launched else 1)
         go_on.set()
