@@ -7,10 +7,12 @@ import subprocess
 import sys
 import zipfile
 
+import numpy as np
 import onnx
 import pytest
 
 from tests.fused_models import EXAMPLE_REPOSITORY, operators, parse
+from tests.runtime.models import assert_matches
 from tests.support import REPOSITORY
 
 pytestmark = pytest.mark.ci
@@ -67,7 +69,7 @@ def environment(tmp_path_factory):
 
 def install(requirement, environment):
     pip = (sys.executable, "-m", "pip", "--python", environment / "bin" / "python")
-    run(*pip, "uninstall", "--yes", "fuse", cwd=environment)
+    run(*pip, "uninstall", "--yes", "fuse", "onnxruntime", cwd=environment)
     run(*pip, "install", "--no-compile", requirement, cwd=environment)
     return environment / "bin" / "fuse"
 
@@ -93,6 +95,21 @@ def test_it_works_outside_the_checkout_with_no_extras(source, wheel, clone, envi
     assert "0 nodes on the CPU" in running
     [error] = run(fuse, "m.onnx", "--verify", *options, cwd=tmp_path, status=2).splitlines()
     assert "pip install onnxruntime" in error
+
+
+def test_fuse_exec_works_from_the_wheel(wheel, environment, tmp_path):
+    fuse = install(f"{wheel}[ort]", environment)
+    text = "g (float[1, 2, 5, 5] x) => (float[1, 4, 5, 5] y) { c = Conv (x, w) y = Relu (c) }"
+    onnx.save(parse(text, w=(4, 2, 1, 1)), tmp_path / "m.onnx")
+    program = """if True:
+        import numpy, onnxruntime
+        session = onnxruntime.InferenceSession("m.onnx", providers=["CPUExecutionProvider"])
+        numpy.save("y", session.run(None, {"x": numpy.ones((1, 2, 5, 5), "float32")}))
+    """
+    command = (fuse, "exec", "--device", "emulator", "--", fuse.with_name("python"), "-c", program)
+    output = run(*command, cwd=tmp_path, FUSE_CACHE_DIR=str(tmp_path))
+    assert output == "fuse: m.onnx runs on emulated gfx1102, with 0 nodes on the CPU\n"
+    assert_matches(np.load(tmp_path / "y.npy"), tmp_path / "m.onnx", {"x": np.ones((1, 2, 5, 5), "float32")})
 
 
 def test_the_hook_blocks_a_bad_model_and_its_command_mends_it(clone, tmp_path):

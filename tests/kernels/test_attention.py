@@ -1,5 +1,6 @@
 """The kernel of attention on the emulator, against float64 NumPy."""
 
+import numpy as np
 import pytest
 
 import fusion
@@ -44,6 +45,17 @@ def attended():
     feed = {"q": noise(2, 9, 16), "k": noise(2, 16, 40, seed=1), "v": noise(2, 40, 8)}
     model = build("s = MatMul(q, k) p = Softmax(s) y = MatMul(p, v)", feed)
     return model, feed, run_on_onnxruntime(model, feed)
+
+
+@pytest.mark.parametrize("keys", [7, 31])
+def test_few_weights_in_float16_come_to_exactly_one(keys):
+    """All keys but one are alike, so that their weights round the same way."""
+    k = np.repeat(noise(2, 16, 2, seed=1) / 8, [1, keys - 1], axis=-1)
+    feed = {"q": noise(2, 64, 16), "k": k, "v": np.full((2, keys, 8), 1.999)}
+    feed = {name: each.astype(np.float16) for name, each in feed.items()}
+    model = build("s = MatMul(q, k) p = Softmax(s) y = MatMul(p, v)", feed)
+    [y] = fusion.InferenceSession(model, "emulator").run(None, feed)
+    assert (y == np.float16(1.999)).all()
 
 
 def test_the_path_for_large_tensors_matches(monkeypatch):

@@ -31,6 +31,10 @@ add(
     "Constant",
 )
 add("a default that may be overridden", lambda n: n.Mul(n.x, n.Neg(n.overridable(n.random(6)))), "Neg Mul")
+add("Where on a constant truth", lambda n: n.Relu(n.Where([True] * 6, n.x, n.input())), "Relu")
+add("Where on a constant falsehood", lambda n: n.Relu(n.Where(False, 1.0, n.x)), "Relu")
+add("Where on a mixed constant", lambda n: n.Where([True, False] * 3, n.x, 1.0), "Where")
+add("Where that broadcasts its choice", lambda n: n.Where(True, n.input((6,)), n.x), "Where")
 add("CastLike", lambda n: n.Mul(n.x, n.CastLike(np.array(3), n.x)), "Mul")
 add("a static size", lambda n: n.Div(n.x, n.Cast(size(n, n.x, 1), to=1)), "Div", declared=DYNAMIC)
 add(

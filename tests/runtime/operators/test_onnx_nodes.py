@@ -177,16 +177,6 @@ def test_every_claimed_type(op_type, cases):
     assert ran
 
 
-def with_exact_outputs(model, data_sets):
-    """ONNX's float16 results were rounded at every step, and ours are not."""
-    for inputs, outputs in data_sets:
-        if as_array(outputs[0]).dtype == np.float16:
-            wide = (each.astype(float) if each.dtype.kind == "f" else each for each in map(as_array, inputs))
-            feed = dict(zip((value.name for value in model.graph.input), wide, strict=True))
-            outputs = [each.astype(np.float16) for each in ReferenceEvaluator(model).run(None, feed)]
-        yield inputs, outputs
-
-
 @pytest.mark.ci
 @pytest.mark.parametrize(("op_type", "fewest"), [("Attention", 40), ("RotaryEmbedding", 8)])
 def test_an_operator_that_runs_as_its_expansion(op_type, fewest, cases, caplog):
@@ -194,7 +184,7 @@ def test_an_operator_that_runs_as_its_expansion(op_type, fewest, cases, caplog):
     for case, model, data_sets in cases[op_type]:
         caplog.clear()
         try:
-            run_case(case, model, with_exact_outputs(model, data_sets))
+            run_case(case, model, data_sets)
             ran += 1
         except ModelError:
             assert "bf16" in case.name or re.search(limits, caplog.text), case.name
