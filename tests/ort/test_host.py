@@ -111,6 +111,7 @@ def test_a_forked_child_gets_the_gpu_unless_its_parent_has_used_it(tmp_path):
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, -signal.SIGINT), (signal.SIGTERM, 5)])
 def test_a_signal_inside_a_callback_ends_the_program_as_it_would_anywhere(member, number, status):
     text = f"""
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts without it.
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(5))
 
         def interrupted(*arguments):
@@ -143,12 +144,15 @@ def test_a_timeout_at_any_moment_of_a_run_is_raised_and_leaves_the_session_sound
         began = time.perf_counter()
         session.run(None, FEED)
         period = time.perf_counter() - began
+
+        def serve():
+            signal.setitimer(signal.ITIMER_REAL, moments.uniform(1e-6, 2 * period))
+            while True:
+                assert (session.run(None, FEED)[0] == expected[0]).all()
+
         for _ in range(300):
             try:
-                signal.setitimer(signal.ITIMER_REAL, moments.uniform(1e-6, 2 * period))
-                while True:
-                    results = session.run(None, FEED)
-                    assert (results[0] == expected[0]).all()
+                serve()
             except TimeoutError:
                 pass
         device.launched.clear()

@@ -41,11 +41,14 @@ class SharedDevice:
     def turn(self) -> Iterator[Device]:
         if self.is_lost:
             raise DeviceError(forks.ADVICE)
+        taken: list[bool] = []
         try:
-            with self._lock:
-                self._run_releases()
-                yield self.device
+            _take(self._lock, taken, blocking=True)
+            self._run_releases()
+            yield self.device
         finally:
+            if taken:
+                self._lock.release()
             self._run_releases_if_idle()
 
     def hold(self, holder: object, release: Callable[[], None]) -> Callable[[], None]:
@@ -69,11 +72,16 @@ class SharedDevice:
         self._run_releases_if_idle()
 
     def _run_releases_if_idle(self) -> None:
-        while self._releases and not self.is_lost and self._lock.acquire(blocking=False):
+        while self._releases and not self.is_lost:
+            taken: list[bool] = []
             try:
+                _take(self._lock, taken, blocking=False)
+                if not taken:
+                    return
                 self._run_releases()
             finally:
-                self._lock.release()
+                if taken:
+                    self._lock.release()
 
     def _run_releases(self) -> None:
         while self._releases:
@@ -81,6 +89,11 @@ class SharedDevice:
             _quietly(self._releases.popleft())
             if self._owned and not self._holders:
                 _quietly(self.device.close)
+
+
+def _take(lock: threading.Lock, taken: list[bool], *, blocking: bool) -> None:
+    """Notes success in the same C call. Ctrl-C could come between the two, in Python 3.14 even in a `with`."""
+    taken.extend(filter(None, map(lock.acquire, [blocking])))
 
 
 def _after_fork() -> None:
