@@ -2,13 +2,13 @@
 
 import logging
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import click
 
 from fusion.commands import options
 from fusion.commands.terminal import progress_bars
-from fusion.errors import MissingDependencyError, ModelError, UsageError
+from fusion.errors import UsageError
 from fusion.support.text import printable
 
 _logger = logging.getLogger(__name__)
@@ -33,9 +33,12 @@ def command(models: tuple[Path, ...], targets: tuple[str, ...], fp16: bool, dump
     """
     from fusion.files import load_model
     from fusion.files.guard import Guard
+    from fusion.ort.rehearsal import rehearse
     from fusion.runtime.compilers import code_cache
     from fusion.runtime.devices import present_target
+    from fusion.runtime.devices.protocol import Device
     from fusion.runtime.disk_cache import DiskCache
+    from fusion.runtime.options import Options
     from fusion.targets import find_target
     from fusion.tools.precompile import Collector, prepare_dump
 
@@ -51,7 +54,8 @@ def command(models: tuple[Path, ...], targets: tuple[str, ...], fp16: bool, dump
         collector = Collector(chip)
         with progress_bars() as progress:
             compiles = sum(collector.add(model, progress, fp16=fp16).compiles for model in loaded)
-            compiles += sum(_rehearse(*each, collector, fp16) for each in zip(models, loaded, strict=True))
+            for path, model in zip(models, loaded, strict=True):
+                compiles += rehearse(path, model, Options(cast(Device, collector), fp16, "hip"))
         if folders:
             collector.dump(folders[name])
         if not all(code_cache.is_cached(collector.compiler, kernel) for kernel in collector.code_objects):
@@ -59,18 +63,3 @@ def command(models: tuple[Path, ...], targets: tuple[str, ...], fp16: bool, dump
         total = len(collector.code_objects)
         click.echo(f"{name}: {total} kernels, {compiles} compiled and {total - compiles} found in the cache")
     click.echo(f"The cache is {printable(str(cache.folder.parent))}")
-
-
-def _rehearse(path: Path, model: Any, device: Any, fp16: bool) -> int:
-    """The count of further kernels that the provider needs."""
-    from fusion.files.saving import to_bytes
-    from fusion.ort.rehearsal import rehearse
-    from fusion.runtime.options import Options
-
-    try:
-        return rehearse(str(path) if path.is_file() else to_bytes(model), Options(device, fp16, "hip"))
-    except MissingDependencyError:
-        return 0
-    except ModelError as error:
-        _logger.warning("%s is not compiled for `fuse exec`: %s", path, error)
-        return 0

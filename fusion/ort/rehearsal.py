@@ -4,8 +4,12 @@ import contextlib
 import functools
 import logging
 from collections.abc import Iterator
+from pathlib import Path
 
-from fusion.errors import ModelError
+import onnx_ir as ir
+
+from fusion.errors import MissingDependencyError, ModelError
+from fusion.files.saving import to_bytes
 from fusion.ort import log
 from fusion.ort.plugin import Plugin, require_onnxruntime
 from fusion.ort.provider import watching
@@ -18,8 +22,18 @@ _LEVELS = ("ORT_ENABLE_BASIC", "ORT_DISABLE_ALL")
 """ONNX Runtime's higher ones come after we have taken our nodes."""
 
 
-def rehearse(model: str | bytes, options: Options) -> int:
-    """The count of kernels compiled. Raises `ModelError` if ONNX Runtime or the provider cannot load it."""
+def rehearse(path: Path, model: ir.Model, options: Options) -> int:
+    """The count of kernels compiled. `model` was read from `path`, which may be a pipe."""
+    try:
+        return _load_at_each_level(str(path) if path.is_file() else to_bytes(model), options)
+    except MissingDependencyError:  # Then no program can use the provider either.
+        return 0
+    except ModelError as error:
+        log.tell(str(path), f"is not compiled for `fuse exec`: {error}", is_warning=True)
+        return 0
+
+
+def _load_at_each_level(model: str | bytes, options: Options) -> int:
     onnxruntime, compiles = require_onnxruntime(), 0
     for level in _LEVELS:
         with _registered(options) as plugin, watching() as providers:

@@ -1,5 +1,6 @@
 """`fuse run` and `fuse compile`, with no GPU and no ROCm."""
 
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -131,6 +132,17 @@ def test_compile_takes_several_chips_and_reports_the_cache(echo, tmp_path):
     fuse("compile model.onnx --target gfx1031 --target gfx90a --dump dump")
     assert {path.parent.name for path in tmp_path.glob("dump/*/*.hsaco")} == {"gfx1031", "gfx90a"}
     assert ", 0 compiled" in fuse("compile model.onnx --target gfx1031").stdout
+
+
+def test_compile_needs_no_onnx_runtime_and_says_if_that_refuses_a_model(echo, monkeypatch):
+    model = two_convs()
+    model.opset_import.add(domain="ai.onnx.ml", version=999)
+    onnx.save(model, "model.onnx")
+    result = fuse("compile model.onnx --target gfx1031")
+    assert result.exit_code == 0 and "model.onnx is not compiled for `fuse exec`: " in result.stderr
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    result = fuse("compile model.onnx --target gfx1031")
+    assert result.exit_code == 0 and "fuse exec" not in result.stderr
 
 
 def test_compile_fails_if_it_cannot_fill_the_cache(echo, tmp_path):

@@ -92,7 +92,7 @@ class SharedDevice:
 
 
 def _take(lock: threading.Lock, taken: list[bool], *, blocking: bool) -> None:
-    """Notes success in the same C call. Ctrl-C could come between the two, in Python 3.14 even in a `with`."""
+    """Notes success in the same C call. Ctrl-C could come in between, in Python 3.14 even in a `with`."""
     taken.extend(filter(None, map(lock.acquire, [blocking])))
 
 
