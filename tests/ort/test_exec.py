@@ -95,10 +95,10 @@ def test_a_command_that_cannot_start_is_one_line(words, status, cause):
 @pytest.mark.ci
 @pytest.mark.parametrize("switches", [(), ("--fp16",)], ids=["float32", "float16"])
 def test_after_fuse_compile_a_program_compiles_nothing(tmp_path, switches):
-    """With the real hipRTC, on the double. The provider sees no CumSum, and so another epilogue."""
+    """With the real hipRTC, on the double. ONNX Runtime folds the Hardmax, which changes the epilogue."""
     model = parse(
-        """g (float[n, 8, h, w] x) => (float[n, 8, h, w] y) <int64 axis = {0}> {
-            c = Conv<pads = [1, 1, 1, 1]>(x, W) s = CumSum(B, axis) a = Add(c, s) y = Relu(a)
+        """g (float[n, 8, h, w] x) => (float[n, 8, h, w] y) {
+            c = Conv<pads = [1, 1, 1, 1]>(x, W) s = Hardmax<axis = 0>(B) a = Add(c, s) y = Relu(a)
         }""",
         W=noise(8, 8, 3, 3),
         B=noise(8, 1, 1),
