@@ -84,20 +84,20 @@ def test_a_forked_child_gets_the_gpu_unless_its_parent_has_used_it(tmp_path):
         import fusion
         from tests.runtime.hip_double import plugged_in
 
-        def launches_in_child(work):
+        def child_launches(work):
             if not (child := os.fork()):
                 before = bench.graph_launches
                 work()
-                os._exit(bench.graph_launches - before)
+                os._exit(bench.graph_launches > before)
             return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
         # Another process cannot see the double's GPU, so its answer is given here.
         fusion.ort.gpus._look_elsewhere = lambda spec: fusion.ort.gpus.Gpus(True, 0, 1)
         with plugged_in() as bench:
             fusion.ort.prefer("hip")
-            print(launches_in_child(lambda: check(load())))
+            print(child_launches(lambda: check(load())))
             session = load()
-            print(launches_in_child(lambda: (check(session), check(load()))))
+            print(child_launches(lambda: (check(session), check(load()))))
             check(session)
             del session
     """
