@@ -168,7 +168,8 @@ class Wave {
             }
     }
 
-    DEVICE Weights weigh(const Scores& scores) const {
+    // If IS_EXACT, the totals are of the weights as they were rounded, which then come to exactly one.
+    template <bool IS_EXACT = false> DEVICE Weights weigh(const Scores& scores) const {
         Weights weights;
         each_run<1>([&](int i, int, int run) INLINED {
             const int pixel = Progress::pixel_of(run);
@@ -176,21 +177,13 @@ class Wave {
             Pack<float, RUN> own = scores[i][run];
             UNROLL for (float& x : own.items)
                 x = quick_exp2(IS_ONLY_SCALED ? x * (a.scale * LOG2_E) - peak : (x - peak) * LOG2_E + HEADROOM);
+            if constexpr (IS_EXACT) own = convert<float>(convert<Element>(own));
             float total = own[0];
             UNROLL for (int n = 1; n < RUN; ++n) total += own[n];
             weights.totals[i][pixel] = run % PIXEL_RUNS ? weights.totals[i][pixel] + total : total;
             weights.runs[i][run] = bit_cast<Chunk>(convert<Element>(own));
         });
         return weights;
-    }
-
-    // As they were rounded, so that they come to exactly one.
-    static DEVICE void count_again(Weights& weights) {
-        each_run<1>([&](int i, int, int run) INLINED {
-            float& total = weights.totals[i][Progress::pixel_of(run)];
-            if (run % PIXEL_RUNS == 0) total = 0.0f;
-            UNROLL for (float weight : convert<float>(bit_cast<Pack<Element, RUN>>(weights.runs[i][run])).items) total += weight;
-        });
     }
 
     static DEVICE bool are_too_heavy(const Weights& weights) {
@@ -234,8 +227,7 @@ class Wave {
             weights = weigh(scores[j]);
             if (are_too_heavy(weights) | are_few) {
                 raise_peaks(scores[j]);
-                weights = weigh(scores[j]);
-                if constexpr (SAME<Element, f16>) count_again(weights);
+                weights = weigh<true>(scores[j]);
             }
         }
         add_values(weights, stage, KEY_BLOCKS - 1);
