@@ -19,6 +19,7 @@ from fusion.graph.affine import SWAMPING
 from fusion.graph.contents import numbers_of
 from fusion.graph.editing import Array, constant, constant_tensor, escapee, input_at, is_op, scalar
 from fusion.graph.eligibility import FLOAT_TYPES
+from fusion.graph.evaluation import read_axes
 from fusion.graph.sizes import Size, dims_of, static
 
 _REDUCTIONS = ("ReduceMean", "ReduceSum", "ReduceSumSquare")
@@ -202,7 +203,7 @@ class _Reader:
     def _reduced(self, node: ir.Node, term: Term) -> Term | None:
         """All reductions must be over the same neighbouring axes, and keep them."""
         given, rank = numbers_of(input_at(node, 1)), len(self._dims)
-        named = node.attributes.get_ints("axes") or () if given is None else given.reshape(-1).tolist()
+        named = read_axes(node, given) or ()
         axes = sorted(axis % rank - rank for axis in named if -rank <= axis < rank)
         if not axes or len(axes) < len(named) or not node.attributes.get_int("keepdims", 1):
             return None

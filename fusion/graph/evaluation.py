@@ -43,7 +43,7 @@ def is_moved(node: ir.Node, index: int) -> bool:
     return node.op_type in _MOVES and (index == 0 or node.op_type == "Concat")
 
 
-def _axes(node: ir.Node, given: Array | None) -> tuple[int, ...] | None:
+def read_axes(node: ir.Node, given: Array | None) -> tuple[int, ...] | None:
     """They were an attribute before they became an input."""
     axes = node.attributes.get_ints("axes") if given is None else given.reshape(-1).tolist()
     return None if axes is None else tuple(axes)
@@ -134,7 +134,7 @@ def _range(_node: ir.Node, start: Array, limit: Array, delta: Array) -> Array:
 
 def _reduction(reduce: Callable[..., Any]) -> Callable[..., Any]:
     def run(node: ir.Node, x: Array, given: Array | None = None) -> Any:
-        axes = _axes(node, given) or (() if node.attributes.get_int("noop_with_empty_axes") else None)
+        axes = read_axes(node, given) or (() if node.attributes.get_int("noop_with_empty_axes") else None)
         wide = x.astype(np.float64) if x.dtype.kind == "f" else x
         return reduce(wide, axis=axes, keepdims=node.attributes.get_int("keepdims", 1) != 0)
 
@@ -160,10 +160,10 @@ _MOVES: dict[str, Callable[..., Any]] = {
     "Identity": lambda _, x: x,
     "Reshape": _reshape,
     "Slice": _slice,
-    "Squeeze": lambda node, x, axes=None: np.squeeze(x, _axes(node, axes) or None),
+    "Squeeze": lambda node, x, axes=None: np.squeeze(x, read_axes(node, axes) or None),
     "Tile": lambda _, x, repeats: np.tile(x, repeats),
     "Transpose": lambda node, x: np.transpose(x, node.attributes.get_ints("perm")),
-    "Unsqueeze": lambda node, x, axes=None: np.expand_dims(x, _axes(node, axes) or ()),
+    "Unsqueeze": lambda node, x, axes=None: np.expand_dims(x, read_axes(node, axes) or ()),
 }
 
 _LEFT_IN_FILES = ("Elu", "Erf", "HardSigmoid", "LeakyRelu", "PRelu", "Softplus")

@@ -5,6 +5,7 @@ import onnx_ir as ir
 from fusion.graph.contents import numbers_of
 from fusion.graph.editing import NodeRewrite, input_at, is_op, opset
 from fusion.graph.eligibility import FLOAT_TYPES
+from fusion.graph.evaluation import read_axes
 from fusion.graph.sizes import dims_of
 from fusion.graph.wiring import set_inputs
 
@@ -47,7 +48,7 @@ def _axis_of(reduced: ir.Value | None, rank: int) -> int | None:
     """Of a reduction over one axis, which it keeps."""
     node = reduced.producer() if reduced else None
     assert node is not None
-    given = numbers_of(input_at(node, 1))
-    axes = list(node.attributes.get_ints("axes") or ()) if given is None else given.reshape(-1).tolist()
-    is_plain = len(axes) == 1 and -rank <= axes[0] < rank and node.attributes.get_int("keepdims", 1)
-    return int(axes[0] % rank) if is_plain else None
+    axes = read_axes(node, numbers_of(input_at(node, 1))) or ()
+    if len(axes) != 1 or not -rank <= axes[0] < rank or not node.attributes.get_int("keepdims", 1):
+        return None
+    return axes[0] % rank
