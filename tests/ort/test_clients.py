@@ -50,7 +50,7 @@ def both_ways(programs, tmp_path):
         alone = run(*command, cwd=tmp_path, **variables)
         launcher = (*FUSE, "exec", "--device", "emulator:gfx1030", "--")  # the quickest to emulate
         under = run(*launcher, *command, cwd=tmp_path, timeout=900, **variables)
-        *_, answer, launches = map(json.loads, under.stdout.splitlines()[-2:])
+        answer, launches = map(json.loads, under.stdout.splitlines()[-2:])
         assert launches and all(launches), launches
         lines = our_lines(under)
         assert lines and all(" runs on emulated gfx1030, with " in line for line in lines), lines

@@ -18,7 +18,7 @@ LINE = f"fuse: a model in memory {WHOLLY_OURS}"
 
 def test_it_reaches_the_commands_children_however_they_are_started(tmp_path):
     text = """
-        import multiprocessing, subprocess
+        import multiprocessing
 
         def work():
             check(load(providers=["CPUExecutionProvider"]))
@@ -93,8 +93,8 @@ def test_a_command_that_cannot_start_is_one_line(words, status, cause):
 
 
 @pytest.mark.ci
-@pytest.mark.parametrize("switches", [(), ("--fp16",)], ids=["float32", "float16"])
-def test_after_fuse_compile_a_program_compiles_nothing(tmp_path, switches):
+@pytest.mark.parametrize(("dtype", "switches"), [("float32", ()), ("float16", ("--fp16",))])
+def test_after_fuse_compile_a_program_compiles_nothing(tmp_path, dtype, switches):
     """With the real hipRTC, on the double. ONNX Runtime folds the Hardmax, which changes the epilogue."""
     model = parse(
         """g (float[n, 8, h, w] x) => (float[n, 8, h, w] y) {
@@ -118,9 +118,11 @@ def test_after_fuse_compile_a_program_compiles_nothing(tmp_path, switches):
             for shape in ((1, 8, 3, 3), (2, 8, 40, 33)):
                 feed = {"x": noise(*shape)}
                 results = onnxruntime.InferenceSession(sys.argv[1]).run(None, feed)
-                assert_matches(results, sys.argv[1], feed, "float16")
+                assert_matches(results, sys.argv[1], feed, sys.argv[2])
             assert bench.graph_launches >= 2
     """
-    served = run(*FUSE, "exec", *switches, "--", sys.executable, "-c", program(text), path, **variables)
+    served = run(
+        *FUSE, "exec", *switches, "--", sys.executable, "-c", program(text), path, dtype, **variables
+    )
     line = r"fuse: model.onnx runs on .*, with 0 nodes on the CPU"
     assert [bool(re.fullmatch(line, each)) for each in our_lines(served)[-2:]] == [True, True]

@@ -2,6 +2,7 @@
 
 import signal
 import sys
+import textwrap
 
 import pytest
 
@@ -17,7 +18,7 @@ fusion.ort.prefer(device)
 
 
 def run_preferring(text, **expected):
-    return run(sys.executable, "-c", program(PREFER) + program(text), **expected)
+    return run(sys.executable, "-c", program(PREFER + textwrap.dedent(text)), **expected)
 
 
 def test_sessions_may_outlive_the_interpreter_and_serve_its_exit_handlers():
