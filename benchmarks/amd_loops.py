@@ -7,9 +7,11 @@ It needs hipRTC and LLVM's tools, as amd_code.py does, and no GPU.
 
 import csv
 
+import integer_tails
 import machine_code
 
 from fusion.algebra.epilogue import Epilogue
+from fusion.algebra.integers import IntegerConvProblem
 from fusion.algebra.problems import POINTWISE, ConvProblem, Window
 from fusion.algebra.types import FLOATS
 from fusion.kernels import amd_loops, gemm
@@ -18,13 +20,16 @@ from fusion.targets import find_target
 
 CHIPS = ("gfx900", "gfx906", "gfx908", "gfx90a", "gfx942", "gfx1010", "gfx1030", "gfx1102", "gfx1201")
 """One of each architecture."""
+TYPES = (*FLOATS, "int8")
 
 
 def loops(target):
     """Each tile's key and `Loop`."""
     windows, relu = (POINTWISE, Window((3, 3), (1, 1), (1, 1), (0, 0, 0, 0))), Epilogue(activation="Relu")
-    for dtype in FLOATS:
+    for dtype in TYPES:
         problems = [ConvProblem(dtype, 1, 256, (64, 64), 64, window, 1, relu) for window in windows]
+        if dtype == "int8":
+            problems = [IntegerConvProblem.like(each, integer_tails.requantizing()) for each in problems]
         kernels = {
             each.tile: [each.kernel(problem, target) for problem in problems]
             for each in gemm.variants(problems[0], target)

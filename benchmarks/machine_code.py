@@ -22,6 +22,8 @@ from fusion.runtime.compilers.hiprtc import HipCompiler
 _LINE = re.compile(r"\t(.*?)\s*// ([0-9A-F]+):")
 _MATRIX = re.compile(r"v_(?:wmma|mfma)_[fi]32_(\d+)x(\d+)x(\d+)")
 _PACKED = re.compile(r"v_(dual_)?dot2|v_pk_fma_f32")
+_BYTES = re.compile(r"v_dot4")
+_SHORT_MAD = re.compile(r"v_mad_i32_i24")
 _FMA = re.compile(r"v_(dual_)?(fmac?|mac|mad)_(mix_)?f32")
 _QUARTER_RATE = re.compile(r"v_(mul_(lo|hi)_[iu]32|mad_(co_)?[iu]64_[iu]32|(rcp|rsq|sqrt|exp|log)_)")
 _LOAD = re.compile(r"(global|buffer|flat)_load")
@@ -191,13 +193,13 @@ def _operations(code):
 
 
 def _is_product(text):
-    return any(pattern.match(text) for pattern in (_MATRIX, _PACKED, _FMA))
+    return any(pattern.match(text) for pattern in (_MATRIX, _PACKED, _FMA, _BYTES, _SHORT_MAD))
 
 
 def _terms(text, wave_size):
     if shape := _MATRIX.match(text):
         return int(shape[1]) * int(shape[2]) * int(shape[3])
-    return wave_size * (2 if _PACKED.match(text) else 1)
+    return wave_size * (4 if _BYTES.match(text) else 2 if _PACKED.match(text) else 1)
 
 
 def _loads_in_flight(code, is_loop):

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeGuard
 
-from fusion.algebra.problems import ConvProblem, Problem
+from fusion.algebra.problems import ConvProblem, Problem, is_float_conv
 from fusion.errors import DeviceError, UnsupportedError, UsageError
 from fusion.fusions.registry import FUSIONS
 from fusion.miopen.portable.finder import find_rocm
@@ -136,7 +136,7 @@ class CapabilityTable:
         return Verdict("hip", (kernel.title or kernel.name) if self.known_target else None)
 
     def _concerns_miopen(self, problem: Problem) -> TypeGuard[ConvProblem]:
-        if not isinstance(problem, ConvProblem) or self.runtime.refusal(problem):
+        if not is_float_conv(problem) or self.runtime.refusal(problem):
             return False
         return not (self._on_demand and "hip" in self.providers and self._ours(problem).supported)
 

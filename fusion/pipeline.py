@@ -19,6 +19,7 @@ from fusion.passes.extra import as_ir_pass, run_in_place
 from fusion.passes.fuse import Decision
 from fusion.passes.inference import shapes
 from fusion.passes.measure_early import measure_early, measured_scores
+from fusion.passes.quantized.lower import is_quantized, lower_quantized
 from fusion.passes.simplify.dead_code import remove_dead_code
 from fusion.passes.simplify.duplicates import duplicate_merger
 from fusion.passes.simplify.fold_affine import fold_affine
@@ -92,6 +93,10 @@ def _on_model(rewrite: Callable[[ir.Model], bool]) -> Callable[[Job], bool]:
     return lambda job: rewrite(job.model)
 
 
+def _lower_quantized(job: Job) -> bool:
+    return job.options.for_session and lower_quantized(job.model)
+
+
 def _unfuse(job: Job) -> bool:
     if job.table is None:
         job.candidates += fused_problems(job.model)  # `check` asks about them as they are.
@@ -152,7 +157,7 @@ def _rehearse(job: Job, table: CapabilityTable) -> bool:
     has_calls = any(domain != OWN_DOMAIN for domain, _, _ in model.functions)
     has_defaults = any(each.is_initializer() for each in model.graph.inputs)
     if "hip" not in table.providers or not (
-        has_calls or has_defaults or composites(model) or measured_scores(model)
+        has_calls or has_defaults or composites(model) or measured_scores(model) or is_quantized(model)
     ):
         return False
     options = Options(skip=["unfuse", *job.options.skip], for_session=True)
@@ -161,7 +166,8 @@ def _rehearse(job: Job, table: CapabilityTable) -> bool:
         session = run(copy, CapabilityTable(table.known_target, kernels="hip"), options)
     except ModelError:  # The session will say so.
         return False
-    job.loaded, job.at_load = session.saved, session.at_load
+    job.loaded = [each for each in session.saved if not is_op(each.nodes[0], "ConvInteger")]
+    job.at_load = session.at_load
     return True
 
 
@@ -188,6 +194,8 @@ PIPELINE: tuple[Pass | tuple[Pass | NodePass, ...], ...] = (
         Pass("fold-affine", "Fold BatchNorm and its like.", _on_model(fold_affine), keeps_shapes=True),
         NodePass("merge-duplicates", "Merge nodes that compute the same.", lambda _: duplicate_merger()),
     ),
+    # Before `unfuse`, which would take ONNX Runtime's quantized operators for ones that it cannot undo.
+    Pass("lower-quantized", None, _lower_quantized, makes_work=True),
     # After simplifying, since it judges nodes by their shapes.
     Pass("unfuse", "Undo the fused nodes that would not run as one kernel.", _unfuse, makes_work=True),
     Pass("expand", None, _expand, makes_work=True),

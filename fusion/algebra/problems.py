@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import ClassVar, Self
+from typing import ClassVar, Self, TypeGuard
 
-from fusion.algebra.epilogue import TENSOR_OPERANDS, Epilogue
+from fusion.algebra.epilogue import CHANNEL_OPERANDS, TENSOR_OPERANDS, Epilogue
 from fusion.errors import UsageError
 
 
@@ -139,6 +139,15 @@ class LayerProblem(Problem):
         return (batch, self.filters, *self.window.output_size(tuple(size)))
 
     @property
+    def tensor_operands(self) -> tuple[str, ...]:
+        """The roles of those that have the output's shape."""
+        return TENSOR_OPERANDS
+
+    @property
+    def channel_operands(self) -> tuple[str, ...]:
+        return CHANNEL_OPERANDS
+
+    @property
     def operand_shapes(self) -> dict[str, tuple[int, ...]]:
         """Of a static problem: `x`, `weights`, and then the epilogue's operands."""
         return {"x": self.input_shape, "weights": self.weight_shape} | {
@@ -202,6 +211,11 @@ class ExciteProblem(Problem):
     @property
     def chain(self) -> str:
         return f"{self.hidden.chain}+{self.gate.chain}+Mul"
+
+
+def is_float_conv(problem: Problem) -> TypeGuard[ConvProblem]:
+    """Only those are ever MIOpen's."""
+    return problem.kind == ConvProblem.kind
 
 
 def spell_shape(sizes: tuple[int | None, ...]) -> str:

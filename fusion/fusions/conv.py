@@ -28,9 +28,6 @@ from fusion.kernels.tensor import Tensor, Tensors
 from fusion.targets import Target
 
 _T = ir.AttributeType
-_WINDOW = {"auto_pad": _T.STRING, "dilations": _T.INTS, "group": _T.INT} | dict.fromkeys(
-    ("kernel_shape", "pads", "strides"), _T.INTS
-)
 _EPILOGUE = {"activation": _T.STRING, "activation_params": _T.FLOATS, "operands": _T.STRINGS}
 
 
@@ -38,7 +35,7 @@ class Conv(Fusion[ConvProblem, ConvSchedule]):
     kind = ConvProblem.kind
     anchors = ("Conv", "ConvInteger", "QLinearConv")
     version = 1
-    attribute_types = _WINDOW | _EPILOGUE
+    attribute_types = conv_nodes.WINDOW | _EPILOGUE
     examples = (
         """(float[n, 8, 9, 7] x, float[8, 8, 3, 3] W, float[8] B) => (y) {
             c = Conv<pads = [1, 1, 1, 1]>(x, W, B)  s = Add(c, x)  y = Relu(s) }""",
@@ -68,7 +65,7 @@ class Conv(Fusion[ConvProblem, ConvSchedule]):
         return ACTIVATIONS[activation].version if activation else 1
 
     def attributes(self, operation: Operation[ConvProblem]) -> list[ir.Attr]:
-        epilogue, attributes = operation.problem.epilogue, _window_of(operation)
+        epilogue, attributes = operation.problem.epilogue, conv_nodes.window_attributes(operation.anchor)
         if epilogue.activation is not None:
             attributes.append(ir.AttrString("activation", epilogue.activation))
         if epilogue.parameters:
@@ -94,7 +91,10 @@ class Conv(Fusion[ConvProblem, ConvSchedule]):
     def reference(self, emitter: Emitter, operation: Operation[ConvProblem]) -> list[ir.Value]:
         problem, operands = operation.problem, operation.operands
         inputs = [operands[role] for role in ("x", "weights", "bias") if role in operands]
-        y, rest = emitter.op("Conv", inputs, _window_of(operation)), replace(problem.epilogue, bias=False)
+        y, rest = (
+            emitter.op("Conv", inputs, conv_nodes.window_attributes(operation.anchor)),
+            replace(problem.epilogue, bias=False),
+        )
         return [write_epilogue(emitter, y, rest, operands, problem.dtype, problem.window.rank)]
 
     def schedules(self, problem: ConvProblem, target: Target, among: Schedules = ()) -> Schedules:
@@ -104,10 +104,6 @@ class Conv(Fusion[ConvProblem, ConvSchedule]):
         self, builder: Builder, problem: ConvProblem, schedule: ConvSchedule, tensors: Tensors
     ) -> list[Tensor]:
         return [schedule.emit(builder, tensors, builder.result(problem.output_shape, tensors["x"].dtype))]
-
-
-def _window_of(operation: Operation[ConvProblem]) -> list[ir.Attr]:
-    return [each for name, each in operation.anchor.attributes.data.items() if name in _WINDOW]
 
 
 def _is_fused_conv(operation: Operation[ConvProblem]) -> bool:

@@ -21,6 +21,10 @@ from fusion.graph.windows import read_window
 FUSED_CONV_ACTIVATIONS = ("Relu", "Sigmoid", "Tanh", "LeakyRelu", "Clip", "HardSigmoid")
 """What every ONNX Runtime's FusedConv accepts. Recent ones add HardSwish, which we read but never write."""
 
+_T = ir.AttributeType
+WINDOW = {"auto_pad": _T.STRING, "dilations": _T.INTS, "group": _T.INT} | dict.fromkeys(
+    ("kernel_shape", "pads", "strides"), _T.INTS
+)
 _TITLES = {"x": "input", "z": "Z"}
 _NOTHING, _BIAS = Epilogue(), Epilogue(bias=True)
 
@@ -30,17 +34,26 @@ def read_conv(node: ir.Node) -> Operation[ConvProblem]:
     if x is None or weights is None:
         raise ModelError("it lacks its input or its weights")
     epilogue, operands = _read_epilogue(node)
-    dtype, shape = weights.dtype or x.dtype, known_numbers(weights)
-    if dtype is None or shape is None:
-        raise UnsupportedError("the type or shape of its weights is unknown")
-    if len(shape) < 3:
-        raise ModelError(f"its weights have shape {ir.Shape(shape)}, with no spatial axis")
-    groups, window = node.attributes.get_int("group", 1), read_window(node, shape[2:])
-    problem = _problem(dtype, known_lengths(x), shape, groups, window, epilogue)
+    problem = read_layer(node, weights.dtype or x.dtype, epilogue)
     conv = Operation(problem, {"x": x, "weights": weights, **operands}, node, (node,))
     if node.domain:
         _check_operands(conv)
     return conv
+
+
+def read_layer(node: ir.Node, dtype: ir.DataType | None, epilogue: Epilogue) -> ConvProblem:
+    """From its attributes and its first two inputs."""
+    x, weights = filter(None, node.inputs[:2])
+    if dtype is None or (shape := known_numbers(weights)) is None:
+        raise UnsupportedError("the type or shape of its weights is unknown")
+    if len(shape) < 3:
+        raise ModelError(f"its weights have shape {ir.Shape(shape)}, with no spatial axis")
+    groups, window = node.attributes.get_int("group", 1), read_window(node, shape[2:])
+    return _problem(dtype, known_lengths(x), shape, groups, window, epilogue)
+
+
+def window_attributes(node: ir.Node) -> list[ir.Attr]:
+    return [each for name, each in node.attributes.data.items() if name in WINDOW]
 
 
 def check_addends(conv: Operation[ConvProblem]) -> None:

@@ -3,10 +3,12 @@
 import itertools
 import math
 from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
-from fusion.algebra.epilogue import CHANNEL_OPERANDS, TENSOR_OPERANDS, Epilogue
+from fusion.algebra.epilogue import Epilogue
 from fusion.errors import UsageError
 from fusion.fusions.epilogues import write_epilogue
 from fusion.fusions.matmul_nodes import MatMulProblem, Product, match_product, read_product
@@ -18,8 +20,7 @@ from fusion.graph.reading import known_dims
 from fusion.kernels import conv
 from fusion.kernels.builder import Builder
 from fusion.kernels.conv import ConvSchedule, Schedules
-from fusion.kernels.tensor import Tensor, Tensors, broadcast_shape, stretched, swapped
-from fusion.kernels.walk import vector_of
+from fusion.kernels.tensor import Tensor, Tensors, broadcast_shape, stretched, swapped, widest_vector
 from fusion.targets import Target
 
 _TYPICAL_LENGTHS = (33, 1025)
@@ -100,52 +101,64 @@ class MatMul(Fusion[MatMulProblem, ConvSchedule]):
         return [y if is_whole else shaped(y)]
 
     def schedules(self, problem: MatMulProblem, target: Target, among: Schedules = ()) -> Schedules:
-        if problem.is_static:
-            return conv.schedules(problem.as_convolution(), target, among)
-        has_tokens = problem.left[:-1].count(None) > 1 or None in problem.left[1:-1]
-        rows = _TYPICAL_TOKENS if has_tokens else _TYPICAL_BATCHES
-        return conv.shortlist(
-            map(problem.as_convolution, _TYPICAL_LENGTHS if problem.is_batched else rows), target
-        )
+        return product_schedules(problem, target, among)
 
     def emit(
         self, builder: Builder, problem: MatMulProblem, schedule: ConvSchedule, tensors: Tensors
     ) -> list[Tensor]:
-        x, weights = tensors["x"], tensors["weights"]
-        # The kernel wants the depth last in both.
-        a, b = _depth_last(x, problem.transposes[0]), _depth_last(weights, not problem.transposes[1])
-        if problem.other_parts:
-            a = a.broadcast_to(broadcast_shape(a.shape, tensors["other_x"].shape))
-        batch, rows, columns = broadcast_shape(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-2]
-        shape = _result_shape(problem, (*batch, rows, columns), tensors)
-        operands = {"x": a, "weights": b}
-        for name in problem.epilogue.operands:
-            each = tensors[name] if name in TENSOR_OPERANDS else tensors[name].view((tensors[name].size,))
-            operands[name] = stretched(each, shape if name in TENSOR_OPERANDS else [columns])
-        keeps_order = not problem.is_batched and tensors.keys().isdisjoint(
-            ("shape0", "other_x", *TENSOR_OPERANDS)
-        )
-        order = _order_of_rows(a) if keeps_order else None
-        y = Tensor.empty(shape, x.dtype, order)
-        if y.size and problem.is_batched:
-            _emit_batched(builder, schedule, operands, y)
-        elif y.size and problem.other_parts:
-            _emit_groups(builder, schedule, operands, tensors["other_x"], problem.other_parts, y)
-        elif y.size:
-            for name, each in operands.items():
-                if name in ("x", *TENSOR_OPERANDS):
-                    operands[name] = _as_rows(builder, each, order)
-            schedule.emit(builder, operands, _as_rows(builder, y, order))
-        if problem.parts:
-            return [
-                y.narrow(-1, start, stop - start).corner(
-                    (*tensors["other_x" if is_other else "x"].shape[:-1], stop - start)
-                )
-                for start, stop, is_other in _spans(problem)
-            ]
-        if min(x.rank, weights.rank) > 1:
-            return [y]
-        return [y.view((*batch, *([rows] if x.rank > 1 else []), *([columns] if weights.rank > 1 else [])))]
+        return emit_product(builder, problem, schedule, tensors, tensors["x"].dtype)
+
+
+def product_schedules(problem: MatMulProblem, target: Target, among: Schedules) -> Schedules:
+    if problem.is_static:
+        return conv.schedules(problem.as_convolution(), target, among)
+    has_tokens = problem.left[:-1].count(None) > 1 or None in problem.left[1:-1]
+    rows = _TYPICAL_TOKENS if has_tokens else _TYPICAL_BATCHES
+    return conv.shortlist(
+        map(problem.as_convolution, _TYPICAL_LENGTHS if problem.is_batched else rows), target
+    )
+
+
+def emit_product(
+    builder: Builder, problem: MatMulProblem, schedule: ConvSchedule, tensors: Tensors, dtype: np.dtype[Any]
+) -> list[Tensor]:
+    x, weights = tensors["x"], tensors["weights"]
+    # The kernel wants the depth last in both.
+    a, b = _depth_last(x, problem.transposes[0]), _depth_last(weights, not problem.transposes[1])
+    if problem.other_parts:
+        a = a.broadcast_to(broadcast_shape(a.shape, tensors["other_x"].shape))
+    batch, rows, columns = broadcast_shape(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-2]
+    shape = _result_shape(problem, (*batch, rows, columns), tensors)
+    whole, operands = schedule.problem.tensor_operands, {"x": a, "weights": b}
+    for name, each in tensors.items():
+        if name in whole:
+            operands[name] = stretched(each, shape)
+        elif name in schedule.problem.channel_operands:
+            operands[name] = stretched(each.view((each.size,)), [columns])
+        elif name not in ("x", "weights", "shape0", "other_x"):
+            operands[name] = each
+    keeps_order = not problem.is_batched and tensors.keys().isdisjoint(("shape0", "other_x", *whole))
+    order = _order_of_rows(a) if keeps_order else None
+    y = Tensor.empty(shape, dtype, order)
+    if y.size and problem.is_batched:
+        _emit_batched(builder, schedule, operands, y)
+    elif y.size and problem.other_parts:
+        _emit_groups(builder, schedule, operands, tensors["other_x"], problem.other_parts, y)
+    elif y.size:
+        for name, each in operands.items():
+            if name in ("x", *whole):
+                operands[name] = _as_rows(builder, each, order)
+        schedule.emit(builder, operands, _as_rows(builder, y, order))
+    if problem.parts:
+        return [
+            y.narrow(-1, start, stop - start).corner(
+                (*tensors["other_x" if is_other else "x"].shape[:-1], stop - start)
+            )
+            for start, stop, is_other in _spans(problem)
+        ]
+    if min(x.rank, weights.rank) > 1:
+        return [y]
+    return [y.view((*batch, *([rows] if x.rank > 1 else []), *([columns] if weights.rank > 1 else [])))]
 
 
 def _spans(problem: MatMulProblem) -> list[tuple[int, int, bool]]:
@@ -200,14 +213,16 @@ def _emit_batched(builder: Builder, schedule: ConvSchedule, tensors: Tensors, y:
     count, depth = schedule.problem.groups, tensors["x"].shape[-1]
 
     def arranged(name: str, tensor: Tensor) -> Tensor:
-        if name in CHANNEL_OPERANDS:
+        if name in schedule.problem.channel_operands:
             return builder.dense(tensor.broadcast_to((count, columns)))
-        if name not in ("x", "weights"):
+        if name in ("y", *schedule.problem.tensor_operands):
             return builder.dense(tensor).view((count, rows, columns)).permute((1, 0, 2))
+        if name not in ("x", "weights"):
+            return tensor
         height, padded = tensor.shape[-2], schedule.problem.channels // count
         tensor = tensor.broadcast_to((*batch, height, depth))
         view = tensor.reshape((count, height, depth))
-        if not (view and depth == padded and view.moves_in_vectors(2, vector_of(y.dtype))):
+        if not (view and depth == padded and view.moves_in_vectors(2, widest_vector(padded, view.dtype))):
             view = builder.dense(tensor, padded_to=padded).view((count, height, padded))
         return view.permute((1, 0, 2)) if name == "x" else view
 

@@ -88,10 +88,6 @@ def read_product(node: ir.Node) -> Product:
     """Gemm's alpha and beta are arguments of the epilogue, in float32."""
     check_types(node, FLOATS)
     operands = read_inputs(node, "x weights", "c" if node.op_type == "Gemm" else "")
-    a, b = known_dims(operands["x"]), known_dims(operands["weights"])
-    transposes = bool(node.attributes.get_int("transA")), bool(node.attributes.get_int("transB"))
-    if not a or not b or (node.op_type == "Gemm" and len(b) != 2):
-        raise ModelError(f"it multiplies tensors of ranks {len(a)} and {len(b)}")
     alpha, beta = (node.attributes.get_float(name, 1.0) for name in ("alpha", "beta"))
     c = operands.pop("c", None)
     is_weighted = alpha != 1 or (c is not None and beta not in (0, 1))
@@ -100,10 +96,18 @@ def read_product(node: ir.Node) -> Product:
         operands[per_column if set(known_dims(c)[:-1]) <= {1} else whole] = c
     steps: dict[str, Any] = dict.fromkeys(list(operands)[2:], True)
     epilogue = Epilogue(**steps, parameters=(alpha, beta) if is_weighted else (), is_weighted=is_weighted)
-    left, right = _as_matrices(a, b, transposes)
-    is_batched = len(right) > 2 or not all(right)
-    problem = MatMulProblem(shared_dtype(node).name, left, right, transposes, is_batched, epilogue)
+    problem = replace(plain_product(node, shared_dtype(node).name), epilogue=epilogue)
     return Operation(problem, operands, node, (node,))
+
+
+def plain_product(node: ir.Node, dtype: str) -> MatMulProblem:
+    """Of its first two inputs."""
+    a, b = map(known_dims, node.inputs[:2])
+    transposes = bool(node.attributes.get_int("transA")), bool(node.attributes.get_int("transB"))
+    if not a or not b or (node.op_type == "Gemm" and len(b) != 2):
+        raise ModelError(f"it multiplies tensors of ranks {len(a)} and {len(b)}")
+    left, right = _as_matrices(a, b, transposes)
+    return MatMulProblem(dtype, left, right, transposes, len(right) > 2 or not all(right), Epilogue())
 
 
 def match_product(node: ir.Node) -> Match[MatMulProblem]:

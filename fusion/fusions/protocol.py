@@ -93,6 +93,8 @@ class Scope:
 
 class Fusion(abc.ABC, Generic[P, S]):
     kind: ClassVar[str]
+    reported_as: ClassVar[str | None] = None
+    """The kind that the report gives, if another."""
     anchors: ClassVar[Collection[str]]
     """The standard operators that `match` is offered."""
     examples: ClassVar[Sequence[str]]

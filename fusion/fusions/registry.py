@@ -7,6 +7,8 @@ from fusion.fusions.protocol import AnyFusion
 _KINDS = (
     "conv:Conv",
     "conv_transpose:ConvTranspose",
+    "integer_layers:IntegerConv",
+    "integer_layers:IntegerMatMul",
     "attention:Attention",
     "matmul:MatMul",
     "norm:Norm",  # After the layers, whose epilogue adds a residual with less traffic.

@@ -28,8 +28,13 @@ class Emitter:
     def op(
         self, op_type: str, inputs: Sequence[ir.Value | None], attributes: Iterable[ir.Attr] = ()
     ) -> ir.Value:
-        self.nodes.append(ir.Node("", op_type, inputs, attributes))
-        return self.nodes[-1].outputs[0]
+        return self.several(op_type, inputs, 1, attributes)[0]
+
+    def several(
+        self, op_type: str, inputs: Sequence[ir.Value | None], count: int, attributes: Iterable[ir.Attr] = ()
+    ) -> Sequence[ir.Value]:
+        self.nodes.append(ir.Node("", op_type, inputs, attributes, num_outputs=count))
+        return self.nodes[-1].outputs
 
     def constant(self, numbers: npt.ArrayLike, dtype: npt.DTypeLike) -> ir.Value:
         with np.errstate(over="ignore"):

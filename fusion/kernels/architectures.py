@@ -86,27 +86,37 @@ ARCHITECTURES = (
 INSTRUCTIONS = {
     ("GCN", "float16"): Instruction(Family.FMA, "v_fma", 64),
     ("GCN", "float32"): Instruction(Family.FMA, "v_fma", 64),
+    ("GCN", "int8"): Instruction(Family.FMA, "v_mad_i32_i24", 64),
     ("Vega20", "float16"): Instruction(Family.DOT2, "v_dot2", 128),
     ("Vega20", "float32"): Instruction(Family.FMA, "v_fma", 64),
+    ("Vega20", "int8"): Instruction(Family.DOT2, "v_dot4", 256),
     ("CDNA1", "float16"): Instruction(Family.MFMA, "v_mfma_f32_16x16x16", 512),
     ("CDNA1", "float32"): Instruction(Family.MFMA, "v_mfma_f32_16x16x4", 128),
+    ("CDNA1", "int8"): Instruction(Family.MFMA, "v_mfma_i32_16x16x16", 512),
     ("CDNA2", "float16"): Instruction(Family.MFMA, "v_mfma_f32_16x16x16", 512),
     ("CDNA2", "float32"): Instruction(Family.MFMA, "v_mfma_f32_16x16x4", 128),
+    ("CDNA2", "int8"): Instruction(Family.MFMA, "v_mfma_i32_16x16x16", 512),
     ("CDNA3", "float16"): Instruction(Family.MFMA, "v_mfma_f32_16x16x16", 1024),
     ("CDNA3", "float32"): Instruction(Family.MFMA, "v_mfma_f32_16x16x4", 128),
+    ("CDNA3", "int8"): Instruction(Family.MFMA, "v_mfma_i32_16x16x32", 2048),
     ("RDNA1", "float16"): Instruction(Family.FMA, "v_fma", 64),
     ("RDNA1", "float32"): Instruction(Family.FMA, "v_fma", 64),
+    ("RDNA1", "int8"): Instruction(Family.FMA, "v_mad_i32_i24", 64),
     ("RDNA2", "float16"): Instruction(Family.DOT2, "v_dot2", 128),
     ("RDNA2", "float32"): Instruction(Family.FMA, "v_fma", 64),
+    ("RDNA2", "int8"): Instruction(Family.DOT2, "v_dot4", 256),
     ("RDNA3", "float16"): Instruction(Family.WMMA_GFX11, "v_wmma_f32_16x16x16_f16", 256),
     ("RDNA3", "float32"): Instruction(Family.FMA, "v_dual_fmac_f32", 128),
+    ("RDNA3", "int8"): Instruction(Family.WMMA_GFX11, "v_wmma_i32_16x16x16_iu8", 256),
     ("RDNA4", "float16"): Instruction(Family.WMMA_GFX12, "v_wmma_f32_16x16x16_f16", 512),
     ("RDNA4", "float32"): Instruction(Family.FMA, "v_dual_fmac_f32", 128),
+    ("RDNA4", "int8"): Instruction(Family.WMMA_GFX12, "v_wmma_i32_16x16x16_iu8", 1024),
     # As fitted on an H100.
     ("NVIDIA", "float16"): Instruction(Family.MMA, "HMMA", 1450),
     ("NVIDIA", "float32"): Instruction(Family.FMA, "FFMA", 117),
+    ("NVIDIA", "int8"): Instruction(Family.MMA, "IMMA", 2900),
 }
-"""By architecture and type. Each sums in float32, and none rounds a float32 operand."""
+"""By architecture and type. Each sums in 32 bits, and none rounds a float32 operand."""
 
 _MEMORIES = {
     "gfx803": Memory(256, 1.4, 2),

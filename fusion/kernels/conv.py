@@ -10,11 +10,11 @@ from typing import TypeAlias
 
 import numpy as np
 
-from fusion.algebra.epilogue import TENSOR_OPERANDS
-from fusion.algebra.problems import POINTWISE, ConvProblem
+from fusion.algebra.integers import IntegerConvProblem
+from fusion.algebra.problems import POINTWISE, ConvProblem, PhasedProblem
 from fusion.algebra.types import FLOATS
 from fusion.errors import UnsupportedError, UsageError
-from fusion.kernels import depthwise, gemm, reference
+from fusion.kernels import depthwise, gemm, integers, ranges, reference
 from fusion.kernels.arguments import INDEX_LIMIT
 from fusion.kernels.builder import Builder
 from fusion.kernels.kernel import Kernel, Launch, Trial
@@ -48,7 +48,8 @@ class ConvSchedule:
 
     def emit(self, builder: Builder, tensors: Tensors, y: Tensor) -> Tensor:
         """The tensors have ONNX's shapes, in any layout. `y` has its channels last, and is returned."""
-        if types := {each.dtype.name for each in tensors.values()} - {self.problem.dtype}:
+        types = {each.dtype.name for each in tensors.values()} - {self.problem.dtype}
+        if types and self.problem.dtype in FLOATS:
             raise UsageError(f"it mixes {self.problem.dtype} with {', '.join(sorted(types))}")
         if y.size:
             builder.launch(self.launch(*self._laid_out(builder, tensors, y)))
@@ -58,6 +59,17 @@ class ConvSchedule:
         """On tensors that lie as the division wants them."""
         kernel = self.kernel.reaching((*operands.values(), y))
         return self._launch(kernel if kernel is self.kernel else self._with_trial(kernel), operands, y)
+
+    def on_constants(self, kernel: Kernel) -> Trial:
+        """Those are laid out on the host, so it needs no other kernel."""
+        problem, builder, order = self.problem, Builder(self.target), channels_last(4)
+        arrays = reference.random_operands(problem)
+        tensors = {name: Tensor.constant(array) for name, array in arrays.items()}
+        y = builder.result(reference.result_shape(problem), reference.result_type(problem))
+        if isinstance(problem, IntegerConvProblem) and problem.integers.finds_range:
+            tensors |= ranges.new_range(is_empty=False)
+        launch = self._launch(kernel, *self._laid_out(builder, tensors, y))
+        return Trial(launch, y.permute(order), reference.convolve(problem, arrays).transpose(order))
 
     def __str__(self) -> str:
         return str(self.division)
@@ -81,17 +93,14 @@ class ConvSchedule:
 
     def _trial(self, kernel: Kernel) -> Trial:
         division, problem = self.division.miniature(self._built_for)
-        own = problem.epilogue
-        parameters = reference.PARAMETERS.get(own.activation or "", (0.5, 1.5)[: len(own.parameters)])
-        seeds = not own.is_weighted  # Gemm's form has neither
-        problem = replace(problem, epilogue=replace(own, bias=seeds, z=seeds, parameters=parameters))
-        small, arrays = ConvSchedule(problem, self.target, division), reference.random_operands(problem)
-        # Constants are laid out on the host, so this needs no other kernel.
-        builder, order = Builder(self.target), channels_last(4)
-        y = builder.result(reference.result_shape(problem), np.dtype(problem.dtype))
-        tensors = {name: Tensor.constant(array) for name, array in arrays.items()}
-        launch = small._launch(kernel, *small._laid_out(builder, tensors, y))
-        return Trial(launch, y.permute(order), reference.convolve(problem, arrays).transpose(order))
+        if isinstance(problem, IntegerConvProblem):
+            problem = replace(problem, gives_sums=True, padding=0)
+        else:
+            own = problem.epilogue
+            parameters = reference.PARAMETERS.get(own.activation or "", (0.5, 1.5)[: len(own.parameters)])
+            seeds = not own.is_weighted  # Gemm's form has neither
+            problem = replace(problem, epilogue=replace(own, bias=seeds, z=seeds, parameters=parameters))
+        return ConvSchedule(problem, self.target, division).on_constants(kernel)
 
     def _laid_out(self, builder: Builder, tensors: Tensors, y: Tensor) -> tuple[Tensors, Tensor]:
         problem, operands = self.problem, dict(tensors)
@@ -100,6 +109,8 @@ class ConvSchedule:
             rows = builder.pixels(tensor, vector)
             return rows.view((rows.shape[0], problem.groups, rows.shape[1] // problem.groups))
 
+        if isinstance(problem, IntegerConvProblem):
+            operands = integers.packed(builder, problem, operands)
         x, weights = operands.pop("x"), operands.pop("weights")
         order, (input_vector, output_vector) = channels_last(x.rank), self.division.vectors(problem)
         if weights.shape[2:] != problem.window.kernel[4 - x.rank :]:
@@ -112,7 +123,8 @@ class ConvSchedule:
             shape = (problem.groups, problem.filters // problem.groups, weights.size // problem.filters)
             weights = builder.dense(weights, order).permute(order).view(shape)
         for name, each in operands.items():
-            operands[name] = grouped(each, output_vector) if name in TENSOR_OPERANDS else builder.dense(each)
+            is_whole = name in problem.tensor_operands
+            operands[name] = grouped(each, output_vector) if is_whole else builder.dense(each)
         if isinstance(self.division, gemm.Tiling):
             operands |= self.division.bundles(builder, weights)
         return operands | {"x": grouped(x, input_vector), "weights": weights}, grouped(y)
@@ -141,11 +153,12 @@ def _computed(problem: ConvProblem) -> ConvProblem:
     Patches that lie side by side become pixels. Else it gains a fourth channel of zeros: a pixel is one load.
     """
     flat = problem.as_2d()
-    if (flat.channels, flat.groups) != (3, 1):
+    can_be_padded = not isinstance(problem, IntegerConvProblem) or problem.integers.weights_are_known
+    if (flat.channels, flat.groups) != (3, 1) or not can_be_padded:
         return flat
     window, depth = flat.window, math.prod(flat.weight_shape[1:])
     are_patches = window.kernel == window.strides == window.extents and not any(window.pads)
-    if are_patches and depth % 8 == 0 and problem.window.rank == 2 and type(problem) is ConvProblem:
+    if are_patches and depth % 8 == 0 and problem.window.rank == 2 and not isinstance(problem, PhasedProblem):
         return replace(flat, channels=depth, size=flat.output_shape[2:], window=POINTWISE)
     return replace(flat, channels=4)
 
@@ -163,7 +176,7 @@ def _as_patches(builder: Builder, x: Tensor, weights: Tensor) -> tuple[Tensor, T
 
 
 def _check(problem: ConvProblem) -> None:
-    if problem.dtype not in FLOATS:
+    if problem.dtype not in FLOATS and not isinstance(problem, IntegerConvProblem):
         raise UnsupportedError(f"no kernel computes in {problem.dtype}")
     if problem.window.rank > 2:
         raise UnsupportedError(f"no kernel computes a {problem.window.rank}-D convolution")

@@ -9,12 +9,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fusion.algebra.epilogue import Epilogue
 from fusion.algebra.problems import ConvProblem, PhasedProblem, Window
 from fusion.kernels import amd_costs, epilogue, nvidia_costs
 from fusion.kernels.architectures import architecture_of
 from fusion.kernels.kernel import Argument, Kernel, Launch, define
-from fusion.kernels.tensor import Tensor, Tensors, ceil_div, widest_vector
+from fusion.kernels.tensor import VECTOR_BYTES, Tensor, Tensors, ceil_div, widest_vector
 from fusion.kernels.work import DepthwiseWork
 from fusion.targets import Target
 
@@ -49,7 +48,7 @@ class Patch:
     def kernel(self, problem: ConvProblem, target: Target) -> Kernel:
         window = replace(problem.window, pads=())
         uses_buffers = bool(architecture_of(target).buffer_flags) and not self.is_plain
-        return _kernel(self, problem.dtype, window, epilogue.variant_of(problem.epilogue), uses_buffers)
+        return _kernel(self, problem.dtype, window, epilogue.ending_of(problem, target), uses_buffers)
 
     def miniature(self, problem: ConvProblem) -> tuple[Patch, ConvProblem]:
         """A small job for the same kernel: patches whole and cut off, and padding on every side."""
@@ -92,7 +91,7 @@ class Patch:
         """`x`, `y`, Z and the residual are [pixel, channel, 1]; `weights` are [tap, channel]."""
         counts = _, patch_rows, patch_columns, vectors = self.patches(problem)
         arguments: dict[str, Argument] = {
-            "epilogue": epilogue.arguments(problem.epilogue, tensors, y),
+            "epilogue": epilogue.arguments(problem, tensors, y, ceil_div(math.prod(counts), THREADS)),
             "x": tensors["x"],
             "weights": tensors["weights"],
             "patches": math.prod(counts),
@@ -153,9 +152,8 @@ def variants(problem: ConvProblem, target: Target) -> list[Patch]:
 
 
 @functools.cache
-def _kernel(patch: Patch, dtype: str, window: Window, variant: Epilogue, uses_buffers: bool) -> Kernel:
+def _kernel(patch: Patch, dtype: str, window: Window, ending: epilogue.Ending, uses_buffers: bool) -> Kernel:
     constants = define(
-        Element=np.dtype(dtype),
         ROWS=patch.rows,
         COLUMNS=patch.columns,
         VECTOR=patch.channels,
@@ -168,11 +166,8 @@ def _kernel(patch: Patch, dtype: str, window: Window, variant: Epilogue, uses_bu
         DILATION_X=window.dilations[1],
     )
     shape = "{}x{} stride {}x{}".format(*window.kernel, *window.strides)
-    label = f"{dtype} {patch} {shape} {epilogue.label(variant)}"
+    name, label = f"{ending.prefix}depthwise", f"{dtype} {patch} {shape} {ending.label}"
+    lds_bytes = VECTOR_BYTES * bool(ending.prefix)  # for the flag of a range
     return Kernel(
-        "depthwise",
-        f"{constants}\n{epilogue.definitions(variant, dtype)}",
-        label,
-        THREADS,
-        uses_buffers=uses_buffers,
+        name, f"{constants}\n{ending.definitions}", label, THREADS, lds_bytes, uses_buffers=uses_buffers
     )

@@ -7,22 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from fusion.kernels.kernel import DEVICE_TYPES, Argument, Kernel, Launch, define
+from fusion.kernels import chains
+from fusion.kernels.kernel import Argument, Kernel, Launch, define
 from fusion.kernels.tensor import Tensor
-from fusion.kernels.walk import Walk, computed_type, vector_of
-
-MAX_OPERANDS = 8
-MAX_PARAMETERS = 16
+from fusion.kernels.walk import Walk, vector_of
 
 
 @dataclass(frozen=True)
 class ElementwiseKernel:
-    """Steps are C++ expressions over the operands `x0`..., the floats `p[0]`... and earlier steps `v0`..."""
-
     label: str
     operands: tuple[np.dtype[Any], ...]
-    steps: tuple[tuple[np.dtype[Any], str], ...]
-    """Each with its type. The last is the result. Steps of float16 are not rounded on the way."""
+    steps: chains.Expressions
     cost = 0.0
 
     @property
@@ -32,7 +27,8 @@ class ElementwiseKernel:
     @functools.cached_property
     def kernel(self) -> Kernel:
         definitions = define(Result=self.result, VECTOR=vector_of(self.result))
-        return Kernel("elementwise", f"{definitions}\n{self._source()}", f"{self.result.name} {self.label}")
+        function = chains.function(self.operands, self.steps)
+        return Kernel("elementwise", f"{definitions}\n{function}", f"{self.result.name} {self.label}")
 
     def launch(self, operands: Sequence[Tensor], y: Tensor, parameters: Sequence[float] = ()) -> Launch:
         """The operands broadcast to the shape of `y`."""
@@ -58,29 +54,3 @@ class ElementwiseKernel:
             "parameters": parameters,
         }
         return Launch.per_item(self.kernel, counted.items, arguments)
-
-    def _source(self) -> str:
-        operands = list(enumerate(self.operands))
-        lines = [
-            "template <int N>",
-            "DEVICE auto compute(const Operand* operands, const float* p, const Coordinates& at) {",
-            *(
-                f"    const auto stored{index} = fetch<{DEVICE_TYPES[dtype.name]}, N>(operands[{index}], at);"
-                for index, dtype in operands
-            ),
-            "    Pack<Computed<Result>, N> y;",
-            "    UNROLL for (int i = 0; i < N; ++i) {",
-            *(
-                f"        const auto x{index} = convert<{computed_type(dtype)}>(stored{index}[i]);"
-                for index, dtype in operands
-            ),
-            *(
-                f"        const {computed_type(dtype)} v{index} = {expression};"
-                for index, (dtype, expression) in enumerate(self.steps)
-            ),
-            f"        y[i] = v{len(self.steps) - 1};",
-            "    }",
-            "    return y;",
-            "}",
-        ]
-        return "\n".join(lines)

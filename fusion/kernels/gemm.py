@@ -9,20 +9,22 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fusion.algebra.epilogue import Epilogue
+from fusion.algebra.integers import IntegerConvProblem
 from fusion.algebra.problems import POINTWISE, ConvProblem, PhasedProblem, Window
 from fusion.kernels import amd_costs, epilogue, nvidia_costs
 from fusion.kernels.architectures import architecture_of, instruction_for
 from fusion.kernels.builder import Builder
 from fusion.kernels.kernel import Argument, Kernel, Launch, define
 from fusion.kernels.tensor import VECTOR_BYTES, Tensor, Tensors, ceil_div, widest_vector
-from fusion.kernels.tiles import Tile, plain_tile, tiles_for
+from fusion.kernels.tiles import Tile, plain_tile, tiles_for, with_room_for
 from fusion.kernels.work import GemmWork, Windowing
 from fusion.targets import Family, Target
 
 SPLITS = (2, 3, 4, 6, 8, 12, 16)
 _BUNDLE = 4
 """The neighbouring lanes whose loads AMD's chips merge."""
+_RUN = 8
+"""The most neighbouring filters that a lane has."""
 _Pair = tuple[int, int]
 
 
@@ -52,7 +54,7 @@ class Tiling:
     def vectors(self, problem: ConvProblem) -> tuple[int, int]:
         """The channels per access that it needs of the input and of the output."""
         channels, filters = problem.channels // problem.groups, _filters_per_phase(problem)
-        return widest_vector(channels, problem.dtype), widest_vector(filters, problem.dtype)
+        return widest_vector(channels, problem.dtype), min(widest_vector(filters, problem.dtype), _RUN)
 
     def windowing(self, problem: ConvProblem) -> Windowing:
         window = problem.window
@@ -63,8 +65,8 @@ class Tiling:
 
     def kernel(self, problem: ConvProblem, target: Target) -> Kernel:
         shape = self.vectors(problem), self.windowing(problem), isinstance(problem, PhasedProblem)
-        variant = epilogue.variant_of(problem.epilogue)
-        return _kernel(self.tile, problem.dtype, *shape, variant, self.is_plain, target)
+        ending = epilogue.ending_of(problem, target)
+        return _kernel(self.tile, problem.dtype, *shape, ending, self.is_plain, target)
 
     def miniature(self, problem: ConvProblem) -> tuple[Tiling, ConvProblem]:
         """A small job for the same kernel: tiles whole and cut off, padding, nine steps, and a split."""
@@ -108,7 +110,7 @@ class Tiling:
         pixel_tiles, filter_tiles, steps = self.blocks(problem)
         tiles = pixel_tiles * filter_tiles * problem.groups
         arguments: dict[str, Argument] = {
-            "epilogue": epilogue.arguments(problem.epilogue, tensors, y),
+            "epilogue": epilogue.arguments(problem, tensors, y, tiles),
             "x": x,
             "weights": weights,
             "pixels": pixels,
@@ -154,7 +156,10 @@ class Tiling:
 def variants(problem: ConvProblem, target: Target) -> list[Tiling]:
     vector = widest_vector(problem.channels // problem.groups, problem.dtype)
     load_bytes = vector * np.dtype(problem.dtype).itemsize
-    return [Tiling(tile) for tile in tiles_for(problem.dtype, load_bytes, target)]
+    tiles = tiles_for(problem.dtype, load_bytes, target)
+    if isinstance(problem, IntegerConvProblem):
+        tiles = with_room_for(problem.integers, tiles, target)
+    return [Tiling(tile) for tile in tiles]
 
 
 @functools.lru_cache(maxsize=256)
@@ -183,12 +188,11 @@ def _kernel(
     vectors: _Pair,
     windowing: Windowing,
     phased: bool,
-    variant: Epilogue,
+    ending: epilogue.Ending,
     is_plain: bool,
     target: Target,
 ) -> Kernel:
     constants = define(
-        Element=np.dtype(dtype),
         TILE_PIXELS=tile.pixels,
         TILE_FILTERS=tile.filters,
         TILE_CHUNKS=tile.chunks,
@@ -206,15 +210,10 @@ def _kernel(
     )
     family = Family.FMA if is_plain else instruction_for(dtype, target).family
     kind = windowing.value + " in phases" * phased
-    label = (
-        f"{dtype} {tile} {kind} x{vectors[0]} to x{vectors[1]} {epilogue.label(variant)}"
-        + " plain" * is_plain
-    )
-    definitions, title = (
-        f"{constants}\n{epilogue.definitions(variant, dtype)}",
-        f"implicit GEMM on {family.value}",
-    )
+    label = f"{dtype} {tile} {kind} x{vectors[0]} to x{vectors[1]} {ending.label}" + " plain" * is_plain
+    definitions = f"{constants}\n{ending.definitions}"
+    title = f"{ending.prefix.replace('_', ' ')}implicit GEMM on {'plain integers' if ending.prefix and family is Family.FMA else family.value}"
     uses_buffers = bool(architecture_of(target).buffer_flags) and not is_plain
     block = tile.threads(target), tile.lds_bytes
     occupancy = min(target.lds_per_unit // tile.lds_bytes, 2)
-    return Kernel("gemm", definitions, label, *block, family, title, uses_buffers, occupancy)
+    return Kernel(f"{ending.prefix}gemm", definitions, label, *block, family, title, uses_buffers, occupancy)

@@ -11,7 +11,7 @@ import numpy as np
 import numpy.typing as npt
 
 from fusion.kernels import layout
-from fusion.kernels.architectures import architecture_of
+from fusion.kernels.architectures import architecture_of, instruction_for
 from fusion.kernels.sources import flattened
 from fusion.kernels.tensor import Tensor, ceil_div
 from fusion.targets import Family, Target
@@ -66,6 +66,7 @@ class Kernel:
             "VENDOR_AMD" if target.is_amd else "VENDOR_NVIDIA": 1,
             f"MATRIX_{self.family.name}": 1,
             "MATRIX_CHUNKS": self.family.chunks,
+            "HAS_DEEP_MFMA": int("16x16x32" in instruction_for("int8", target).mnemonic),
             "BUFFER_FLAGS": architecture_of(target).buffer_flags if self.uses_buffers else 0,
             "WAVE_SIZE": target.wave_size,
             "THREADS": self.threads,

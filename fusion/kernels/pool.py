@@ -30,10 +30,9 @@ class Pool:
         constants = define(
             Element=self.element, VECTOR=vector_of(self.element), DEPTH=depth, HEIGHT=height, WIDTH=width
         )
-        single = np.dtype(np.float32)
         return Kernel(
             "pool",
-            f"{constants}\n{self.reduction.definitions(self.element, single)}",
+            f"{constants}\n{self.reduction.definitions(self.element, self.reduction.partial_type(self.element))}",
             f"{self.element.name} {self.reduction.name} {'x'.join(map(str, self.window.kernel))}",
         )
 

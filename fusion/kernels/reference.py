@@ -10,9 +10,10 @@ from fusion.algebra.attention import SCORES, AttentionProblem
 from fusion.algebra.elementwise import evaluate, formula
 from fusion.algebra.epilogue import TENSOR_OPERANDS, Epilogue
 from fusion.algebra.formula import Variable
+from fusion.algebra.integers import IntegerConvProblem
 from fusion.algebra.problems import ConvProblem, PhasedProblem
 
-TOLERANCES = {"float32": 1e-5, "float16": 2e-3}
+TOLERANCES = {"float32": 1e-5, "float16": 2e-3, "int8": 0, "int32": 0}
 """On `relative_error`."""
 PARAMETERS = {"LeakyRelu": (0.1,), "Clip": (-0.5, 0.75), "HardSigmoid": (0.3, 0.4), "Elu": (1.5,)}
 PARAMETERS["QuickGelu"] = (1.702,)
@@ -31,8 +32,14 @@ def result_shape(problem: ConvProblem) -> tuple[int, ...]:
     return (batch, filters // down // across, *(length for _, length in problem.crops))
 
 
+def result_type(problem: ConvProblem) -> np.dtype[Any]:
+    return np.dtype(np.int32 if isinstance(problem, IntegerConvProblem) else problem.dtype)
+
+
 def random_operands(problem: ConvProblem) -> dict[str, npt.NDArray[Any]]:
-    """Seeded, of both signs, and with sums of order one."""
+    """Seeded, of both signs, and with sums of order one. Integers take their whole range, and have no tail."""
+    if isinstance(problem, IntegerConvProblem):
+        return _random_integers(problem)
     result, random = result_shape(problem), np.random.default_rng(0)
     shapes = {"x": problem.input_shape, "weights": problem.weight_shape}
     if problem.epilogue.is_gated:
@@ -43,8 +50,41 @@ def random_operands(problem: ConvProblem) -> dict[str, npt.NDArray[Any]]:
     return {name: array.astype(problem.dtype) for name, array in arrays.items()}
 
 
+def _random_integers(problem: IntegerConvProblem) -> dict[str, npt.NDArray[Any]]:
+    integers, random = problem.integers, np.random.default_rng(0)
+
+    def levels(shape: tuple[int, ...], dtype: str) -> npt.NDArray[Any]:
+        return np.asarray(random.integers(256, size=shape, dtype=np.uint8)).view(dtype)
+
+    arrays = {"x": levels(problem.input_shape, integers.levels), "x_zero": levels((), integers.levels)}
+    arrays["weights"] = levels(problem.weight_shape, integers.weights)
+    if integers.has_weight_zeros:
+        arrays["weight_zeros"] = levels((problem.filters,), integers.weights)
+    elif integers != integers.packed:
+        arrays["weight_zeros"] = np.array([128], np.uint8)  # which is 0 once it is signed
+    if integers.quantizes_input:
+        arrays["x"] = random.standard_normal(problem.input_shape, np.float32)
+        arrays["x_scale"] = np.array(0.013, np.float32)
+    return arrays
+
+
+def _centred(
+    problem: IntegerConvProblem, arrays: Mapping[str, npt.NDArray[Any]]
+) -> dict[str, npt.NDArray[Any]]:
+    """The factors less their zero points. float64 sums their products exactly."""
+    x, zero, ends = arrays["x"], float(arrays["x_zero"]), np.iinfo(problem.integers.levels)
+    if problem.integers.quantizes_input:
+        x = np.clip(np.rint(x / arrays["x_scale"]) + zero, ends.min, ends.max)
+    return {
+        "x": x - zero,
+        "weights": (arrays["weights"].T.astype(np.float64) - arrays.get("weight_zeros", 0)).T,
+    }
+
+
 def convolve(problem: ConvProblem, arrays: Mapping[str, npt.NDArray[Any]]) -> npt.NDArray[np.float64]:
     """With its epilogue. `arrays` are named as in `operand_shapes`."""
+    if isinstance(problem, IntegerConvProblem):
+        arrays = _centred(problem, arrays)
     wide = {name: array.astype(np.float64) for name, array in arrays.items()}
     x, weights = wide.pop("x"), wide.pop("weights")
     window, groups = problem.window.at(x.shape[2:]), problem.groups

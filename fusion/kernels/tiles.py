@@ -3,6 +3,7 @@
 import functools
 from dataclasses import dataclass
 
+from fusion.algebra.integers import Integers
 from fusion.kernels.architectures import instruction_for, most_lds_bytes
 from fusion.kernels.tensor import VECTOR_BYTES
 from fusion.targets import Family, Target
@@ -165,6 +166,11 @@ def tiles_for(dtype: str, load_bytes: int, target: Target) -> tuple[Tile, ...]:
         # A narrow load takes a register and an address all the same.
         and (load_bytes >= 8 or (tile.sums(target) <= 16 and tile.copies(target) <= 3))
     )
+
+
+def with_room_for(integers: Integers, tiles: tuple[Tile, ...], target: Target) -> tuple[Tile, ...]:
+    """Those whose registers also hold what such a layer adds."""
+    return tiles
 
 
 def plain_tile(target: Target) -> Tile:

@@ -165,7 +165,8 @@ class _Round:
     def _explain(self, anchor: ir.Node, match: Match[Any], table: CapabilityTable) -> Decision:
         chosen, is_nested = self._chosen.get(anchor), anchor.graph is not self._scope.model.graph
         nodes, fused = chosen.nodes if chosen else (anchor,), bool(chosen or anchor.domain)
-        decision = Decision(self._fusion.kind, label(anchor), nodes, match.reason, fused, is_nested)
+        kind = self._fusion.reported_as or self._fusion.kind
+        decision = Decision(kind, label(anchor), nodes, match.reason, fused, is_nested)
         if standing := chosen or match.alone:
             decision.problem, decision.operation = standing.problem, chosen
             decision.absorbed = tuple(each.op_type for each in nodes if each is not anchor)

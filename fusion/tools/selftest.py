@@ -8,9 +8,11 @@ import numpy as np
 
 from fusion.algebra.attention import SCORES, AttentionProblem, Step
 from fusion.algebra.epilogue import ACTIVATIONS, Epilogue
+from fusion.algebra.integers import IntegerConvProblem, Integers
 from fusion.algebra.problems import ConvProblem, Window
 from fusion.algebra.types import FLOATS
 from fusion.errors import DeviceError
+from fusion.graph.editing import Array
 from fusion.kernels import attention, conv, depthwise, gemm, steps
 from fusion.kernels.attention import AttentionSchedule
 from fusion.kernels.builder import Builder
@@ -23,12 +25,22 @@ from fusion.kernels.reference import (
     random_operands,
     relative_error,
     result_shape,
+    result_type,
 )
 from fusion.kernels.steps import Trace
 from fusion.kernels.tensor import Tensor
 from fusion.runtime.execute.engine import Engine
 from fusion.runtime.execute.plan import Plan
 from fusion.targets import Target
+
+INTEGERS = (
+    Integers("uint8"),
+    Integers("int8", "uint8", has_weight_zeros=True),
+    Integers("uint8", "uint8", quantizes_input=True, has_weight_zeros=True),
+    Integers("uint8", "uint8", weights_are_known=False, has_weight_zeros=True),
+    Integers("int8", weights_are_known=False),
+)
+"""The ways in which a layer of integers takes its operands."""
 
 
 @dataclass(frozen=True)
@@ -82,7 +94,18 @@ def cases(target: Target) -> list[Case | AttentionCase]:
     for dtype in FLOATS:
         found += [*variant_cases(dtype, target), *shape_cases(dtype), *epilogue_cases(dtype)]
         found += attention_cases(dtype, target)
-    return found
+    return [*found, *integer_cases(target)]
+
+
+def integer_cases(target: Target) -> Iterator[Case]:
+    """Each variant as a static model has it, and some of each other kind. Then all kinds in turn, over the shapes."""
+    kinds = itertools.cycle(INTEGERS)
+    for integers in INTEGERS:
+        yield from itertools.islice(
+            variant_cases("int8", target, integers), 0, None, 1 if integers is INTEGERS[0] else 7
+        )
+    for case in shape_cases("int8"):
+        yield Case(IntegerConvProblem.like(case.problem, next(kinds)))
 
 
 def attention_cases(dtype: str, target: Target) -> Iterator[AttentionCase]:
@@ -96,11 +119,13 @@ def attention_cases(dtype: str, target: Target) -> Iterator[AttentionCase]:
     yield AttentionCase(schedule.plain)
 
 
-def variant_cases(dtype: str, target: Target) -> Iterator[Case]:
+def variant_cases(dtype: str, target: Target, integers: Integers | None = None) -> Iterator[Case]:
     """Each tile and patch, on sizes that fill none, with and without a split depth; and the plain path."""
     epilogue = Epilogue(bias=True, z=True, activation="Relu")
     windowed = ConvProblem(dtype, 2, 40, (13, 11), 136, _window((3, 3), pads=(1, 0, 1, 2)), 1, epilogue)
-    pointwise = replace(windowed, channels=328, window=_window((1, 1)))
+    if integers:
+        windowed = IntegerConvProblem.like(replace(windowed, channels=80), integers)
+    pointwise = replace(windowed, channels=656 if integers else 328, window=_window((1, 1)))
     for variant in gemm.variants(windowed, target):
         yield Case(windowed, replace(variant, splits=2))
         yield Case(pointwise, variant)
@@ -147,17 +172,28 @@ def epilogue_cases(dtype: str) -> Iterator[Case]:
 
 
 def trace(case: Case | AttentionCase, target: Target) -> Trace:
-    """The case's steps. A convolution has every operand given at run time."""
+    """The case's steps. A convolution has every operand given at run time, but for known weights."""
     if isinstance(case, AttentionCase):
         launch, result, _ = case.schedule.trial(case.schedule.kernel)
         return Trace([steps.Step.of(launch)], [], [result])
-    tensors = {
-        name: Tensor.empty(shape, case.problem.dtype) for name, shape in case.problem.operand_shapes.items()
-    }
+    if isinstance(case.problem, IntegerConvProblem):
+        arrays = random_operands(case.problem)
+        tensors = {name: Tensor.constant(array) for name, array in arrays.items()}
+        fed = {name: Tensor.empty(it.shape, it.dtype) for name, it in _fed(case.problem, arrays).items()}
+    else:
+        shapes = case.problem.operand_shapes
+        tensors = fed = {name: Tensor.empty(shape, case.problem.dtype) for name, shape in shapes.items()}
     builder, schedule = Builder(target), min(conv.schedules(case.problem, target), key=lambda it: it.cost)
     schedule = ConvSchedule(schedule.problem, target, case.division or schedule.division)
-    y = schedule.emit(builder, tensors, builder.result(result_shape(case.problem), tensors["x"].dtype))
-    return Trace(builder.steps, list(tensors.values()), [builder.dense(y)])
+    y = schedule.emit(
+        builder, tensors | fed, builder.result(result_shape(case.problem), result_type(case.problem))
+    )
+    return Trace(builder.steps, list(fed.values()), [builder.dense(y)])
+
+
+def _fed(problem: ConvProblem, arrays: dict[str, Array]) -> dict[str, Array]:
+    are_known = isinstance(problem, IntegerConvProblem) and problem.integers.weights_are_known
+    return {name: array for name, array in arrays.items() if not (are_known and name.startswith("weight"))}
 
 
 def error_of(case: Case | AttentionCase, engine: Engine) -> float:
@@ -165,6 +201,7 @@ def error_of(case: Case | AttentionCase, engine: Engine) -> float:
         arrays, expected = {}, case.schedule.trial(case.schedule.kernel).expected
     else:
         expected = convolve(case.problem, arrays := random_operands(case.problem))
+        arrays = _fed(case.problem, arrays)
     plan = Plan(trace(case, engine.device.target), engine)
     try:
         plan.run(list(arrays.values()))  # the second run shows that the first left its counters at zero

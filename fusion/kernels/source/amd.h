@@ -18,6 +18,24 @@ DEVICE void publish_stores() { __builtin_amdgcn_fence(__ATOMIC_RELEASE, "agent")
 DEVICE int count_arrival(int* counter) {
     return __hip_atomic_fetch_add(counter, 1, __ATOMIC_ACQ_REL, __HIP_MEMORY_SCOPE_AGENT);
 }
+// For a word that other blocks raise too, and that the last to arrive takes and leaves at zero.
+DEVICE void raise_to(int* word, int least) {
+    if (__hip_atomic_load(word, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT) < least)
+        __hip_atomic_fetch_max(word, least, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
+}
+DEVICE int take(int* word) { return __hip_atomic_exchange(word, 0, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT); }
+// It never becomes a part of an FMA.
+DEVICE float rounded_product(float a, float b) {
+#pragma clang fp contract(off)
+    return a * b;
+}
+// It takes a NaN for `low`.
+DEVICE float saturate(float x, float low, float high) { return __builtin_amdgcn_fmed3f(x, low, high); }
+// Of factors that fit 24 bits. Left to itself, the compiler takes two instructions or a slow one.
+DEVICE int add_short_product(int sum, int a, int b) {
+    asm("v_mad_i32_i24 %0, %1, %2, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+}
 // Has `x` computed by here. The compiler would put off a whole window's sums, and spill their inputs.
 template <class T> DEVICE void settle(T& x) { asm volatile("" : "+v"(x)); }
 // Hides how `x` came about. Of x + n * pitch, with n the same in all lanes, the compiler would make one slow product.
@@ -48,14 +66,15 @@ DEVICE void await_lds() {
 #define BUFFER_LOAD(BYTES, type) \
     __device__ Words<BYTES> buffer_load_##BYTES(Words<16> descriptor, int offset, int scalar_offset, int policy) \
         __asm("llvm.amdgcn.raw.buffer.load." type);
-BUFFER_LOAD(16, "v4i32") BUFFER_LOAD(8, "v2i32") BUFFER_LOAD(2, "i16")
+BUFFER_LOAD(16, "v4i32") BUFFER_LOAD(8, "v2i32") BUFFER_LOAD(2, "i16") BUFFER_LOAD(1, "i8")
 __device__ unsigned buffer_load_4(Words<16>, int, int, int) __asm("llvm.amdgcn.raw.buffer.load.i32");
 
 template <int BYTES> DEVICE auto buffer_load(Words<16> descriptor, unsigned offset) {
     if constexpr (BYTES == 16) return buffer_load_16(descriptor, offset, 0, 0);
     else if constexpr (BYTES == 8) return buffer_load_8(descriptor, offset, 0, 0);
     else if constexpr (BYTES == 4) return buffer_load_4(descriptor, offset, 0, 0);
-    else return buffer_load_2(descriptor, offset, 0, 0);
+    else if constexpr (BYTES == 2) return buffer_load_2(descriptor, offset, 0, 0);
+    else return buffer_load_1(descriptor, offset, 0, 0);
 }
 #endif
 

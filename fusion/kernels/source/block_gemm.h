@@ -4,10 +4,10 @@
 #include "matrix.h"
 
 // One step's rows on their way to LDS. A thread moves the same chunk of several rows, in pieces of VECTOR elements.
-template <int ROWS, int CHUNKS, int VECTOR, bool READ_AGAIN> class TileLoader {
+template <int ROWS, int CHUNKS, int VECTOR, class Copy = TileCopy<Element, VECTOR, false>> class TileLoader {
     static constexpr int ROW_STEP = THREADS / CHUNKS;
     static_assert(ROW_STEP % 8 == 0 && ROWS % ROW_STEP == 0);
-    TileCopy<Element, VECTOR, READ_AGAIN> copies[ROWS / ROW_STEP][RUN / VECTOR];
+    Copy copies[ROWS / ROW_STEP][TERMS / VECTOR];
 
     static DEVICE int chunk() { return thread_index() % CHUNKS; }
     static DEVICE void* slot(Swizzled<CHUNKS> tile, int i, int piece) {
@@ -15,14 +15,14 @@ template <int ROWS, int CHUNKS, int VECTOR, bool READ_AGAIN> class TileLoader {
     }
 
 public:
-    static constexpr int OWN_ROWS = ROWS / ROW_STEP, PIECES = RUN / VECTOR;
+    static constexpr int OWN_ROWS = ROWS / ROW_STEP, PIECES = TERMS / VECTOR;
     static DEVICE int row(int i) { return i * ROW_STEP + thread_index() / CHUNKS; }
     // Within a step.
-    static DEVICE int depth(int piece) { return chunk() * RUN + piece * VECTOR; }
+    static DEVICE int depth(int piece) { return chunk() * TERMS + piece * VECTOR; }
 
     // From `source[start + offset]`, or zeros. `start` must lie in the tensor even then.
-    DEVICE void start(
-        Swizzled<CHUNKS> tile, int i, int piece, Input<Element> source, int start, int offset, bool is_present) {
+    template <class Source>
+    DEVICE void start(Swizzled<CHUNKS> tile, int i, int piece, const Source& source, int start, int offset, bool is_present) {
         copies[i][piece].start(slot(tile, i, piece), source, start, offset, is_present);
     }
     DEVICE void finish(Swizzled<CHUNKS> tile) const {
@@ -34,15 +34,15 @@ public:
 // One step's filters, where waves differ only in depth. No other wave wants them, so they skip the LDS: a lane
 // loads the very chunks that it gives to an MFMA, which are those of row `lane % 16`.
 template <int ROWS, int CHUNKS, int VECTOR> class DirectLoader {
-    static constexpr int RUN_PIECES = RUN / VECTOR, OWN_CHUNKS = CHUNKS * 16 / THREADS;
-    LoadOrZero<Element, VECTOR> loads[ROWS / 16][OWN_CHUNKS * RUN_PIECES];
+    static constexpr int CHUNK_PIECES = TERMS / VECTOR, OWN_CHUNKS = CHUNKS * 16 / THREADS;
+    LoadOrZero<Element, VECTOR> loads[ROWS / 16][OWN_CHUNKS * CHUNK_PIECES];
 
 public:
-    static constexpr int OWN_ROWS = ROWS / 16, PIECES = OWN_CHUNKS * RUN_PIECES;
+    static constexpr int OWN_ROWS = ROWS / 16, PIECES = OWN_CHUNKS * CHUNK_PIECES;
     static DEVICE int row(int i) { return i * 16 + lane_index() % 16; }
     static DEVICE int depth(int piece) {
-        const int chunk = (wave_index() * OWN_CHUNKS + piece / RUN_PIECES) * MATRIX_CHUNKS + lane_index() / 16;
-        return chunk * RUN + piece % RUN_PIECES * VECTOR;
+        const int chunk = (wave_index() * OWN_CHUNKS + piece / CHUNK_PIECES) * MATRIX_CHUNKS + lane_index() / 16;
+        return chunk * TERMS + piece % CHUNK_PIECES * VECTOR;
     }
 
     DEVICE void start(Swizzled<CHUNKS>, int i, int piece, Input<Element> source, int start, int offset, bool is_present) {
@@ -52,10 +52,10 @@ public:
 
     // For the wave's `round`th product along the depth.
     DEVICE Matrix::Filters filters(int first, int round) const {
-        Words<VECTOR * sizeof(Element)> pieces[2][RUN_PIECES];
+        Words<VECTOR * sizeof(Element)> pieces[2][CHUNK_PIECES];
         UNROLL for (int i = 0; i < 2; ++i)
-            UNROLL for (int n = 0; n < RUN_PIECES; ++n)
-                pieces[i][n] = loads[first / 16 + i][round * RUN_PIECES + n].result();
+            UNROLL for (int n = 0; n < CHUNK_PIECES; ++n)
+                pieces[i][n] = loads[first / 16 + i][round * CHUNK_PIECES + n].result();
         return bit_cast<Matrix::Filters>(pieces);
     }
 };
@@ -69,8 +69,20 @@ template <int PIXELS, int FILTERS, int CHUNKS> struct TileStage {
 
 struct Idle { DEVICE void operator()() const {} };
 
+// Where a sum lies among a lane's: its blocks of pixels and of filters, and its place in their product.
+struct Slot { int i, j, n; };
+
+// What a wave does with each pair of blocks.
+template <int PIXEL_BLOCKS, int FILTER_BLOCKS> struct PlainProducts {
+    DEVICE void add(Sums& sums, int, int, const Matrix::Pixels& pixels, const Matrix::Filters& filters) {
+        Matrix::multiply(sums, pixels, filters);
+    }
+};
+
 // One wave's share of a tile. Partial sums are added in a fixed order, so results repeat exactly.
-template <int PIXELS, int FILTERS, int CHUNKS, int PIXEL_WAVES, int FILTER_WAVES, int DEPTH_WAVES> class TileSums {
+template <int PIXELS, int FILTERS, int CHUNKS, int PIXEL_WAVES, int FILTER_WAVES, int DEPTH_WAVES,
+          template <int, int> class Products = PlainProducts>
+class TileSums : public Products<PIXELS / PIXEL_WAVES / MATRIX_PIXELS, FILTERS / FILTER_WAVES / MATRIX_FILTERS> {
     static constexpr int WAVE_PIXELS = PIXELS / PIXEL_WAVES, WAVE_FILTERS = FILTERS / FILTER_WAVES;
     static constexpr int WAVE_CHUNKS = CHUNKS / DEPTH_WAVES;
     static constexpr int PIXEL_BLOCKS = WAVE_PIXELS / MATRIX_PIXELS, FILTER_BLOCKS = WAVE_FILTERS / MATRIX_FILTERS;
@@ -91,19 +103,20 @@ template <int PIXELS, int FILTERS, int CHUNKS, int PIXEL_WAVES, int FILTER_WAVES
                   q * OWNERS + thread_index() % OWNERS);
         }
     }
-    static DEVICE Pack<float, 4> quad(const float* first) { return {{first[0], first[1], first[2], first[3]}}; }
+    static DEVICE Pack<Sum, 4> quad(const Sum* first) { return {{first[0], first[1], first[2], first[3]}}; }
 
 public:
     static DEVICE bool is_owner() { return depth_wave() == 0; }
 
-    // Calls `visit(sums, pixel, filter)` on each N sums, for a tile that starts at these.
+    // Calls `visit(sums, pixel, filter, slot)` on each N sums, for a tile that starts at these.
     template <int N, class Visit> DEVICE void each_vector(int tile_pixel, int tile_filter, Visit visit) {
         UNROLL for (int i = 0; i < PIXEL_BLOCKS; ++i)
             UNROLL for (int j = 0; j < FILTER_BLOCKS; ++j)
                 UNROLL for (int n = 0; n < RUNS * RUN; n += N)
                     visit(&sums[i][j][n / RUN][n % RUN],
                           tile_pixel + first_pixel() + i * MATRIX_PIXELS + Matrix::pixel_of(n / RUN),
-                          tile_filter + first_filter() + j * MATRIX_FILTERS + Matrix::filter_of(n / RUN) + n % RUN);
+                          tile_filter + first_filter() + j * MATRIX_FILTERS + Matrix::filter_of(n / RUN) + n % RUN,
+                          Slot{i, j, n});
     }
 
     // `copies` are the step's own, and needed only if its filters skip the LDS.
@@ -124,12 +137,12 @@ public:
             UNROLL for (int i = 0; i < PIXEL_BLOCKS; ++i) {
                 const auto pixels = Matrix::load_pixels(stage.pixels(first_pixel()), i * MATRIX_PIXELS, chunk);
                 if (offset == 0 && i == 0) meanwhile();
-                UNROLL for (int j = 0; j < FILTER_BLOCKS; ++j) Matrix::multiply(sums[i][j], pixels, filters[j]);
+                UNROLL for (int j = 0; j < FILTER_BLOCKS; ++j) this->add(sums[i][j], i, j, pixels, filters[j]);
             }
             // Or AMD's compiler puts off the FMAs until all their operands are loaded, and spills those.
             if constexpr (MATRIX_CHUNKS == 1 && COPIES_NEED_REGISTERS) {
                 keep_order();
-                each_quad([](float* own, int) { UNROLL for (int n = 0; n < 4; ++n) settle(own[n]); });
+                each_quad([](Sum* own, int) { UNROLL for (int n = 0; n < 4; ++n) settle(own[n]); });
             }
         }
     }
@@ -151,29 +164,29 @@ public:
     }
     DEVICE void add_product(const Operands& operands) {
         UNROLL for (int i = 0; i < PIXEL_BLOCKS; ++i)
-            UNROLL for (int j = 0; j < FILTER_BLOCKS; ++j) Matrix::multiply(sums[i][j], operands.pixels[i], operands.filters[j]);
+            UNROLL for (int j = 0; j < FILTER_BLOCKS; ++j) this->add(sums[i][j], i, j, operands.pixels[i], operands.filters[j]);
     }
 
     // `wave_sums` is LDS for the sums of all waves but the owners. As chunks they move whole, and meet no conflict.
     DEVICE void gather_waves(Chunk* wave_sums) {
         const auto slot = [&](int wave, int q) -> Chunk& { return wave_sums[(wave - 1) * QUADS * OWNERS + q]; };
         lds_barrier();
-        if (!is_owner()) each_quad([&](float* own, int q) { slot(depth_wave(), q) = bit_cast<Chunk>(quad(own)); });
+        if (!is_owner()) each_quad([&](Sum* own, int q) { slot(depth_wave(), q) = bit_cast<Chunk>(quad(own)); });
         lds_barrier();
         if (is_owner())
             UNROLL for (int wave = 1; wave < DEPTH_WAVES; ++wave)
-                each_quad([&](float* own, int q) { add_to(own, bit_cast<Pack<float, 4>>(Chunk(slot(wave, q)))); });
+                each_quad([&](Sum* own, int q) { add_to(own, bit_cast<Pack<Sum, 4>>(Chunk(slot(wave, q)))); });
     }
 
     // True in the one block that is left with the whole sums.
-    DEVICE bool gather_blocks(Output<float> partial_sums, Output<int> arrivals, int splits, int& flag) {
+    DEVICE bool gather_blocks(Output<Sum> partial_sums, Output<int> arrivals, int splits, int& flag) {
         const auto index = [&](int split, int q) { return ((block_index() * splits + split) * QUADS * OWNERS + q) * 4; };
-        if (is_owner()) each_quad([&](float* own, int q) { partial_sums.store(index(blockIdx.y, q), quad(own)); });
+        if (is_owner()) each_quad([&](Sum* own, int q) { partial_sums.store(index(blockIdx.y, q), quad(own)); });
         if (!arrives_last(arrivals, block_index(), splits, flag)) return false;
         if (is_owner()) {
             *this = {};
             for (int split = 0; split < splits; ++split)
-                each_quad([&](float* own, int q) { add_to(own, partial_sums.load<4>(index(split, q))); });
+                each_quad([&](Sum* own, int q) { add_to(own, partial_sums.load<4>(index(split, q))); });
         }
         return true;
     }

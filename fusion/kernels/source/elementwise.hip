@@ -1,6 +1,9 @@
 // A chain of elementwise operators over tensors of any layout, which may broadcast.
 #include "arithmetic.h"
+#include "quantize.h"
 #include "walk.h"
+// Defines Result, VECTOR, and `compute<N>`, which gets each operand and applies the formula.
+#include "generated.h"
 
 struct alignas(8) Operand {
     Input<char> data;  // of the type that the generated code names
@@ -9,17 +12,20 @@ struct alignas(8) Operand {
     int strides[8];
 };
 
-template <class T, int N> DEVICE Pack<T, N> fetch(const Operand& operand, const Coordinates& at) {
-    const Input<T> data = {reinterpret_cast<const T*>(operand.data.data)};
-    const int first = at.offset(operand.strides);
-    if (N == 1 || operand.is_one_load) return data.template load<N>(first);
-    Pack<T, N> values;
-    UNROLL for (int i = 0; i < N; ++i) values[i] = data[first + i * operand.step];
-    return values;
-}
+template <int N> struct OperandsAt {
+    const Operand* operands;
+    const Coordinates& at;
 
-// Defines Result, VECTOR, and `compute<N>`, which fetches each operand and applies the formula.
-#include "generated.h"
+    template <class T, int INDEX> DEVICE Pack<T, N> get() const {
+        const Operand& operand = operands[INDEX];
+        const Input<T> data = {reinterpret_cast<const T*>(operand.data.data)};
+        const int first = at.offset(operand.strides);
+        if (N == 1 || operand.is_one_load) return data.template load<N>(first);
+        Pack<T, N> values;
+        UNROLL for (int i = 0; i < N; ++i) values[i] = data[first + i * operand.step];
+        return values;
+    }
+};
 
 struct Arguments {
     Output<Result> y;
@@ -27,12 +33,12 @@ struct Arguments {
     Axes axes;
     int items, is_wide;
     int y_strides[8];
-    float parameters[16];
+    float parameters[32];
 };
 
 KERNEL elementwise(const Arguments a) {
     if (grid_index() >= a.items) return;
     const Coordinates at(grid_index(), a.axes);
-    if (a.is_wide) a.y.store(at.offset(a.y_strides), compute<VECTOR>(a.operands, a.parameters, at));
-    else a.y.store(at.offset(a.y_strides), compute<1>(a.operands, a.parameters, at));
+    if (a.is_wide) a.y.store(at.offset(a.y_strides), compute<VECTOR>(OperandsAt<VECTOR>{a.operands, at}, a.parameters));
+    else a.y.store(at.offset(a.y_strides), compute<1>(OperandsAt<1>{a.operands, at}, a.parameters));
 }

@@ -1,21 +1,15 @@
 // What a convolution does around its dot products. Bias and Z seed the sums, so that their loads
 // overlap the first tile's; the generated `finished` is the rest of the epilogue's formula.
 #pragma once
-#include "kernel.h"
+#include "place.h"
+
+using Stored = Element;
 
 struct alignas(8) Epilogue {
     Output<Element> y;
     Input<Element> bias, z, slope, scale, shift, residual;
     int y_pitch, z_pitch, residual_pitch;  // elements from one pixel to the next
     float parameters[2];
-};
-
-// Where N neighbouring results belong: `column` in y, Z and the residual, `channel` in the rest.
-struct Place {
-    int pixel, column, channel;
-    int further;  // pixels on from `pixel`, the same in all lanes
-
-    DEVICE int index(int pitch) const { return opaque(pixel * pitch + column) + further * pitch; }
 };
 
 template <int N> DEVICE void add_bias(const Epilogue& e, Place at, float* sums) {

@@ -10,6 +10,8 @@ template <bool FIRST, class A, class B> struct EitherOf { using type = A; };
 template <class A, class B> struct EitherOf<false, A, B> { using type = B; };
 template <bool FIRST, class A, class B> using Either = typename EitherOf<FIRST, A, B>::type;
 
+template <class Element> using SumOf = Either<sizeof(Element) == 1, int, float>;
+
 template <class To, class From> DEVICE To convert(From x) {
     if constexpr (SAME<To, From>) return x;
     else if constexpr (SAME<From, f16>) return static_cast<To>(widen(x));
@@ -29,7 +31,7 @@ template <class To, class From, int N> DEVICE Pack<To, N> convert(const Pack<Fro
     }
 }
 
-template <int N> DEVICE void add_to(float* sums, const Pack<float, N>& addends) {
+template <class T, int N> DEVICE void add_to(T* sums, const Pack<T, N>& addends) {
     UNROLL for (int i = 0; i < N; ++i) sums[i] += addends[i];
 }
 

@@ -7,15 +7,19 @@
 //
 // Such runs can be the pixels of a second product (`as_pixels`), whose depth is the filters of the first.
 // A lane has a part in LANE_PIXELS pixels, and shares them with the lanes that differ from it in PIXEL_LANES.
+//
+// Integers lie as float16 does, byte for byte. Filters are signed, and on AMD so are pixels.
 #pragma once
 #include "kernel.h"
 
 constexpr int MATRIX_PIXELS = 16, MATRIX_FILTERS = 32;
-constexpr int RUN = 16 / sizeof(Element);
+constexpr int TERMS = 16 / sizeof(Element);  // of a chunk
+constexpr int RUN = TERMS < 8 ? TERMS : 8;
 constexpr int RUNS = MATRIX_PIXELS * MATRIX_FILTERS / WAVE_SIZE / RUN;
 
 using Chunk = Words<16>;
-using Sums = Pack<Pack<float, RUN>, RUNS>;
+using Sum = SumOf<Element>;
+using Sums = Pack<Pack<Sum, RUN>, RUNS>;
 using Runs = Pack<Chunk, RUNS>;  // Sums, as Elements
 
 // Rows of chunks, shuffled so that one chunk of eight successive rows covers every bank once.
@@ -55,11 +59,20 @@ struct Matrix {
                 pixels.chunks[half][word] = read_lane(runs[chunk / 2][word], half * 16 + lane_index() % 16);
         return pixels;
     }
+    static DEVICE auto add_products(Pixels filters, Pixels pixels, Native<float, 8> sums) {
+        using Terms = Native<f16, 16>;
+        return __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(bit_cast<Terms>(filters), bit_cast<Terms>(pixels), sums);
+    }
+    static DEVICE auto add_products(Pixels filters, Pixels pixels, Native<int, 8> sums) {
+        using Terms = Native<int, 4>;
+        UNROLL for (int i = 0; i < 2; ++i)
+            sums = __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32(
+                true, bit_cast<Terms>(filters.chunks[i]), true, bit_cast<Terms>(pixels.chunks[i]), sums, false);
+        return sums;
+    }
     static DEVICE void multiply(Sums& sums, const Pixels& pixels, const Filters& filters) {
         UNROLL for (int run = 0; run < 2; ++run)
-            sums[run] = bit_cast<Pack<float, 8>>(__builtin_amdgcn_wmma_f32_16x16x16_f16_w32(
-                bit_cast<Native<f16, 16>>(filters.halves[run]), bit_cast<Native<f16, 16>>(pixels),
-                bit_cast<Native<float, 8>>(sums[run])));
+            sums[run] = bit_cast<Pack<Sum, 8>>(add_products(filters.halves[run], pixels, bit_cast<Native<Sum, 8>>(sums[run])));
     }
 };
 
@@ -81,16 +94,25 @@ struct Matrix {
         return {{load_pixels(tile, first, chunk), load_pixels(tile, first + 16, chunk)}};
     }
     static DEVICE Pixels as_pixels(const Runs& runs, int chunk) { return runs[chunk / 2]; }
+    static DEVICE auto add_products(Chunk filters, Chunk pixels, Native<float, 8> sums) {
+        using Terms = Native<f16, 8>;
+        return __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12(bit_cast<Terms>(filters), bit_cast<Terms>(pixels), sums);
+    }
+    static DEVICE auto add_products(Chunk filters, Chunk pixels, Native<int, 8> sums) {
+        using Terms = Pack<Native<int, 2>, 2>;
+        UNROLL for (int i = 0; i < 2; ++i)
+            sums = __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32_gfx12(
+                true, bit_cast<Terms>(filters)[i], true, bit_cast<Terms>(pixels)[i], sums, false);
+        return sums;
+    }
     static DEVICE void multiply(Sums& sums, const Pixels& pixels, const Filters& filters) {
         UNROLL for (int run = 0; run < 2; ++run)
-            sums[run] = bit_cast<Pack<float, 8>>(__builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12(
-                bit_cast<Native<f16, 8>>(filters.chunks[run]), bit_cast<Native<f16, 8>>(pixels),
-                bit_cast<Native<float, 8>>(sums[run])));
+            sums[run] = bit_cast<Pack<Sum, 8>>(add_products(filters.chunks[run], pixels, bit_cast<Native<Sum, 8>>(sums[run])));
     }
 };
 
 #elif defined(MATRIX_MFMA)
-// Each quarter of the wave holds a quarter of a row's terms. A chunk feeds two instructions, or four in float32.
+// Each quarter of the wave holds a quarter of a row's terms. A chunk feeds two instructions or four.
 struct Matrix {
     using Pixels = Chunk;
     using Filters = Fragment<2>;
@@ -108,23 +130,32 @@ struct Matrix {
     }
     static DEVICE Pixels as_pixels(const Runs& runs, int chunk) { return runs[chunk / 4]; }
 
-    using Quad = Native<float, 4>;
-    static DEVICE Quad add_products(Native<f16, 4> filters, Native<f16, 4> pixels, Quad sums) {
+    using Floats = Native<float, 4>;
+    using Integers = Native<int, 4>;
+    static DEVICE Floats add_products(Native<f16, 4> filters, Native<f16, 4> pixels, Floats sums) {
         return __builtin_amdgcn_mfma_f32_16x16x16f16(filters, pixels, sums, 0, 0, 0);
     }
-    static DEVICE Quad add_products(float filters, float pixels, Quad sums) {
+    static DEVICE Floats add_products(float filters, float pixels, Floats sums) {
         return __builtin_amdgcn_mfma_f32_16x16x4f32(filters, pixels, sums, 0, 0, 0);
     }
-    static DEVICE Pack<Native<f16, 4>, 2> terms(Pack<f16, 8> run) { return bit_cast<Pack<Native<f16, 4>, 2>>(run); }
-    static DEVICE Pack<float, 4> terms(Pack<float, 4> run) { return run; }
+    // CDNA 3 dropped the first for the second, which is twice as deep.
+    static DEVICE Integers add_products(int filters, int pixels, Integers sums) {
+        return __builtin_amdgcn_mfma_i32_16x16x16i8(filters, pixels, sums, 0, 0, 0);
+    }
+    static DEVICE Integers add_products(long filters, long pixels, Integers sums) {
+        return __builtin_amdgcn_mfma_i32_16x16x32_i8(filters, pixels, sums, 0, 0, 0);
+    }
 
     static DEVICE void multiply(Sums& sums, const Pixels& pixels, const Filters& filters) {
-        using Run = Pack<Element, RUN>;
-        auto halves = bit_cast<Pack<Quad, 2>>(sums);
-        UNROLL for (int part = 0; part < sizeof(Element); ++part)
+        using Bytes = Either<HAS_DEEP_MFMA, long, int>;
+        using Operand = Either<SAME<Sum, int>, Bytes, Either<SAME<Element, f16>, Native<f16, 4>, float>>;
+        constexpr int PARTS = 16 / sizeof(Operand);
+        using Parts = Pack<Operand, PARTS>;
+        auto halves = bit_cast<Pack<Native<Sum, 4>, 2>>(sums);
+        UNROLL for (int part = 0; part < PARTS; ++part)
             UNROLL for (int half = 0; half < 2; ++half)
-                halves[half] = add_products(
-                    terms(bit_cast<Run>(filters.chunks[half]))[part], terms(bit_cast<Run>(pixels))[part], halves[half]);
+                halves[half] =
+                    add_products(bit_cast<Parts>(filters.chunks[half])[part], bit_cast<Parts>(pixels)[part], halves[half]);
         sums = bit_cast<Sums>(halves);
     }
 };
@@ -168,11 +199,17 @@ struct Matrix {
         if constexpr (BIT == 2) run = redealt<1>(run);
         return run;
     }
+    static DEVICE auto add_products(Chunk pixels, Words<8> filters, Pack<float, 4> sums) {
+        return mma_m16n8k16(pixels, filters, sums);
+    }
+    static DEVICE auto add_products(Chunk pixels, Words<8> filters, Pack<int, 4> sums) {
+        return mma_m16n8k32<SAME<Element, signed char>>(pixels, filters, sums);
+    }
     static DEVICE void multiply(Sums& sums, const Pixels& pixels, const Filters& filters) {
         UNROLL for (int i = 0; i < 8; i += 2) {
             const Chunk& words = filters.chunks[i / 4];
-            const Pack<float, 4> result = mma_m16n8k16(
-                pixels, {{words[i % 4], words[i % 4 + 1]}}, {{sums[0][i], sums[0][i + 1], sums[1][i], sums[1][i + 1]}});
+            const Pack<Sum, 4> own = {{sums[0][i], sums[0][i + 1], sums[1][i], sums[1][i + 1]}};
+            const auto result = add_products(pixels, {{words[i % 4], words[i % 4 + 1]}}, own);
             UNROLL for (int r = 0; r < 4; ++r) sums[r / 2][i + r % 2] = result[r];
         }
     }
@@ -218,7 +255,17 @@ struct Matrix {
 #else
         using Terms = Pack<Element, 4 / sizeof(Element)>;
         const auto x = convert<float>(bit_cast<Terms>(pixel)), w = convert<float>(bit_cast<Terms>(filter));
-        UNROLL for (int k = 0; k < RUN / 4; ++k) sum += x[k] * w[k];
+        UNROLL for (int k = 0; k < TERMS / 4; ++k) sum += x[k] * w[k];
+        return sum;
+#endif
+    }
+    static DEVICE int add_products(int sum, unsigned pixel, unsigned filter) {
+#if defined(MATRIX_DOT2)
+        return __builtin_amdgcn_sdot4(pixel, filter, sum, false);
+#else
+        using Pixel = Either<SAME<Element, unsigned char>, unsigned char, signed char>;
+        UNROLL for (int k = 0; k < 4; ++k)
+            sum = add_short_product(sum, Pixel(pixel >> 8 * k), static_cast<signed char>(filter >> 8 * k));
         return sum;
 #endif
     }
@@ -226,7 +273,7 @@ struct Matrix {
         UNROLL for (int word = 0; word < 4; ++word)
             UNROLL for (int i = 0; i < LANE_PIXELS; ++i)
                 UNROLL for (int j = 0; j < 8; ++j) {
-                    float& sum = sums[i * PIXEL_RUNS + j / RUN][j % RUN];
+                    Sum& sum = sums[i * PIXEL_RUNS + j / RUN][j % RUN];
                     const int own = FMAS_ISSUE_IN_PAIRS ? word ^ j % 2 : word;
                     sum = add_products(sum, pixels.chunks[i][own], filters.chunks[j][own]);
                 }

@@ -42,6 +42,13 @@ DEVICE int count_arrival(int* counter) {
     asm volatile("atom.acq_rel.gpu.global.add.s32 %0, [%1], 1;" : "=r"(earlier) : "l"(counter) : "memory");
     return earlier;
 }
+DEVICE void raise_to(int* word, int least) {
+    if (*static_cast<volatile int*>(word) < least) atomicMax(word, least);
+}
+DEVICE int take(int* word) { return atomicExch(word, 0); }
+DEVICE float rounded_product(float a, float b) { return __fmul_rn(a, b); }
+DEVICE float saturate(float x, float low, float high) { return fminf(fmaxf(x, low), high); }
+DEVICE int add_short_product(int sum, int a, int b) { return sum + a * b; }
 DEVICE int uniform(int x) { return __shfl_sync(~0u, x, 0); }
 DEVICE bool any_lane(bool holds) { return __any_sync(~0u, holds); }
 DEVICE void settle(float& x) { asm volatile("" : "+f"(x)); }
@@ -93,6 +100,16 @@ DEVICE Pack<float, 4> mma_m16n8k16(Words<16> a, Words<8> b, Pack<float, 4> c) {
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
     return c;
 }
+#define MMA_M16N8K32(type_of_a) \
+    asm("mma.sync.aligned.m16n8k32.row.col.s32." type_of_a ".s8.s32 " \
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+        : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3]) \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+template <bool A_IS_SIGNED> DEVICE Pack<int, 4> mma_m16n8k32(Words<16> a, Words<8> b, Pack<int, 4> c) {
+    if constexpr (A_IS_SIGNED) MMA_M16N8K32("s8");
+    else MMA_M16N8K32("u8");
+    return c;
+}
 #endif
 
 constexpr bool FMAS_ISSUE_IN_PAIRS = false;
@@ -128,7 +145,7 @@ template <class T, int N, bool READ_AGAIN> struct TileCopy {
             cp_async<BYTES, READ_AGAIN>(
                 destination, source.template address<N>(index, is_present), is_present ? BYTES : 0);
         else
-            *static_cast<T*>(destination) = is_present ? source[index] : T{};
+            *static_cast<Pack<T, N>*>(destination) = is_present ? source.template load<N>(index) : Pack<T, N>{};
     }
     DEVICE void finish(void*) const {}
 };

@@ -48,7 +48,7 @@ template <int N> DEVICE void pool_vector(const Arguments& a) {
     const Span<DEPTH> deep = {a.depth, z};
     const int start = image * a.x_image_stride + channel_vector * N * a.x_channel_stride;
 
-    auto pooled = repeated<float, N>(neutral());
+    auto pooled = repeated<Computed<Element>, N>(neutral());
     ROLLED for (int first = 0; first < TAPS; first += BATCH) {
         Pack<Element, N> loaded[BATCH];
         bool is_real[BATCH];
@@ -59,7 +59,7 @@ template <int N> DEVICE void pool_vector(const Arguments& a) {
         }
         UNROLL for (int b = 0; b < BATCH; ++b)
             UNROLL for (int i = 0; i < N; ++i)
-                pooled[i] = is_real[b] ? combine(pooled[i], lift(convert<float>(loaded[b][i]), 0)) : pooled[i];
+                pooled[i] = is_real[b] ? combine(pooled[i], lift(convert<Computed<Element>>(loaded[b][i]), 0)) : pooled[i];
     }
     const int count = deep.count() * down.count() * across.count();
     UNROLL for (int i = 0; i < N; ++i) pooled[i] = finish(pooled[i], count);

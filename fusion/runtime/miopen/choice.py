@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from fusion.algebra.problems import ConvProblem
+from fusion.algebra.problems import ConvProblem, is_float_conv
 from fusion.errors import DeviceError
 from fusion.kernels.builder import Builder
 from fusion.kernels.tensor import Tensor, channels_last
@@ -49,7 +49,7 @@ class MiopenConvolutions:
 
     def consider(self, tasks: Iterable[Task]) -> bool:
         """Probes in one batch. Returns whether MIOpen takes a problem that it had not met."""
-        problems = (each.problem for each in tasks if isinstance(each.problem, ConvProblem))
+        problems = (each.problem for each in tasks if is_float_conv(each.problem))
         new = [each for each in dict.fromkeys(problems) if each not in self._chosen]
         wanted = [each for each in new if self._is_worth_asking(each)]
         try:

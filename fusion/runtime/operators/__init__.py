@@ -6,8 +6,10 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from fusion.algebra.elementwise import ELEMENTWISE, VARIADIC
+from fusion.algebra.integers import LEVELS
 from fusion.algebra.types import ANY, FLOATS, NUMBERS
 from fusion.errors import UnsupportedError
+from fusion.fusions import chains
 from fusion.fusions.registry import FUSIONS
 from fusion.graph.domains import fused_kind
 from fusion.graph.reading import check_types
@@ -16,6 +18,7 @@ from fusion.runtime.operators.base import Operator
 from fusion.runtime.operators.fused import Fused
 from fusion.runtime.operators.host import OnHost
 from fusion.runtime.operators.pools import WindowedPool
+from fusion.runtime.operators.ranges import FindRange
 from fusion.runtime.operators.reductions import AxisReduction
 from fusion.runtime.operators.resize import Resize
 from fusion.runtime.operators.top_k import TopK
@@ -54,11 +57,18 @@ CATALOG: dict[str, Entry] = {
         if name in FUSIONS["pointwise"].anchors
     },
     "BatchNormalization": Entry("pointwise", limits="inference, per channel; the rank is known at load"),
+    "ConvInteger": Entry("integer-conv", LEVELS, "as Conv"),
+    "MatMulInteger": Entry("integer-matmul", LEVELS, "as MatMul; the first factor has one zero point"),
+    **{
+        name: Entry("pointwise", chains.TYPES[name], "levels of 8 or 16 bits; of fewer only as constants")
+        for name in ("QuantizeLinear", "DequantizeLinear")
+    },
+    "DynamicQuantizeLinear": Entry(FindRange, ("float32",)),
     "AveragePool": Entry(
         WindowedPool, limits="1-D to 3-D; not dilations, `ceil_mode` and `count_include_pad` at once"
     ),
     "LpPool": Entry(WindowedPool, limits="1-D to 3-D"),
-    "MaxPool": Entry(WindowedPool, limits="1-D to 3-D; no Indices"),
+    "MaxPool": Entry(WindowedPool, (*FLOATS, *LEVELS), "1-D to 3-D; no Indices"),
     **_each("ArgMax ArgMin GlobalAveragePool GlobalMaxPool", Entry(AxisReduction)),
     **_each("ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMean", Entry(AxisReduction)),
     **_each(

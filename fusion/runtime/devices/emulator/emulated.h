@@ -11,7 +11,7 @@
 extern "C" {
 float acosf(float), acoshf(float), asinf(float), asinhf(float), atanf(float), atanhf(float),
     ceilf(float), cosf(float), coshf(float), erff(float), exp2f(float),
-    expf(float), expm1f(float), fabsf(float), floorf(float), fmaxf(float, float), fminf(float, float),
+    expf(float), expm1f(float), fabsf(float), floorf(float), fmaf(float, float, float), fmaxf(float, float), fminf(float, float),
     fmodf(float, float), log1pf(float), logf(float), powf(float, float), rintf(float), sinf(float), sinhf(float),
     sqrtf(float), tanf(float), tanhf(float), truncf(float);
 }
@@ -19,6 +19,14 @@ float acosf(float), acoshf(float), asinf(float), asinhf(float), atanf(float), at
 inline void __syncthreads() { fuse_barrier(); }
 inline void publish_stores() {}
 inline int count_arrival(int* counter) { return (*counter)++; }
+inline void raise_to(int* word, int least) { *word = *word < least ? least : *word; }
+inline int take(int* word) { return __atomic_exchange_n(word, 0, __ATOMIC_RELAXED); }
+inline float rounded_product(float a, float b) {
+    volatile float product = a * b;
+    return product;
+}
+inline float saturate(float x, float low, float high) { return x > low ? (x < high ? x : high) : low; }
+inline int add_short_product(int sum, int a, int b) { return sum + (a << 8 >> 8) * (b << 8 >> 8); }
 inline int __clz(int x) { return __builtin_clz(x); }
 inline unsigned __umulhi(unsigned a, unsigned b) { return static_cast<unsigned long long>(a) * b >> 32; }
 
@@ -60,6 +68,27 @@ inline Pack<float, 4> __builtin_amdgcn_mfma_f32_16x16x4f32(float a, float b, Pac
 inline float __builtin_amdgcn_fdot2(Pack<f16, 2> a, Pack<f16, 2> b, float sum, bool) {
     return sum + widen(a[0]) * widen(b[0]) + widen(a[1]) * widen(b[1]);
 }
+// Of these two only the signed forms that wrap are modelled.
+inline Pack<int, 8> __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32(
+    bool a_is_signed, Pack<int, 4> a, bool b_is_signed, Pack<int, 4> b, Pack<int, 8> c, bool clamps) {
+    if (!a_is_signed || !b_is_signed || clamps) __builtin_trap();
+    return on_whole_wave(Instruction::WMMA_GFX11_I8, a, b, c);
+}
+inline Pack<int, 8> __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32_gfx12(
+    bool a_is_signed, Pack<int, 2> a, bool b_is_signed, Pack<int, 2> b, Pack<int, 8> c, bool clamps) {
+    if (!a_is_signed || !b_is_signed || clamps) __builtin_trap();
+    return on_whole_wave(Instruction::WMMA_GFX12_I8, a, b, c);
+}
+inline Pack<int, 4> __builtin_amdgcn_mfma_i32_16x16x16i8(int a, int b, Pack<int, 4> c, int, int, int) {
+    return on_whole_wave(Instruction::MFMA_I8, a, b, c);
+}
+inline Pack<int, 4> __builtin_amdgcn_mfma_i32_16x16x32_i8(long a, long b, Pack<int, 4> c, int, int, int) {
+    return on_whole_wave(Instruction::MFMA_I8_DEEP, a, b, c);
+}
+inline int __builtin_amdgcn_sdot4(int a, int b, int sum, bool) {
+    for (int shift = 0; shift < 32; shift += 8) sum += static_cast<signed char>(a >> shift) * static_cast<signed char>(b >> shift);
+    return sum;
+}
 #if defined(VENDOR_AMD)
 inline void keep_order() {}
 inline int opaque(int x) { return x; }
@@ -88,6 +117,9 @@ inline unsigned __shfl_xor_sync(unsigned, unsigned word, unsigned mask) {
 }
 inline Pack<float, 4> mma_m16n8k16(Words<16> a, Words<8> b, Pack<float, 4> c) {
     return on_whole_wave(Instruction::MMA, a, b, c);
+}
+template <bool A_IS_SIGNED> Pack<int, 4> mma_m16n8k32(Words<16> a, Words<8> b, Pack<int, 4> c) {
+    return on_whole_wave(A_IS_SIGNED ? Instruction::MMA_I8 : Instruction::MMA_U8, a, b, c);
 }
 inline Words<16> ldmatrix_x4(const void* row) {
     Words<16> result;

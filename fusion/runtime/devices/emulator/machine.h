@@ -2,7 +2,9 @@
 #pragma once
 
 enum class Instruction {
-    WMMA_GFX11, WMMA_GFX12, MFMA, MFMA_FP32, MMA, LDMATRIX, LDMATRIX_TRANS, SWIZZLE, PERMUTE, BUTTERFLY, VOTE
+    WMMA_GFX11, WMMA_GFX12, MFMA, MFMA_FP32, MMA,
+    WMMA_GFX11_I8, WMMA_GFX12_I8, MFMA_I8, MFMA_I8_DEEP, MMA_I8, MMA_U8,
+    LDMATRIX, LDMATRIX_TRANS, SWIZZLE, PERMUTE, BUTTERFLY, VOTE
 };
 
 // One lane's registers for an instruction of the whole wave. The result replaces `c`.

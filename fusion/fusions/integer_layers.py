@@ -1,0 +1,207 @@
+"""ConvInteger or MatMulInteger, with the quantizing before it and the elementwise nodes after it.
+
+A session first brings every way to spell a quantized layer into this form: see `passes/quantized`.
+"""
+
+import abc
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, TypeVar
+
+import numpy as np
+import onnx_ir as ir
+
+from fusion.algebra.epilogue import Epilogue
+from fusion.algebra.integers import LEVELS, IntegerConvProblem, Integers
+from fusion.algebra.problems import spell_shape
+from fusion.errors import ModelError, UnsupportedError
+from fusion.fusions import chains
+from fusion.fusions.conv_nodes import read_layer, window_attributes
+from fusion.fusions.matmul import emit_product, product_schedules
+from fusion.fusions.matmul_nodes import MatMulProblem, plain_product
+from fusion.fusions.protocol import Fusion, Match, Operation, Scope
+from fusion.fusions.tails import match_tails
+from fusion.graph.affine import Channels
+from fusion.graph.editing import constant, constant_tensor, is_op, sole_reader, why_shared
+from fusion.graph.emitter import Emitter
+from fusion.graph.quantizers import is_range
+from fusion.graph.reading import check_types, dtype_of, known_dims, read_inputs
+from fusion.kernels import conv, ranges
+from fusion.kernels.builder import Builder
+from fusion.kernels.conv import ConvSchedule, Schedules
+from fusion.kernels.tensor import Tensor, Tensors, stretched
+from fusion.targets import Target
+
+
+@dataclass(frozen=True)
+class IntegerMatMulProblem(MatMulProblem):
+    kind = "integer-matmul"
+    integers: Integers = field(default_factory=Integers)
+
+    @property
+    def chain(self) -> str:
+        return self.integers.after("MatMulInteger")
+
+    def as_convolution(self, unknown: int = 1) -> IntegerConvProblem:
+        layer = super().as_convolution(unknown)
+        padding = layer.channels // layer.groups - (self.right[-2] or unknown)
+        return IntegerConvProblem.like(layer, self.integers, padding)
+
+    def __str__(self) -> str:
+        return f"{self.integers}, {spell_shape(self.left)} by {spell_shape(self.right)}, {self.chain}"
+
+
+P = TypeVar("P", IntegerConvProblem, IntegerMatMulProblem)
+
+
+class _IntegerLayer(Fusion[P, ConvSchedule]):
+    @abc.abstractmethod
+    def _problem(self, node: ir.Node, integers: Integers) -> tuple[P, Channels]: ...
+
+    def read(self, node: ir.Node) -> Operation[P]:
+        return self._read(node)[0]
+
+    def match(self, node: ir.Node, scope: Scope) -> Match[P]:
+        alone, channels = self._read(node)
+        start = _with_quantizing(alone, scope) or alone
+        candidates = [*_with_tails(start, channels, scope)]
+        candidates = [*[start] * (start is not alone), *candidates][::-1]
+        result = [*candidates, alone][0].nodes[-1].outputs[0]
+        reason = why_shared(result) or f"the {result.consumers()[0].op_type} after it does not fit the chain"
+        return Match(reason, candidates, alone)
+
+    def protected(self, node: ir.Node, scope: Scope) -> Sequence[ir.Node]:
+        return ()
+
+    def reference(self, emitter: Emitter, operation: Operation[P]) -> list[ir.Value]:
+        operands, integers, [op_type] = operation.operands, operation.problem.integers, self.anchors
+        x, zero = operands["x"], operands.get("x_zero")
+        if integers.quantizes_input:
+            x = emitter.op("QuantizeLinear", [x, operands["x_scale"], zero])
+        inputs = [x, operands["weights"], zero, operands.get("weight_zeros")]
+        sums = emitter.op(op_type, inputs, window_attributes(operation.anchor))
+        y = chains.write(emitter, integers.tail, {**operands, "x0": sums})
+        return [y, *(emitter.several("DynamicQuantizeLinear", [y], 3)[1:] if integers.finds_range else ())]
+
+    def _read(self, node: ir.Node) -> tuple[Operation[P], Channels]:
+        check_types(node, LEVELS)
+        operands = read_inputs(node, "x weights", "x_zero weight_zeros")
+        levels, weights = (dtype_of(operands[role]).name for role in ("x", "weights"))
+        zero, zeros = operands.get("x_zero"), operands.get("weight_zeros")
+        pairs = (zero, levels), (zeros, weights)
+        if weights not in LEVELS or any(each and dtype_of(each).name != own for each, own in pairs):
+            raise ModelError("its factors are not 8-bit integers, or their zero points are of other types")
+        problem, channels = self._problem(node, Integers(levels, weights))
+        if zero and set(known_dims(zero)) - {1}:
+            raise UnsupportedError("its input has more than one zero point")
+        if zeros and known_dims(zeros) not in ((), (1,), (channels.count,)):
+            raise UnsupportedError("its weights have neither one zero point nor one for each channel")
+        is_batched = isinstance(problem, MatMulProblem) and problem.is_batched
+        are_known = not is_batched and all(map(constant_tensor, filter(None, (operands["weights"], zeros))))
+        signed_zero = 128 * (weights == "uint8")
+        has_zeros = bool(np.any((constant(zeros) if zeros else 0) != signed_zero) if are_known else zeros)
+        integers = Integers(levels, weights, are_known, has_zeros)
+        return Operation(replace(problem, integers=integers), operands, node, (node,)), channels
+
+
+class IntegerConv(_IntegerLayer[IntegerConvProblem]):
+    kind, reported_as = IntegerConvProblem.kind, "conv"
+    anchors = ("ConvInteger",)
+    examples = (
+        """(uint8[n, 8, 9, 7] x, int8[8, 8, 3, 3] W, int32[8] B) => (y) <float s = {0.02}, uint8 z = {121},
+            float[8] ws = {1e-3, 2e-3, 3e-3, 4e-3, 1e-3, 2e-3, 3e-3, 4e-3}, float t = {0.03}> {
+            f = DequantizeLinear(x, s, z)  w = DequantizeLinear<axis = 0>(W, ws)  b = DequantizeLinear(B, s)
+            c = Conv<pads = [1, 1, 1, 1]>(f, w, b)  q = QuantizeLinear(c, t, z)  d = DequantizeLinear(q, t, z)
+            a = Add(d, f)  r = Relu(a)  o = QuantizeLinear(r, s)  y = DequantizeLinear(o, s) }""",
+        """(float[2, 8, 11] x, uint8[8, 1, 3] W, float[8, 1] B) => (y, scale) <float s = {0.01}, uint8 z = {99}> {
+            q, t, zero = DynamicQuantizeLinear(x)  c = ConvInteger<group = 8, pads = [1, 1]>(q, W, zero, z)
+            f = Cast<to = 1>(c)  m = Mul(t, s)  p = Mul(f, m)  y = Add(p, B)
+            unused, scale, unread = DynamicQuantizeLinear(y) }""",
+    )
+
+    def _problem(self, node: ir.Node, integers: Integers) -> tuple[IntegerConvProblem, Channels]:
+        layer = read_layer(node, ir.DataType.INT8, Epilogue())
+        return IntegerConvProblem.like(layer, integers), Channels(layer.filters, len(layer.size) + 2)
+
+    def schedules(self, problem: IntegerConvProblem, target: Target, among: Schedules = ()) -> Schedules:
+        return conv.schedules(problem, target, among)
+
+    def emit(
+        self, builder: Builder, problem: IntegerConvProblem, schedule: ConvSchedule, tensors: Tensors
+    ) -> list[Tensor]:
+        integers, operands = problem.integers, dict(tensors)
+        y = builder.result(problem.output_shape, integers.tail.result)
+        found = ranges.new_range(is_empty=not y.size) if integers.finds_range else {}
+        operands |= {name: tensors[name].view((problem.filters,)) for name in integers.per_channel}
+        operands |= {name: stretched(tensors[name], y.shape) for name in integers.per_element}
+        return [schedule.emit(builder, {**operands, **found}, y), *found.values()]
+
+
+class IntegerMatMul(_IntegerLayer[IntegerMatMulProblem]):
+    kind, reported_as = IntegerMatMulProblem.kind, "matmul"
+    anchors = ("MatMulInteger",)
+    examples = (
+        """(float[n, 5, 24] x, int8[24, 24] W, float[24] B, float[24] S) => (y) {
+            q, t, zero = DynamicQuantizeLinear(x)  c = MatMulInteger(q, W, zero)  f = Cast<to = 1>(c)
+            m = Mul(t, S)  p = Mul(f, m)  b = Add(p, B)  a = Relu(b)  y = Add(a, x) }""",
+        """(uint8[2, 3, 5, 7] a, uint8[2, 3, 7, 9] b) => (y) <float s = {0.02}, uint8 z = {7}, uint8 w = {200},
+            float t = {0.4}> { q = QLinearMatMul(a, s, z, b, s, w, t, w)  y = DequantizeLinear(q, t, w) }""",
+    )
+
+    def _problem(self, node: ir.Node, integers: Integers) -> tuple[IntegerMatMulProblem, Channels]:
+        product = plain_product(node, "int8")
+        shapes = {each.name: getattr(product, each.name) for each in fields(product)}
+        ranks = [len(known_dims(each)) for each in node.inputs[:2]]
+        channels = Channels(product.right[-1] or 1, max(ranks) * (min(ranks) > 1), axis=-1)
+        return IntegerMatMulProblem(**shapes, integers=integers), channels
+
+    def schedules(self, problem: IntegerMatMulProblem, target: Target, among: Schedules = ()) -> Schedules:
+        return product_schedules(problem, target, among)
+
+    def emit(
+        self, builder: Builder, problem: IntegerMatMulProblem, schedule: ConvSchedule, tensors: Tensors
+    ) -> list[Tensor]:
+        integers, is_empty = problem.integers, 0 in (*problem.left, *problem.right)
+        found = ranges.new_range(is_empty=is_empty) if integers.finds_range else {}
+        results = emit_product(builder, problem, schedule, {**tensors, **found}, integers.tail.result)
+        return [*results, *found.values()]
+
+
+def _with_quantizing(layer: Operation[Any], scope: Scope) -> Operation[Any] | None:
+    """If its input is quantized by the range that it has in this run, and so has to be there as floats."""
+    levels, zero = layer.operands["x"], layer.operands.get("x_zero")
+    node, finder = levels.producer(), zero.producer() if zero else None
+    if (
+        not scope.is_free(node, "QuantizeLinear")
+        or finder is None
+        or not is_op(finder, "DynamicQuantizeLinear")
+    ):
+        return None
+    is_its_range = (*node.inputs,) == (finder.inputs[0], *finder.outputs[1:])
+    if not (is_its_range and sole_reader(levels) and layer.problem.integers.weights_are_known):
+        return None
+    inputs = read_inputs(node, "x x_scale x_zero")
+    return _changed(
+        replace(layer, operands={**layer.operands, **inputs}, nodes=(node, layer.anchor)),
+        quantizes_input=True,
+    )
+
+
+def _with_tails(layer: Operation[Any], channels: Channels, scope: Scope) -> Iterator[Operation[Any]]:
+    """Shortest first."""
+    for tail in match_tails(layer.anchor.outputs[0], channels, scope) if channels.rank else ():
+        longer = replace(
+            layer, operands={**layer.operands, **tail.operands}, nodes=(*layer.nodes, *tail.nodes)
+        )
+        longer = _changed(longer, tail=tail.chain, per_channel=tail.per_channel, per_element=tail.per_element)
+        yield longer
+        *earlier, last = longer.nodes
+        for node in last.outputs[0].consumers():
+            if scope.is_free(node, "DynamicQuantizeLinear") and node.graph is last.graph and is_range(node):
+                ranged = replace(longer, nodes=(*earlier, node, last), other_results=(*node.outputs[1:],))
+                yield _changed(ranged, finds_range=True)
+
+
+def _changed(operation: Operation[Any], **changes: Any) -> Operation[Any]:
+    integers = replace(operation.problem.integers, **changes)
+    return replace(operation, problem=replace(operation.problem, integers=integers))

@@ -1,0 +1,117 @@
+// The implicit GEMM, on 8-bit integers. The instructions know no zero point, so those come off afterwards:
+//
+//     sum (x - x_zero) (w - w_zero)  =  sum x w  -  x_zero sum w  -  w_zero sum (x - x_zero)
+//
+// Padding is x_zero, and so adds nothing. The sums of constant weights come from the host.
+#include "arithmetic.h"
+#include "quantize.h"
+#include "walk.h"
+#include "generated.h"
+#include "integers.h"
+#include "gemm.h"
+
+// An unsigned byte becomes a signed one that is less by 128 if its top bit is flipped.
+constexpr int X_SHIFT = SAME<Level, Element> ? 0 : 128, WEIGHT_SHIFT = SAME<Weight, signed char> ? 0 : 128;
+constexpr bool SUMS_PIXELS = HAS_WEIGHT_ZEROS || WEIGHT_SHIFT, SUMS_FILTERS = !WEIGHTS_ARE_SUMMED;
+// Past the depth's end the weights are 0, so there x need not be x_zero if only its products count.
+constexpr bool FILLS = !POINTWISE || SUMS_PIXELS;
+
+// Each byte, exclusive or `byte`.
+template <class Bytes> DEVICE Bytes flipped(Bytes bytes, unsigned char byte) {
+    using Word = Either<(sizeof bytes < 4), unsigned char, unsigned>;
+    auto words = bit_cast<Pack<Word, sizeof bytes / sizeof(Word)>>(bytes);
+    UNROLL for (Word& word : words.items) word ^= byte * 0x01010101u;
+    return bit_cast<Bytes>(words);
+}
+
+// As TileCopy, from x's levels to Elements.
+class LevelCopy {
+    using Payload = Words<VECTOR>;
+    StoredLoad<VECTOR> load;
+    const Levels* levels;
+    bool is_present;
+
+    DEVICE void store(void* destination) const {
+        const auto stored = load.result();
+        Pack<Level, VECTOR> own;
+        UNROLL for (int i = 0; i < VECTOR; ++i) {
+            if constexpr (QUANTIZES_INPUT) own[i] = levels->quantized(stored[i]);
+            else own[i] = stored[i];
+        }
+        // What is absent was loaded as 0, and a float 0 has become x_zero.
+        const bool is_filled = FILLS && !QUANTIZES_INPUT && !is_present;
+        *static_cast<Payload*>(destination) = flipped(bit_cast<Payload>(own), is_filled ? levels->zero - X_SHIFT : X_SHIFT);
+    }
+
+public:
+    DEVICE void start(void* destination, const Levels& source, int start, int offset, bool present) {
+        if constexpr (COPIES_NEED_REGISTERS || QUANTIZES_INPUT) {
+            load.start(source.x, start, offset, present);
+            levels = &source;
+            is_present = present;
+            if constexpr (!COPIES_NEED_REGISTERS) store(destination);
+        } else if (present || !FILLS) {
+            TileCopy<Stored, VECTOR, !POINTWISE>().start(destination, source.x, start, offset, present);
+        } else {
+            *static_cast<Payload*>(destination) = flipped(Payload{}, source.zero);
+        }
+    }
+    DEVICE void finish(void* destination) const {
+        if constexpr (COPIES_NEED_REGISTERS) store(destination);
+    }
+};
+
+// Products with ones give the sums of pixels and of filters, in the lanes that need them.
+template <int PIXEL_BLOCKS, int FILTER_BLOCKS> struct WithOnes {
+    Sums of_pixels[PIXEL_BLOCKS] = {}, of_filters[FILTER_BLOCKS] = {};
+
+    DEVICE void add(Sums& sums, int i, int j, const Matrix::Pixels& pixels, const Matrix::Filters& stored) {
+        const auto filters = flipped(stored, WEIGHT_SHIFT);
+        Matrix::multiply(sums, pixels, filters);
+        if (SUMS_PIXELS && j == 0) Matrix::multiply(of_pixels[i], pixels, flipped(Matrix::Filters{}, 1));
+        if (SUMS_FILTERS && i == 0) Matrix::multiply(of_filters[j], flipped(Matrix::Pixels{}, 1), filters);
+    }
+    // All of a pixel's are equal. Products that give none of those read are never issued.
+    DEVICE int of_pixel(Slot slot) const { return of_pixels[slot.i][Matrix::LANE_PIXELS == 1 ? 0 : slot.n / RUN][0]; }
+    DEVICE int of_filter(Slot slot, int n) const { return of_filters[slot.j][slot.n / RUN][slot.n % RUN + n]; }
+};
+
+// Each wave does so for its own share of the depth.
+DEVICE void subtract_zeros(const Arguments& a, const Job& job, const Levels& x, Accumulator<WithOnes>& tile) {
+    const Epilogue& e = a.epilogue;
+    const int x_zero = x.zero - X_SHIFT, terms = job.steps * (TILE_DEPTH / DEPTH_WAVES);
+    const int padding = tile.is_owner() && blockIdx.y == 0 ? e.padding * x.zero : 0;
+    tile.each_vector<OUTPUT_VECTOR>(job.pixel, job.filter, [&](int* sums, int, int filter, Slot slot) {
+        Pack<Weight, OUTPUT_VECTOR> zeros{};
+        if constexpr (HAS_WEIGHT_ZEROS)
+            zeros = e.weight_zeros.load<OUTPUT_VECTOR>(job.group * a.filters + lesser(filter, a.filters - OUTPUT_VECTOR));
+        const int centred = tile.of_pixel(slot) - terms * x_zero;
+        UNROLL for (int n = 0; n < OUTPUT_VECTOR; ++n) {
+            if constexpr (SUMS_PIXELS) sums[n] -= zeros[n] * (centred + padding) - WEIGHT_SHIFT * centred;
+            if constexpr (SUMS_FILTERS) sums[n] -= x_zero * tile.of_filter(slot, n);
+        }
+    });
+}
+DEVICE void subtract_zeros(const Arguments&, const Job&, const Levels&, Accumulator<PlainProducts>&) {}
+
+KERNEL integer_gemm(const Arguments a) {
+    Shared& shared = block_memory<Shared>();
+    const Epilogue& e = a.epilogue;
+    const Job job(a);
+    const Levels x(a.x, e);
+    Rows<Levels, LevelCopy> rows(a, x, job);
+    Either<SUMS_PIXELS || SUMS_FILTERS, Accumulator<WithOnes>, Accumulator<PlainProducts>> tile;
+    multiply(shared, job, rows, tile, Idle());
+    subtract_zeros(a, job, x, tile);
+    if (!gather(a, shared, tile)) return;
+
+    const auto whole = [&](const int* sums, Place at) {
+        Pack<int, OUTPUT_VECTOR> own{};
+        if constexpr (WEIGHTS_ARE_SUMMED) own = e.weight_sums.load<OUTPUT_VECTOR>(at.channel);
+        UNROLL for (int n = 0; n < OUTPUT_VECTOR; ++n) own[n] = sums[n] + own[n] * (X_SHIFT - x.zero);
+        return own;
+    };
+    Reach reach;
+    if (tile.is_owner()) reach = finish<OUTPUT_VECTOR>(e, [&](auto visit) INLINED { each_place(a, job, tile, visit); }, whole);
+    if constexpr (FINDS_RANGE) reach.report(e.range, shared.is_last);
+}
