@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 MAX_TENSORS, MAX_NUMBERS = 8, 32
+"""A kernel has room for as many numbers again, which follow from these."""
 
 
 class Scale(enum.Enum):

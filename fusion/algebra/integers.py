@@ -25,6 +25,8 @@ class Integers:
     """Whether any zero point is not 0, after that."""
     quantizes_input: bool = False
     """Whether x is float32, and is quantized by `x_scale` as it is read."""
+    has_bias: bool = False
+    """A constant in int32, with which the sums begin."""
     tail: Chain = NO_TAIL
     """Its `x0` is the sums."""
     per_channel: tuple[str, ...] = ()
@@ -44,10 +46,16 @@ class Integers:
         return replace(self, weights="int8") if self.weights_are_known else self
 
     def after(self, operator: str) -> str:
-        """Such as `ConvInteger+Add+Cast+Mul+Quantize`."""
+        """Such as `ConvInteger+bias+Cast+Mul+Quantize`."""
         steps = [step.op_type.removesuffix("Linear") for step in self.tail.steps if self.tail != NO_TAIL]
         return "+".join(
-            [*["Quantize"] * self.quantizes_input, operator, *steps, *["range"] * self.finds_range]
+            [
+                *["Quantize"] * self.quantizes_input,
+                operator,
+                *["bias"] * self.has_bias,
+                *steps,
+                *["range"] * self.finds_range,
+            ]
         )
 
     def __str__(self) -> str:
@@ -62,6 +70,10 @@ class IntegerConvProblem(ConvProblem):
     integers: Integers = field(default_factory=Integers)
     padding: int = 0
     """The terms at the end of the depth that are 0 in both x and the weights, and are not to count."""
+    size_is_fixed: bool = False
+    """Whether the height and the width were known at load."""
+    quad_skips: tuple[int, ...] = ()
+    """If x is taken in quads of pixels: the rows and columns of its first one that the window leaves out."""
     gives_sums: bool = False
     """Whether the kernel is told to pass over its tail, as when it is checked."""
 
@@ -80,7 +92,7 @@ class IntegerConvProblem(ConvProblem):
 
     @property
     def channel_operands(self) -> tuple[str, ...]:
-        return (*self.integers.per_channel, "weight_zeros", "weight_sums")
+        return (*self.integers.per_channel, "weight_zeros", "bias")
 
     def __str__(self) -> str:
         return f"{self.integers},{super().__str__().removeprefix(self.dtype)}"

@@ -63,9 +63,10 @@ class _IntegerLayer(Fusion[P, ConvSchedule]):
 
     def match(self, node: ir.Node, scope: Scope) -> Match[P]:
         alone, channels = self._read(node)
-        start = _with_quantizing(alone, scope) or alone
-        candidates = [*_with_tails(start, channels, scope)]
-        candidates = [*[start] * (start is not alone), *candidates][::-1]
+        prefixes = [alone]
+        prefixes += filter(None, [_with_quantizing(alone, scope)])
+        prefixes += filter(None, [_with_bias(prefixes[-1], channels, scope)])
+        candidates = [*prefixes, *_with_tails(prefixes[-1], channels, scope)][:0:-1]
         result = [*candidates, alone][0].nodes[-1].outputs[0]
         reason = why_shared(result) or f"the {result.consumers()[0].op_type} after it does not fit the chain"
         return Match(reason, candidates, alone)
@@ -80,6 +81,8 @@ class _IntegerLayer(Fusion[P, ConvSchedule]):
             x = emitter.op("QuantizeLinear", [x, operands["x_scale"], zero])
         inputs = [x, operands["weights"], zero, operands.get("weight_zeros")]
         sums = emitter.op(op_type, inputs, window_attributes(operation.anchor))
+        if integers.has_bias:
+            sums = emitter.op("Add", [sums, operands["bias"]])
         y = chains.write(emitter, integers.tail, {**operands, "x0": sums})
         return [y, *(emitter.several("DynamicQuantizeLinear", [y], 3)[1:] if integers.finds_range else ())]
 
@@ -121,7 +124,8 @@ class IntegerConv(_IntegerLayer[IntegerConvProblem]):
 
     def _problem(self, node: ir.Node, integers: Integers) -> tuple[IntegerConvProblem, Channels]:
         layer = read_layer(node, ir.DataType.INT8, Epilogue())
-        return IntegerConvProblem.like(layer, integers), Channels(layer.filters, len(layer.size) + 2)
+        problem = replace(IntegerConvProblem.like(layer, integers), size_is_fixed=None not in layer.size)
+        return problem, Channels(layer.filters, len(layer.size) + 2)
 
     def schedules(self, problem: IntegerConvProblem, target: Target, among: Schedules = ()) -> Schedules:
         return conv.schedules(problem, target, among)
@@ -132,7 +136,11 @@ class IntegerConv(_IntegerLayer[IntegerConvProblem]):
         integers, operands = problem.integers, dict(tensors)
         y = builder.result(problem.output_shape, integers.tail.result)
         found = ranges.new_range(is_empty=not y.size) if integers.finds_range else {}
-        operands |= {name: tensors[name].view((problem.filters,)) for name in integers.per_channel}
+        operands |= {
+            name: stretched(each.view((each.size,)), [problem.filters])
+            for name, each in tensors.items()
+            if name in problem.channel_operands
+        }
         operands |= {name: stretched(tensors[name], y.shape) for name in integers.per_element}
         return [schedule.emit(builder, {**operands, **found}, y), *found.values()]
 
@@ -187,9 +195,20 @@ def _with_quantizing(layer: Operation[Any], scope: Scope) -> Operation[Any] | No
     )
 
 
+def _with_bias(layer: Operation[Any], channels: Channels, scope: Scope) -> Operation[Any] | None:
+    sums = layer.anchor.outputs[0]
+    if not scope.is_free(node := sole_reader(sums), "Add") or not channels.rank:
+        return None
+    bias = node.inputs[node.inputs[0] is sums]
+    if bias is None or bias.dtype != ir.DataType.INT32 or channels.read(bias) is None:
+        return None
+    longer = replace(layer, operands={**layer.operands, "bias": bias}, nodes=(*layer.nodes, node))
+    return _changed(longer, has_bias=True)
+
+
 def _with_tails(layer: Operation[Any], channels: Channels, scope: Scope) -> Iterator[Operation[Any]]:
     """Shortest first."""
-    for tail in match_tails(layer.anchor.outputs[0], channels, scope) if channels.rank else ():
+    for tail in match_tails(layer.nodes[-1].outputs[0], channels, scope) if channels.rank else ():
         longer = replace(
             layer, operands={**layer.operands, **tail.operands}, nodes=(*layer.nodes, *tail.nodes)
         )

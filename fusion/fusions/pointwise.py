@@ -15,7 +15,7 @@ from fusion.graph.editing import why_shared
 from fusion.graph.emitter import Emitter
 from fusion.graph.wiring import readings
 from fusion.kernels.builder import Builder, collapsed, order_like
-from fusion.kernels.chains import expressions
+from fusion.kernels.chains import code_of
 from fusion.kernels.elementwise import ElementwiseKernel
 from fusion.kernels.tensor import Tensor, Tensors, broadcast_shape
 from fusion.targets import Target
@@ -35,7 +35,7 @@ class PointwiseProblem(Problem):
     @functools.cached_property
     def compiled(self) -> ElementwiseKernel:
         operands = tuple(dtype for dtype, _ in self.links.tensors)
-        return ElementwiseKernel(self.chain, operands, expressions(self.links))
+        return ElementwiseKernel(self.chain, operands, code_of(self.links).expressions)
 
 
 class Pointwise(Fusion[PointwiseProblem, ElementwiseKernel]):
@@ -99,7 +99,8 @@ class Pointwise(Fusion[PointwiseProblem, ElementwiseKernel]):
         distinct = broadcast_shape((1,) * len(shape), *(each.shape for each in operands))
         allocate = builder.result if distinct == shape else Tensor.empty
         y = allocate(distinct, schedule.result, order_like(operands, len(shape)))
-        builder.launch(schedule.launch(operands, y, [each.numpy().item() for each in numbers]))
+        parameters = code_of(problem.links).numbers([each.numpy().item() for each in numbers])
+        builder.launch(schedule.launch(operands, y, parameters))
         return [y.broadcast_to(shape)]
 
 

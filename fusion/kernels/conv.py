@@ -14,7 +14,7 @@ from fusion.algebra.integers import IntegerConvProblem
 from fusion.algebra.problems import POINTWISE, ConvProblem, PhasedProblem
 from fusion.algebra.types import FLOATS
 from fusion.errors import UnsupportedError, UsageError
-from fusion.kernels import depthwise, gemm, integers, ranges, reference
+from fusion.kernels import depthwise, gemm, integers, quads, ranges, reference
 from fusion.kernels.arguments import INDEX_LIMIT
 from fusion.kernels.builder import Builder
 from fusion.kernels.kernel import Kernel, Launch, Trial
@@ -94,7 +94,7 @@ class ConvSchedule:
     def _trial(self, kernel: Kernel) -> Trial:
         division, problem = self.division.miniature(self._built_for)
         if isinstance(problem, IntegerConvProblem):
-            problem = replace(problem, gives_sums=True, padding=0)
+            problem = replace(problem, gives_sums=True, padding=0, quad_skips=())
         else:
             own = problem.epilogue
             parameters = reference.PARAMETERS.get(own.activation or "", (0.5, 1.5)[: len(own.parameters)])
@@ -110,7 +110,8 @@ class ConvSchedule:
             return rows.view((rows.shape[0], problem.groups, rows.shape[1] // problem.groups))
 
         if isinstance(problem, IntegerConvProblem):
-            operands = integers.packed(builder, problem, operands)
+            is_gemm = isinstance(self.division, gemm.Tiling)
+            operands = integers.packed(builder, problem, operands, wants_sums=is_gemm)
         x, weights = operands.pop("x"), operands.pop("weights")
         order, (input_vector, output_vector) = channels_last(x.rank), self.division.vectors(problem)
         if weights.shape[2:] != problem.window.kernel[4 - x.rank :]:
@@ -160,7 +161,7 @@ def _computed(problem: ConvProblem) -> ConvProblem:
     are_patches = window.kernel == window.strides == window.extents and not any(window.pads)
     if are_patches and depth % 8 == 0 and problem.window.rank == 2 and not isinstance(problem, PhasedProblem):
         return replace(flat, channels=depth, size=flat.output_shape[2:], window=POINTWISE)
-    return replace(flat, channels=4)
+    return (isinstance(flat, IntegerConvProblem) and quads.in_quads(flat)) or replace(flat, channels=4)
 
 
 def _as_patches(builder: Builder, x: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:

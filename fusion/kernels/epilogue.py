@@ -49,7 +49,7 @@ Ending: TypeAlias = FloatEnding | integers.IntegerEnding
 
 def ending_of(problem: ConvProblem, target: Target) -> Ending:
     if isinstance(problem, IntegerConvProblem):
-        return integers.ending_of(problem.integers, takes_unsigned=not target.is_amd)
+        return integers.ending_of(problem.integers, target)
     return FloatEnding(variant_of(problem.epilogue), problem.dtype)
 
 

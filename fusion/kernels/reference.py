@@ -1,6 +1,7 @@
 """What the kernels of convolution and attention must compute, in float64 NumPy."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -58,6 +59,7 @@ def _random_integers(problem: IntegerConvProblem) -> dict[str, npt.NDArray[Any]]
 
     arrays = {"x": levels(problem.input_shape, integers.levels), "x_zero": levels((), integers.levels)}
     arrays["weights"] = levels(problem.weight_shape, integers.weights)
+    arrays["bias"] = random.integers(-(2**20), 2**20, problem.filters, np.int32)
     if integers.has_weight_zeros:
         arrays["weight_zeros"] = levels((problem.filters,), integers.weights)
     elif integers != integers.packed:
@@ -84,7 +86,8 @@ def _centred(
 def convolve(problem: ConvProblem, arrays: Mapping[str, npt.NDArray[Any]]) -> npt.NDArray[np.float64]:
     """With its epilogue. `arrays` are named as in `operand_shapes`."""
     if isinstance(problem, IntegerConvProblem):
-        arrays = _centred(problem, arrays)
+        arrays = {**_centred(problem, arrays), "bias": arrays["bias"]}
+        problem = replace(problem, epilogue=Epilogue(bias=True))
     wide = {name: array.astype(np.float64) for name, array in arrays.items()}
     x, weights = wide.pop("x"), wide.pop("weights")
     window, groups = problem.window.at(x.shape[2:]), problem.groups

@@ -75,9 +75,21 @@ def _time(engine: Engine, step: Step, ceilings: Ceilings) -> StepTime:
     else:
         kernel, operations = str(work.kernel), work.operations
         if operations:
-            on_matrix_units = work.kernel.family is not Family.FMA and step.writes[0].dtype == np.float16
             floors["arithmetic"] = operations / ceilings.operations_per_ms(
-                "float16" if on_matrix_units else "float32"
+                _type_at_peak(work, step.writes[0])
             )
     limit = max(floors, key=floors.__getitem__)
     return StepTime(step.node, kernel, time_steps(engine, [step]), floors[limit], limit, operations, moved)
+
+
+def _type_at_peak(launch: Launch, result: Tensor) -> str:
+    """Whatever is not on the matrix units is held to the rate of FMAs."""
+    if launch.kernel.family is Family.FMA:
+        return "float32"
+    return (
+        "int8"
+        if launch.kernel.name == "integer_gemm"
+        else "float16"
+        if result.dtype == np.float16
+        else "float32"
+    )

@@ -105,7 +105,7 @@ def integer_cases(target: Target) -> Iterator[Case]:
             variant_cases("int8", target, integers), 0, None, 1 if integers is INTEGERS[0] else 7
         )
     for case in shape_cases("int8"):
-        yield Case(IntegerConvProblem.like(case.problem, next(kinds)))
+        yield Case(replace(IntegerConvProblem.like(case.problem, next(kinds)), size_is_fixed=True))
 
 
 def attention_cases(dtype: str, target: Target) -> Iterator[AttentionCase]:
@@ -144,6 +144,7 @@ def shape_cases(dtype: str) -> Iterator[Case]:
     same_upper = replace(_window((3, 3), (2, 2)), auto_pad="SAME_UPPER")
     for channels, size, filters, window, groups in (
         (3, (21, 18), 16, _window((7, 7), (2, 2), pads=(3, 3, 3, 3)), 1),
+        (3, (12, 10), 8, _window((7, 3), (2, 2), pads=(3, 0, 2, 0)), 1),
         (3, (13, 9), 16, _window((4, 2), (4, 2)), 1),
         (5, (9, 7), 7, _window((2, 3), (1, 2), (2, 1), (0, 1, 2, 0)), 1),
         (1, (6, 5), 1, _window((3, 3), pads=(4, 4, 4, 4)), 1),
@@ -192,8 +193,11 @@ def trace(case: Case | AttentionCase, target: Target) -> Trace:
 
 
 def _fed(problem: ConvProblem, arrays: dict[str, Array]) -> dict[str, Array]:
-    are_known = isinstance(problem, IntegerConvProblem) and problem.integers.weights_are_known
-    return {name: array for name, array in arrays.items() if not (are_known and name.startswith("weight"))}
+    known: tuple[str, ...] = ()
+    if isinstance(problem, IntegerConvProblem):
+        known = ("bias", *("weights", "weight_zeros") * problem.integers.weights_are_known)
+        known += ("x_zero",) * (problem.integers.weights_are_known and not problem.integers.quantizes_input)
+    return {name: array for name, array in arrays.items() if name not in known}
 
 
 def error_of(case: Case | AttentionCase, engine: Engine) -> float:

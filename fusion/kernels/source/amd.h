@@ -31,6 +31,7 @@ DEVICE float rounded_product(float a, float b) {
 }
 // It takes a NaN for `low`.
 DEVICE float saturate(float x, float low, float high) { return __builtin_amdgcn_fmed3f(x, low, high); }
+DEVICE float float_of(int x) { return x; }
 // Of factors that fit 24 bits. Left to itself, the compiler takes two instructions or a slow one.
 DEVICE int add_short_product(int sum, int a, int b) {
     asm("v_mad_i32_i24 %0, %1, %2, %0" : "+v"(sum) : "v"(a), "v"(b));

@@ -69,8 +69,8 @@ template <int PIXELS, int FILTERS, int CHUNKS> struct TileStage {
 
 struct Idle { DEVICE void operator()() const {} };
 
-// Where a sum lies among a lane's: its blocks of pixels and of filters, and its place in their product.
-struct Slot { int i, j, n; };
+// Where a sum lies among a lane's: its blocks of pixels and of filters, its place in their product, and in all.
+struct Slot { int i, j, n, index; };
 
 // What a wave does with each pair of blocks.
 template <int PIXEL_BLOCKS, int FILTER_BLOCKS> struct PlainProducts {
@@ -106,6 +106,7 @@ class TileSums : public Products<PIXELS / PIXEL_WAVES / MATRIX_PIXELS, FILTERS /
     static DEVICE Pack<Sum, 4> quad(const Sum* first) { return {{first[0], first[1], first[2], first[3]}}; }
 
 public:
+    static constexpr int COUNT = QUADS * 4;  // of a lane's sums
     static DEVICE bool is_owner() { return depth_wave() == 0; }
 
     // Calls `visit(sums, pixel, filter, slot)` on each N sums, for a tile that starts at these.
@@ -116,7 +117,7 @@ public:
                     visit(&sums[i][j][n / RUN][n % RUN],
                           tile_pixel + first_pixel() + i * MATRIX_PIXELS + Matrix::pixel_of(n / RUN),
                           tile_filter + first_filter() + j * MATRIX_FILTERS + Matrix::filter_of(n / RUN) + n % RUN,
-                          Slot{i, j, n});
+                          Slot{i, j, n, (i * FILTER_BLOCKS + j) * RUNS * RUN + n});
     }
 
     // `copies` are the step's own, and needed only if its filters skip the LDS.

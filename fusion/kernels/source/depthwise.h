@@ -71,7 +71,7 @@ public:
         UNROLL for (int r = 0; r < ROWS; ++r)
             UNROLL for (int c = 0; c < COLUMNS; ++c) {
                 const bool is_real = (r == 0 || first_y + r < a.output_height) & (c == 0 || first_x + c < a.output_width);
-                visit(sums[r][c], Place{first_pixel, channel, channel, r * a.output_width + c}, is_real);
+                visit(sums[r][c], Place{first_pixel, channel, channel, r * a.output_width + c, r * COLUMNS + c}, is_real);
             }
     }
 };

@@ -33,7 +33,7 @@ struct Arguments {
     Axes axes;
     int items, is_wide;
     int y_strides[8];
-    float parameters[32];
+    float parameters[64];
 };
 
 KERNEL elementwise(const Arguments a) {

@@ -177,7 +177,7 @@ public:
 
 // Calls `visit(sums, place, is_real)` on each OUTPUT_VECTOR sums. A place is readable even if not real.
 template <class Tile, class Visit> DEVICE void each_place(const Arguments& a, const Job& job, Tile& tile, Visit visit) {
-    tile.template each_vector<OUTPUT_VECTOR>(job.pixel, job.filter, [&](Sum* sums, int pixel, int filter, Slot) {
+    tile.template each_vector<OUTPUT_VECTOR>(job.pixel, job.filter, [&](Sum* sums, int pixel, int filter, Slot slot) {
         bool is_real = pixel < a.pixels && filter < a.filters;
         int filters = a.filters;
         pixel = lesser(pixel, a.pixels - 1);
@@ -194,7 +194,8 @@ template <class Tile, class Visit> DEVICE void each_place(const Arguments& a, co
             filter = own_filter;
             filters = a.phase_filters.value;
         }
-        visit(sums, Place{pixel, job.group * a.y_group_pitch + filter, job.group * filters + filter}, is_real);
+        const int column = job.group * a.y_group_pitch + filter, channel = job.group * filters + filter;
+        visit(sums, Place{pixel, column, channel, 0, slot.index / OUTPUT_VECTOR}, is_real);
     });
 }
 

@@ -14,6 +14,17 @@ DEVICE Reach compute_patch(const Arguments& a) {
     Patch patch(a, grid_index());
     Pack<Weight, VECTOR> zeros{};
     if constexpr (HAS_WEIGHT_ZEROS) zeros = e.weight_zeros.load<VECTOR>(patch.channel);
+    Tail<VECTOR, ROWS * COLUMNS> tail(e);
+    const auto places = [&](auto visit) INLINED {
+        patch.each_pixel([&](int* sums, Place at, bool is_real) INLINED {
+            if (is_real) visit(sums, at, true);
+        });
+    };
+    tail.load_early(places);
+    if (e.bias) {
+        const auto bias = e.bias.load<VECTOR>(patch.channel);
+        patch.each_pixel([&](int* sums, Place, bool) { add_to(sums, bias); });
+    }
 
     const auto input = [&](int index, bool is_present) {
         StoredLoad<VECTOR> load;
@@ -33,16 +44,8 @@ DEVICE Reach compute_patch(const Arguments& a) {
         UNROLL for (int v = 0; v < VECTOR; ++v) factors[v] = stored[v] - zeros[v];
         return factors;
     });
-    const auto each_real_pixel = [&](auto visit) INLINED {
-        patch.each_pixel([&](int* sums, Place at, bool is_real) INLINED {
-            if (is_real) visit(sums, at, true);
-        });
-    };
-    return finish<VECTOR>(e, each_real_pixel, [](const int* sums, Place) {
-        Factors own;
-        UNROLL for (int v = 0; v < VECTOR; ++v) own[v] = sums[v];
-        return own;
-    });
+    tail.finish(places);
+    return tail.reach;
 }
 
 KERNEL integer_depthwise(const Arguments a) {

@@ -101,17 +101,21 @@ KERNEL integer_gemm(const Arguments a) {
     const Levels x(a.x, e);
     Rows<Levels, LevelCopy> rows(a, x, job);
     Either<SUMS_PIXELS || SUMS_FILTERS, Accumulator<WithOnes>, Accumulator<PlainProducts>> tile;
-    multiply(shared, job, rows, tile, Idle());
+    Tail<OUTPUT_VECTOR, decltype(tile)::COUNT / OUTPUT_VECTOR> tail(e);
+    const auto places = [&](auto visit) INLINED { each_place(a, job, tile, visit); };
+    multiply(shared, job, rows, tile, [&]() INLINED {
+        if (!tile.is_owner()) return;
+        tail.load_early(places);
+        if (e.bias && blockIdx.y == 0)
+            places([&](int* sums, Place at, bool) { add_to(sums, e.bias.load<OUTPUT_VECTOR>(at.channel)); });
+        if (e.weight_sums && blockIdx.y == 0)
+            places([&](int* sums, Place at, bool) {
+                const auto totals = e.weight_sums.load<OUTPUT_VECTOR>(at.channel);
+                UNROLL for (int n = 0; n < OUTPUT_VECTOR; ++n) sums[n] += totals[n] * (X_SHIFT - x.zero);
+            });
+    });
     subtract_zeros(a, job, x, tile);
     if (!gather(a, shared, tile)) return;
-
-    const auto whole = [&](const int* sums, Place at) {
-        Pack<int, OUTPUT_VECTOR> own{};
-        if constexpr (WEIGHTS_ARE_SUMMED) own = e.weight_sums.load<OUTPUT_VECTOR>(at.channel);
-        UNROLL for (int n = 0; n < OUTPUT_VECTOR; ++n) own[n] = sums[n] + own[n] * (X_SHIFT - x.zero);
-        return own;
-    };
-    Reach reach;
-    if (tile.is_owner()) reach = finish<OUTPUT_VECTOR>(e, [&](auto visit) INLINED { each_place(a, job, tile, visit); }, whole);
-    if constexpr (FINDS_RANGE) reach.report(e.range, shared.is_last);
+    if (tile.is_owner()) tail.finish(places);
+    if constexpr (FINDS_RANGE) tail.reach.report(e.range, shared.is_last);
 }

@@ -14,27 +14,28 @@ struct alignas(8) Epilogue {
     Input<float> x_scale;
     Input<Level> x_zero;  // or else `known_x_zero`
     Input<Weight> weight_zeros;
-    Input<int> weight_sums;
+    Input<int> bias, weight_sums;  // if x_zero is known, the first has taken in the second
     Input<char> operands[8];  // of the types that the generated code names
     Range range;
     int known_x_zero;
     int padding;  // terms at the end of the depth that are 0 in both x and the weights
     int y_pitch, pitches[8];
-    float parameters[32];
+    float parameters[64];
 };
 
 struct Levels {
     Input<Stored> x;
     int zero;
-    float boost = 1.0f, scale = 1.0f;
+    float boost, scale, reciprocal;
 
     DEVICE Levels(Input<Stored> x, const Epilogue& e) : x(x), zero(e.x_zero ? e.x_zero[0] : e.known_x_zero) {
         if constexpr (QUANTIZES_INPUT) {
             boost = e.x_scale[0] < 0x1p-60f ? 0x1p64f : 1.0f;  // so that the scale has a reciprocal
             scale = e.x_scale[0] * boost;
+            reciprocal = 1.0f / scale;
         }
     }
-    DEVICE Rounded<Level> quantized(float value) const { return quantize<Level>(value * boost, scale, zero); }
+    DEVICE Rounded<Level> quantized(float value) const { return quantize<Level>(value * boost, scale, reciprocal, zero); }
 };
 
 // N of x on their way from memory. Floats take several loads.
@@ -47,44 +48,69 @@ public:
         UNROLL for (int i = 0; i < N / VECTOR; ++i) loads[i].start(x, start, offset + i * VECTOR, is_present);
     }
     DEVICE Pack<Stored, N> result() const {
-        Words<VECTOR * sizeof(Stored)> words[N / VECTOR];
+        Pack<Words<VECTOR * sizeof(Stored)>, N / VECTOR> words;
         UNROLL for (int i = 0; i < N / VECTOR; ++i) words[i] = loads[i].result();
         return bit_cast<Pack<Stored, N>>(words);
     }
 };
 
-// The chain's operands at one place. The first is the sums.
-template <int N> struct OperandsAt {
+// Takes a thread's sums through the chain, N at each of its PLACES.
+template <int N, int PLACES> class Tail {
     const Epilogue& e;
-    Place at;
-    Pack<int, N> sums;
+    Words<N> early[EARLY ? PLACES : 1];
 
-    template <class T, int INDEX> DEVICE Pack<T, N> get() const {
-        const Input<T> data = {reinterpret_cast<const T*>(e.operands[INDEX].data)};
-        if constexpr (INDEX == 0) return sums;
-        else if constexpr (PER_ELEMENT >> INDEX & 1) return data.template load<N>(at.index(e.pitches[INDEX]));
-        else if constexpr (PER_CHANNEL >> INDEX & 1) return data.template load<N>(at.channel);
-        else return repeated<T, N>(data[0]);
+    template <class T> DEVICE Input<T> operand(int index) const {
+        return {reinterpret_cast<const T*>(e.operands[index].data)};
+    }
+
+    // The first is the sums.
+    struct OperandsAt {
+        const Tail& tail;
+        Place at;
+        Pack<int, N> sums;
+
+        template <class T, int INDEX> DEVICE Pack<T, N> get() const {
+            const Input<T> data = tail.template operand<T>(INDEX);
+            if constexpr (INDEX == 0) return sums;
+            else if constexpr (INDEX == EARLY) return bit_cast<Pack<T, N>>(tail.early[at.ordinal]);
+            else if constexpr (PER_ELEMENT >> INDEX & 1) return data.template load<N>(at.index(tail.e.pitches[INDEX]));
+            else if constexpr (PER_CHANNEL >> INDEX & 1) return data.template load<N>(at.channel);
+            else return repeated<T, N>(data[0]);
+        }
+    };
+
+    static DEVICE Pack<int, N> packed(const int* sums) {
+        Pack<int, N> own;
+        UNROLL for (int i = 0; i < N; ++i) own[i] = sums[i];
+        return own;
+    }
+
+public:
+    Reach reach;
+
+    DEVICE explicit Tail(const Epilogue& e) : e(e) {}
+
+    // The operand EARLY is a residual of bytes. Those take few registers, so they load while the products are made.
+    template <class EachPlace> DEVICE void load_early(EachPlace each_place) {
+        if (EARLY && !e.sums)
+            each_place([&](int*, Place at, bool) {
+                early[at.ordinal] = bit_cast<Words<N>>(operand<char>(EARLY).template load<N>(at.index(e.pitches[EARLY])));
+            });
+    }
+
+    // `each_place(visit)` calls `visit(sums, place, is_real)`.
+    template <class EachPlace> DEVICE void finish(EachPlace each_place) {
+        if (e.sums) {
+            each_place([&](int* sums, Place at, bool is_real) {
+                if (is_real) e.sums.store(at.index(e.y_pitch), packed(sums));
+            });
+            return;
+        }
+        each_place([&](int* sums, Place at, bool is_real) INLINED {
+            const auto y = compute<N>(OperandsAt{*this, at, packed(sums)}, e.parameters);
+            if (!is_real) return;
+            e.y.store(at.index(e.y_pitch), y);
+            if constexpr (FINDS_RANGE) UNROLL for (int i = 0; i < N; ++i) reach.cover(y[i]);
+        });
     }
 };
-
-template <int N> DEVICE void finish_and_store(const Epilogue& e, Place at, Pack<int, N> sums, bool is_real, Reach& reach) {
-    const auto y = compute<N>(OperandsAt<N>{e, at, sums}, e.parameters);
-    if (!is_real) return;
-    e.y.store(at.index(e.y_pitch), y);
-    if constexpr (FINDS_RANGE) UNROLL for (int i = 0; i < N; ++i) reach.cover(y[i]);
-}
-
-// `each_place(visit)` calls `visit(sums, place, is_real)`, and `whole(sums, place)` completes those sums.
-template <int N, class EachPlace, class Whole> DEVICE Reach finish(const Epilogue& e, EachPlace each_place, Whole whole) {
-    Reach reach;
-    if (e.sums)
-        each_place([&](const int* sums, Place at, bool is_real) {
-            if (is_real) e.sums.store(at.index(e.y_pitch), whole(sums, at));
-        });
-    else
-        each_place([&](const int* sums, Place at, bool is_real) INLINED {
-            finish_and_store(e, at, whole(sums, at), is_real, reach);
-        });
-    return reach;
-}

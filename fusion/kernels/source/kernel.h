@@ -52,7 +52,11 @@ template <class T> struct Input {
         return element_at(data, index);
     }
     template <int N> DEVICE Pack<T, N> load(int index) const {
-        return bit_cast<Pack<T, N>>(load_unchanging(reinterpret_cast<const Words<N * sizeof(T)>*>(address<N>(index))));
+        constexpr int BYTES = lesser<int>(N * sizeof(T), 16), PIECES = N * sizeof(T) / BYTES;
+        const auto* first = reinterpret_cast<const Words<BYTES>*>(address<N>(index));
+        Pack<Words<BYTES>, PIECES> pieces;
+        UNROLL for (int i = 0; i < PIECES; ++i) pieces[i] = load_unchanging(first + i);
+        return bit_cast<Pack<T, N>>(pieces);
     }
     template <int N> DEVICE Pack<float, N> read(int index) const { return convert<float>(load<N>(index)); }
     DEVICE T operator[](int index) const { return load<1>(index)[0]; }

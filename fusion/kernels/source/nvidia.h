@@ -48,6 +48,12 @@ DEVICE void raise_to(int* word, int least) {
 DEVICE int take(int* word) { return atomicExch(word, 0); }
 DEVICE float rounded_product(float a, float b) { return __fmul_rn(a, b); }
 DEVICE float saturate(float x, float low, float high) { return fminf(fmaxf(x, low), high); }
+// Of a byte, the compiler would choose a conversion that has a quarter of this one's rate.
+DEVICE float float_of(int x) {
+    float converted;
+    asm("cvt.rn.f32.s32 %0, %1;" : "=f"(converted) : "r"(x));
+    return converted;
+}
 DEVICE int add_short_product(int sum, int a, int b) { return sum + a * b; }
 DEVICE int uniform(int x) { return __shfl_sync(~0u, x, 0); }
 DEVICE bool any_lane(bool holds) { return __any_sync(~0u, holds); }

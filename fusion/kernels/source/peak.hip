@@ -13,6 +13,7 @@ template <class Operand> DEVICE Operand noise(int seed) {
     constexpr int COUNT = sizeof(Operand) / sizeof(Element);
     Pack<float, COUNT> values;
     UNROLL for (int i = 0; i < COUNT; ++i) values[i] = (lane_index() % 16 * 7 + i * 13 + seed) % 97 * 0.01f - 0.48f;
+    if constexpr (SAME<Sum, int>) UNROLL for (float& value : values.items) value *= 256.0f;
     return bit_cast<Operand>(convert<Element>(values));
 }
 

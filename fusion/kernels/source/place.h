@@ -5,6 +5,7 @@
 struct Place {
     int pixel, column, channel;
     int further;  // pixels on from `pixel`, the same in all lanes
+    int ordinal;  // among the thread's places
 
     DEVICE int index(int pitch) const { return opaque(pixel * pitch + column) + further * pitch; }
 };

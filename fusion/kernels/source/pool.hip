@@ -57,9 +57,17 @@ template <int N> DEVICE void pool_vector(const Arguments& a) {
             is_real[b] = (tap < TAPS) & deep.has(i) & down.has(j) & across.has(k);
             loaded[b] = a.x.load<N>(start + deep.offset(i) + down.offset(j) + across.offset(k));
         }
-        UNROLL for (int b = 0; b < BATCH; ++b)
+        UNROLL for (int b = 0; b < BATCH; ++b) {
+            if constexpr (sizeof(Element) == 1) {  // Only maxima. One select drops four bytes.
+                using Bytes = Words<N>;
+                Bytes bytes = bit_cast<Bytes>(loaded[b]);
+                if (!is_real[b]) bytes = bit_cast<Bytes>(repeated<Element, N>(neutral()));
+                loaded[b] = bit_cast<Pack<Element, N>>(bytes);
+                is_real[b] = true;
+            }
             UNROLL for (int i = 0; i < N; ++i)
                 pooled[i] = is_real[b] ? combine(pooled[i], lift(convert<Computed<Element>>(loaded[b][i]), 0)) : pooled[i];
+        }
     }
     const int count = deep.count() * down.count() * across.count();
     UNROLL for (int i = 0; i < N; ++i) pooled[i] = finish(pooled[i], count);

@@ -13,12 +13,12 @@ constexpr float ROUNDER = 12582912.0f;
 template <class T> struct Rounded {
     float biased, zero;
 
-    DEVICE operator T() const { return static_cast<T>(bit_cast<int>(biased) + static_cast<int>(zero)); }
+    DEVICE operator T() const { return static_cast<T>(bit_cast<int>(biased + zero)); }
     DEVICE float less(float other_zero) const { return biased + (zero - other_zero - ROUNDER); }
 };
 
 template <class T> DEVICE float level_less(Rounded<T> level, float zero) { return level.less(zero); }
-template <class T> DEVICE float level_less(T level, float zero) { return static_cast<float>(level) - zero; }
+template <class T> DEVICE float level_less(T level, float zero) { return float_of(level) - zero; }
 
 template <class Level> DEVICE float dequantize(Level level, float scale, float zero) {
     return rounded_product(level_less(level, zero), scale);
@@ -30,16 +30,13 @@ template <class T> DEVICE Rounded<T> round_to(float steps, float zero) {
 }
 
 // For a positive scale whose reciprocal is a normal number. One correction makes the product the quotient.
-template <class T> DEVICE Rounded<T> quantize(float x, float scale, float zero) {
+template <class T> DEVICE Rounded<T> quantize(float x, float scale, float reciprocal, float zero) {
     x = saturate(x, (LOWEST<T> - zero) * scale, (HIGHEST<T> - zero) * scale);
-    const float reciprocal = 1.0f / scale, guess = x * reciprocal;
+    const float guess = x * reciprocal;
     return {fmaf(fmaf(-guess, scale, x), reciprocal, guess) + ROUNDER, zero};
 }
 
-// Dequantizing, adding and quantizing, in two FMAs.
-template <class T, class A, class B>
-DEVICE Rounded<T> quantized_sum(A a, float a_scale, float a_zero, B b, float b_scale, float b_zero, float scale, float zero) {
-    const float a_ratio = a_scale / scale, b_ratio = b_scale / scale;
-    const float offset = zero - fmaf(a_ratio, a_zero, rounded_product(b_ratio, b_zero));
-    return round_to<T>(fmaf(level_less(a, 0.0f), a_ratio, fmaf(level_less(b, 0.0f), b_ratio, offset)), 0.0f);
+// Dequantizing, adding and quantizing, in two FMAs. Adding -0 takes no instruction.
+template <class T, class A, class B> DEVICE Rounded<T> quantized_sum(A a, float a_ratio, B b, float b_ratio, float offset) {
+    return round_to<T>(fmaf(level_less(a, 0.0f), a_ratio, fmaf(level_less(b, 0.0f), b_ratio, offset)), -0.0f);
 }

@@ -26,6 +26,7 @@ inline float rounded_product(float a, float b) {
     return product;
 }
 inline float saturate(float x, float low, float high) { return x > low ? (x < high ? x : high) : low; }
+inline float float_of(int x) { return x; }
 inline int add_short_product(int sum, int a, int b) { return sum + (a << 8 >> 8) * (b << 8 >> 8); }
 inline int __clz(int x) { return __builtin_clz(x); }
 inline unsigned __umulhi(unsigned a, unsigned b) { return static_cast<unsigned long long>(a) * b >> 32; }
