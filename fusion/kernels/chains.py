@@ -16,7 +16,9 @@ Expressions: TypeAlias = tuple[tuple[np.dtype[Any], str], ...]
 """Each with its type, over the operands `x0`..., the floats `p[0]`... and the earlier ones, `v0`..."""
 
 
-def function(operands: Sequence[np.dtype[Any]], expressions: Expressions) -> str:
+def function(
+    operands: Sequence[np.dtype[Any]], expressions: Expressions, *, ends_rounding: bool = False
+) -> str:
     """`compute<N>`, which gives N of the last expression. Those of float16 are not rounded on the way."""
     lines = [
         "template <int N, class Operands> DEVICE auto compute(const Operands& operands, const float* p) {",
@@ -24,7 +26,7 @@ def function(operands: Sequence[np.dtype[Any]], expressions: Expressions) -> str
             f"    const auto stored{index} = operands.template get<{DEVICE_TYPES[dtype.name]}, {index}>();"
             for index, dtype in enumerate(operands)
         ),
-        "    Pack<Computed<Result>, N> y;",
+        "    Rounded<Result> y[N];" if ends_rounding else "    Pack<Computed<Result>, N> y;",
         "    UNROLL for (int i = 0; i < N; ++i) {",
         *(
             f"        const auto x{index} = convert<{computed_type(dtype)}>(stored{index}[i]);"
@@ -34,9 +36,9 @@ def function(operands: Sequence[np.dtype[Any]], expressions: Expressions) -> str
             f"        const auto raw_v{index} = {code}; const {computed_type(dtype)} v{index} = raw_v{index};"
             for index, (dtype, code) in enumerate(expressions)
         ),
-        f"        y[i] = v{len(expressions) - 1};",
+        f"        y[i] = {'raw_' * ends_rounding}v{len(expressions) - 1};",
         "    }",
-        "    return y;",
+        "    return levels_of(y);" if ends_rounding else "    return y;",
         "}",
     ]
     return "\n".join(lines)

@@ -23,8 +23,8 @@ from fusion.targets import Family, Target
 SPLITS = (2, 3, 4, 6, 8, 12, 16)
 _BUNDLE = 4
 """The neighbouring lanes whose loads AMD's chips merge."""
-_RUN = 8
-"""The most neighbouring filters that a lane has."""
+_BLOCK, _RUN = 32, 8
+"""The filters of one product, and the most neighbours among them that a lane has."""
 _Pair = tuple[int, int]
 
 
@@ -54,7 +54,9 @@ class Tiling:
     def vectors(self, problem: ConvProblem) -> tuple[int, int]:
         """The channels per access that it needs of the input and of the output."""
         channels, filters = problem.channels // problem.groups, _filters_per_phase(problem)
-        return widest_vector(channels, problem.dtype), min(widest_vector(filters, problem.dtype), _RUN)
+        gives_bytes = isinstance(problem, IntegerConvProblem) and problem.integers.tail.result.itemsize == 1
+        runs = 1 + (gives_bytes and self.tile.filters // self.tile.waves[1] % (2 * _BLOCK) == 0)
+        return widest_vector(channels, problem.dtype), min(widest_vector(filters, problem.dtype), runs * _RUN)
 
     def windowing(self, problem: ConvProblem) -> Windowing:
         window = problem.window

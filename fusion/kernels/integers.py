@@ -46,10 +46,9 @@ class IntegerEnding:
             PER_ELEMENT=sum(1 << int(name[1:]) for name in integers.per_element),
             EARLY=next(residuals, 0),
         )
-        operands = [dtype for dtype, _ in tail.tensors]
-        return (
-            f"{constants}\n{chains.function(operands, chains.code_of(tail, is_quantized=True).expressions)}"
-        )
+        operands, code = [dtype for dtype, _ in tail.tensors], chains.code_of(tail, is_quantized=True)
+        ends_rounding = tail.steps[-1].op_type == "QuantizeLinear"
+        return f"{constants}\n{chains.function(operands, code.expressions, ends_rounding=ends_rounding)}"
 
 
 def arguments(problem: IntegerConvProblem, tensors: Tensors, y: Tensor, blocks: int) -> dict[str, Argument]:

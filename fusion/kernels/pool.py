@@ -9,8 +9,7 @@ import numpy as np
 from fusion.algebra.problems import Window
 from fusion.kernels.kernel import Argument, Kernel, Launch, define
 from fusion.kernels.reductions import Reduction
-from fusion.kernels.tensor import Tensor
-from fusion.kernels.walk import vector_of
+from fusion.kernels.tensor import VECTOR_BYTES, Tensor
 
 SPATIAL_AXES = ("depth", "height", "width")
 
@@ -28,7 +27,11 @@ class Pool:
     def kernel(self) -> Kernel:
         depth, height, width = (1, 1, *self.window.kernel)[-3:]
         constants = define(
-            Element=self.element, VECTOR=vector_of(self.element), DEPTH=depth, HEIGHT=height, WIDTH=width
+            Element=self.element,
+            VECTOR=VECTOR_BYTES // self.element.itemsize,
+            DEPTH=depth,
+            HEIGHT=height,
+            WIDTH=width,
         )
         return Kernel(
             "pool",
@@ -38,7 +41,7 @@ class Pool:
 
     def launch(self, x: Tensor, y: Tensor) -> Launch:
         """`x` has any layout; `y` has its channels last."""
-        vector = vector_of(self.element)
+        vector = VECTOR_BYTES // self.element.itemsize
         if not (x.moves_in_vectors(1, vector) and y.moves_in_vectors(1, vector)):
             vector = 1
         window = self.window.at(x.shape[2:])

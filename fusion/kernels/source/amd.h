@@ -86,6 +86,9 @@ DEVICE float at_most(float x, float high) { return x > high ? high : x; }
 // RDNA 3 and 4 issue two FMAs at once only if their operands lie in different banks of registers.
 constexpr bool FMAS_ISSUE_IN_PAIRS = WAVE_SIZE == 32;
 
+constexpr bool PACKS_BYTES = false;
+template <bool ARE_SIGNED> DEVICE unsigned saturated_bytes(Pack<float, 4>);
+
 // Orders the block's accesses to LDS, and no others. On RDNA, `barrier` also empties the first cache.
 DEVICE void lds_barrier() {
 #if BUFFER_FLAGS

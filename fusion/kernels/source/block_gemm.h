@@ -69,8 +69,14 @@ template <int PIXELS, int FILTERS, int CHUNKS> struct TileStage {
 
 struct Idle { DEVICE void operator()() const {} };
 
-// Where a sum lies among a lane's: its blocks of pixels and of filters, its place in their product, and in all.
-struct Slot { int i, j, n, index; };
+// Where a sum lies among a lane's: its blocks of pixels and of filters, its place in their product, and its vector's among all.
+struct Slot { int i, j, n, ordinal; };
+
+// Each JOINED blocks of filters take turns by runs, so that a lane's runs in them lie side by side. It takes two
+// runs of bytes to fill a store. This gives the first filter of the run that starts at `first` in its block.
+template <int JOINED> DEVICE int joined_run(int block, int first) {
+    return block / JOINED * JOINED * MATRIX_FILTERS + first * JOINED + block % JOINED * RUN;
+}
 
 // What a wave does with each pair of blocks.
 template <int PIXEL_BLOCKS, int FILTER_BLOCKS> struct PlainProducts {
@@ -110,14 +116,20 @@ public:
     static DEVICE bool is_owner() { return depth_wave() == 0; }
 
     // Calls `visit(sums, pixel, filter, slot)` on each N sums, for a tile that starts at these.
-    template <int N, class Visit> DEVICE void each_vector(int tile_pixel, int tile_filter, Visit visit) {
+    template <int N, int JOINED, class Visit> DEVICE void each_vector(int tile_pixel, int tile_filter, Visit visit) {
+        constexpr int BLOCKS = N > RUN ? N / RUN : 1, PART = N / BLOCKS;
+        static_assert(FILTER_BLOCKS % JOINED == 0 && JOINED % BLOCKS == 0);
         UNROLL for (int i = 0; i < PIXEL_BLOCKS; ++i)
-            UNROLL for (int j = 0; j < FILTER_BLOCKS; ++j)
-                UNROLL for (int n = 0; n < RUNS * RUN; n += N)
-                    visit(&sums[i][j][n / RUN][n % RUN],
-                          tile_pixel + first_pixel() + i * MATRIX_PIXELS + Matrix::pixel_of(n / RUN),
-                          tile_filter + first_filter() + j * MATRIX_FILTERS + Matrix::filter_of(n / RUN) + n % RUN,
-                          Slot{i, j, n, (i * FILTER_BLOCKS + j) * RUNS * RUN + n});
+            UNROLL for (int j = 0; j < FILTER_BLOCKS; j += BLOCKS)
+                UNROLL for (int n = 0; n < RUNS * RUN; n += PART) {
+                    const int pixel = tile_pixel + first_pixel() + i * MATRIX_PIXELS + Matrix::pixel_of(n / RUN);
+                    const int run = joined_run<JOINED>(j, Matrix::filter_of(n / RUN));
+                    const int ordinal = ((i * FILTER_BLOCKS + j) / BLOCKS * RUNS * RUN + n) / PART;
+                    Sum own[N];
+                    UNROLL for (int k = 0; k < N; ++k) own[k] = sums[i][j + k / PART][n / RUN][n % RUN + k % PART];
+                    visit(own, pixel, tile_filter + first_filter() + run + n % RUN, Slot{i, j, n, ordinal});
+                    UNROLL for (int k = 0; k < N; ++k) sums[i][j + k / PART][n / RUN][n % RUN + k % PART] = own[k];
+                }
     }
 
     // `copies` are the step's own, and needed only if its filters skip the LDS.

@@ -31,7 +31,7 @@ struct Arguments {
     Divisor phases_across, phase_filters;
 };
 
-constexpr int TILE_DEPTH = TILE_CHUNKS * TERMS;
+constexpr int TILE_DEPTH = TILE_CHUNKS * TERMS, JOINED = OUTPUT_VECTOR > RUN ? OUTPUT_VECTOR / RUN : 1;
 
 using Stage = TileStage<TILE_PIXELS, DIRECT ? 0 : TILE_FILTERS, TILE_CHUNKS>;
 template <template <int, int> class Products>
@@ -141,7 +141,9 @@ public:
         }
         UNROLL for (int i = 0; i < FILTER_ROWS; ++i) {
             const int own = FilterLoader::row(i), within = own % MATRIX_FILTERS;
-            const int filter = real_row(job.filter + own - within + Matrix::filter_in_row(within), a.filters);
+            const int dealt = Matrix::filter_in_row(within), in_run = dealt % RUN;
+            const int joined = joined_run<JOINED>(own / MATRIX_FILTERS, dealt - in_run) + in_run;
+            const int filter = real_row(job.filter + (JOINED > 1 ? joined : own - within + dealt), a.filters);
             const int rank = filter & ((1 << bundle_shift()) - 1);
             filter_start[i] = job.group * a.weights_group_pitch + (filter - rank) * a.weights_pitch + rank * TERMS;
         }
@@ -177,7 +179,7 @@ public:
 
 // Calls `visit(sums, place, is_real)` on each OUTPUT_VECTOR sums. A place is readable even if not real.
 template <class Tile, class Visit> DEVICE void each_place(const Arguments& a, const Job& job, Tile& tile, Visit visit) {
-    tile.template each_vector<OUTPUT_VECTOR>(job.pixel, job.filter, [&](Sum* sums, int pixel, int filter, Slot slot) {
+    tile.template each_vector<OUTPUT_VECTOR, JOINED>(job.pixel, job.filter, [&](Sum* sums, int pixel, int filter, Slot slot) {
         bool is_real = pixel < a.pixels && filter < a.filters;
         int filters = a.filters;
         pixel = lesser(pixel, a.pixels - 1);
@@ -195,7 +197,7 @@ template <class Tile, class Visit> DEVICE void each_place(const Arguments& a, co
             filters = a.phase_filters.value;
         }
         const int column = job.group * a.y_group_pitch + filter, channel = job.group * filters + filter;
-        visit(sums, Place{pixel, column, channel, 0, slot.index / OUTPUT_VECTOR}, is_real);
+        visit(sums, Place{pixel, column, channel, 0, slot.ordinal}, is_real);
     });
 }
 

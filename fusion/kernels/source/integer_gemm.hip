@@ -78,15 +78,16 @@ template <int PIXEL_BLOCKS, int FILTER_BLOCKS> struct WithOnes {
 
 // Each wave does so for its own share of the depth.
 DEVICE void subtract_zeros(const Arguments& a, const Job& job, const Levels& x, Accumulator<WithOnes>& tile) {
+    constexpr int N = OUTPUT_VECTOR / JOINED;
     const Epilogue& e = a.epilogue;
     const int x_zero = x.zero - X_SHIFT, terms = job.steps * (TILE_DEPTH / DEPTH_WAVES);
     const int padding = tile.is_owner() && blockIdx.y == 0 ? e.padding * x.zero : 0;
-    tile.each_vector<OUTPUT_VECTOR>(job.pixel, job.filter, [&](int* sums, int, int filter, Slot slot) {
-        Pack<Weight, OUTPUT_VECTOR> zeros{};
+    tile.each_vector<N, JOINED>(job.pixel, job.filter, [&](int* sums, int, int filter, Slot slot) {
+        Pack<Weight, N> zeros{};
         if constexpr (HAS_WEIGHT_ZEROS)
-            zeros = e.weight_zeros.load<OUTPUT_VECTOR>(job.group * a.filters + lesser(filter, a.filters - OUTPUT_VECTOR));
+            zeros = e.weight_zeros.load<N>(job.group * a.filters + lesser(filter, a.filters - N));
         const int centred = tile.of_pixel(slot) - terms * x_zero;
-        UNROLL for (int n = 0; n < OUTPUT_VECTOR; ++n) {
+        UNROLL for (int n = 0; n < N; ++n) {
             if constexpr (SUMS_PIXELS) sums[n] -= zeros[n] * (centred + padding) - WEIGHT_SHIFT * centred;
             if constexpr (SUMS_FILTERS) sums[n] -= x_zero * tile.of_filter(slot, n);
         }

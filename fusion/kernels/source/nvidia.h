@@ -54,6 +54,16 @@ DEVICE float float_of(int x) {
     asm("cvt.rn.f32.s32 %0, %1;" : "=f"(converted) : "r"(x));
     return converted;
 }
+// From sm_90 on, one instruction rounds, saturates and packs two.
+template <bool ARE_SIGNED> DEVICE unsigned saturated_bytes(Pack<float, 4> x) {
+    unsigned word = 0;
+    UNROLL for (int i = 2; i >= 0; i -= 2) {
+        const int low = __float2int_rn(x[i]), high = __float2int_rn(x[i + 1]);
+        if constexpr (ARE_SIGNED) asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, %0;" : "+r"(word) : "r"(high), "r"(low));
+        else asm("cvt.pack.sat.u8.s32.b32 %0, %1, %2, %0;" : "+r"(word) : "r"(high), "r"(low));
+    }
+    return word;
+}
 DEVICE int add_short_product(int sum, int a, int b) { return sum + a * b; }
 DEVICE int uniform(int x) { return __shfl_sync(~0u, x, 0); }
 DEVICE bool any_lane(bool holds) { return __any_sync(~0u, holds); }
@@ -118,7 +128,7 @@ template <bool A_IS_SIGNED> DEVICE Pack<int, 4> mma_m16n8k32(Words<16> a, Words<
 }
 #endif
 
-constexpr bool FMAS_ISSUE_IN_PAIRS = false;
+constexpr bool FMAS_ISSUE_IN_PAIRS = false, PACKS_BYTES = true;
 
 // This compiler orders a main loop well by itself.
 DEVICE void keep_order() {}

@@ -38,6 +38,12 @@ inline float quick_exp2(float x) { return exp2f(x); }
 inline float rsqrtf(float x) { return 1.0f / sqrtf(x); }
 inline float quick_reciprocal(float x) { return 1.0f / x; }
 #if defined(VENDOR_NVIDIA)
+template <bool ARE_SIGNED> unsigned saturated_bytes(Pack<float, 4> x) {
+    unsigned word = 0;
+    for (int i = 0; i < 4; ++i)
+        word |= (int(x[i] != x[i] ? 0 : saturate(rintf(x[i]), -128 * ARE_SIGNED, 255 - 128 * ARE_SIGNED)) & 255u) << 8 * i;
+    return word;
+}
 inline float at_least(float x, float low) { return x < low || low != low ? low : x; }
 inline float at_most(float x, float high) { return x > high || high != high ? high : x; }
 #endif
