@@ -86,7 +86,7 @@ ARCHITECTURES = (
 INSTRUCTIONS = {
     ("GCN", "float16"): Instruction(Family.FMA, "v_fma", 64),
     ("GCN", "float32"): Instruction(Family.FMA, "v_fma", 64),
-    ("GCN", "int8"): Instruction(Family.FMA, "v_mad_i32_i24", 64),
+    ("GCN", "int8"): Instruction(Family.FMA, "v_mul_i32_i24", 64),
     ("Vega20", "float16"): Instruction(Family.DOT2, "v_dot2", 128),
     ("Vega20", "float32"): Instruction(Family.FMA, "v_fma", 64),
     ("Vega20", "int8"): Instruction(Family.DOT2, "v_dot4", 256),
@@ -101,7 +101,7 @@ INSTRUCTIONS = {
     ("CDNA3", "int8"): Instruction(Family.MFMA, "v_mfma_i32_16x16x32", 2048),
     ("RDNA1", "float16"): Instruction(Family.FMA, "v_fma", 64),
     ("RDNA1", "float32"): Instruction(Family.FMA, "v_fma", 64),
-    ("RDNA1", "int8"): Instruction(Family.FMA, "v_mad_i32_i24", 64),
+    ("RDNA1", "int8"): Instruction(Family.FMA, "v_mul_i32_i24", 64),
     ("RDNA2", "float16"): Instruction(Family.DOT2, "v_dot2", 128),
     ("RDNA2", "float32"): Instruction(Family.FMA, "v_fma", 64),
     ("RDNA2", "int8"): Instruction(Family.DOT2, "v_dot4", 256),

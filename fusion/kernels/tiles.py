@@ -4,7 +4,7 @@ import functools
 from dataclasses import dataclass
 
 from fusion.algebra.integers import Integers
-from fusion.kernels.architectures import instruction_for, most_lds_bytes
+from fusion.kernels.architectures import architecture_of, instruction_for, most_lds_bytes
 from fusion.kernels.tensor import VECTOR_BYTES
 from fusion.targets import Family, Target
 
@@ -169,8 +169,13 @@ def tiles_for(dtype: str, load_bytes: int, target: Target) -> tuple[Tile, ...]:
 
 
 def with_room_for(integers: Integers, tiles: tuple[Tile, ...], target: Target) -> tuple[Tile, ...]:
-    """Those whose registers also hold what such a layer adds."""
-    return tiles
+    """If it quantizes x, four times the bytes of that are in registers on their way to the LDS."""
+    most = 4 if architecture_of(target).registers > 256 else 2
+    return tuple(
+        tile
+        for tile in tiles
+        if not integers.quantizes_input or tile.pixels * tile.chunks <= most * tile.threads(target)
+    )
 
 
 def plain_tile(target: Target) -> Tile:

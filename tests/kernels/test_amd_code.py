@@ -6,18 +6,21 @@ from dataclasses import replace
 
 import amd_code
 import amd_loops
+import integer_tails
 import machine_code
 import numpy as np
 import pytest
 
 from fusion.algebra.attention import AttentionProblem, Step
 from fusion.algebra.epilogue import Epilogue
+from fusion.algebra.integers import IntegerConvProblem, Integers
 from fusion.algebra.problems import ConvProblem, ExciteProblem, PhasedProblem, Window
 from fusion.algebra.types import FLOATS
 from fusion.errors import DeviceError
-from fusion.kernels import attention, conv, copy, depthwise, gemm, peak, reductions
+from fusion.kernels import attention, conv, copy, depthwise, gemm, peak, ranges, reductions
 from fusion.kernels.amd_loops import loop_of
 from fusion.kernels.architectures import architecture_of, instruction_for
+from fusion.kernels.elementwise import ElementwiseKernel
 from fusion.kernels.excite import ExciteKernel
 from fusion.kernels.pool import Pool
 from fusion.kernels.reduce import Reduce
@@ -67,6 +70,31 @@ def patches(target):
         for each_window, epilogue in zip(windows, itertools.cycle((MOST_OPERANDS, MOST_ARITHMETIC))):
             problem = ConvProblem(dtype, 1, 64, (64, 64), 64, each_window, 64, epilogue)
             yield from (each.kernel(problem, target) for each in depthwise.variants(problem, target))
+
+
+def integer_layers():
+    """As the quantizer's forms come, and then with loads of one byte. Each with whether it is aligned."""
+    of_activations = replace(integer_tails.requantizing(), weights="uint8", weights_are_known=False, has_weight_zeros=True)
+    for channels, filters, kernel, integers in (
+        (256, 64, (3, 3), integer_tails.residual()),
+        (48, 64, (3, 3), integer_tails.silu()),
+        (256, 64, (3, 3), integer_tails.dynamic()),
+        (256, 64, (1, 1), of_activations),
+        (1, 1, (3, 3), integer_tails.silu()),
+    ):
+        layer = ConvProblem("int8", 1, channels, (64, 64), filters, window(kernel))
+        yield IntegerConvProblem.like(layer, integers), channels > 1
+
+
+def integer_companions(target):
+    """Depthwise layers, the plain path, and the kernels around a quantized model's layers."""
+    for each_window, integers in ((window((3, 3), 2), integer_tails.dynamic()), (window((5, 5)), integer_tails.residual())):
+        problem = IntegerConvProblem.like(ConvProblem("int8", 1, 64, (64, 64), 64, each_window, 64), integers)
+        yield from (each.kernel(problem, target) for each in depthwise.variants(problem, target))
+    for problem, _ in integer_layers():
+        yield gemm.variants(problem, target)[0].plain(target).kernel(problem, target)
+    yield from (ranges.KERNEL, Pool(reductions.MAX, np.dtype("uint8"), window((3, 3), 2)).kernel)
+    yield peak.launch("int8", target, 1, 1).kernel
 
 
 def stand_ins(target):
@@ -174,6 +202,34 @@ def test_every_variant_is_fit_for_the_chip(name, rocm):
 
 
 @pytest.mark.parametrize("name", CHIPS)
+def test_every_integer_variant_is_fit_for_the_chip(name, rocm):
+    target, report = find_target(name), []
+    are_aligned = {
+        each.kernel(problem, target): is_aligned
+        for problem, is_aligned in integer_layers()
+        for each in gemm.variants(problem, target)
+    }
+    for kernel, function in machine_code.compiled([*are_aligned, *integer_companions(target)], target).items():
+        found = [*faults(function, target)]
+        if kernel in are_aligned:
+            found += loop_faults(function, "int8", are_aligned[kernel], target)
+        report += [f"{kernel}: {fault}" for fault in found]
+    assert not report, "\n".join(report)
+
+
+@pytest.mark.parametrize("name", ["gfx1102", "gfx942"])
+def test_a_product_that_is_to_be_quantized_joins_no_fma(name, rocm):
+    single = np.dtype(np.float32)
+    fused, apart = (
+        ElementwiseKernel("", (single,) * 3, ((single, f"{product} + x2"),)).kernel
+        for product in ("x0 * x1", "rounded_product(x0, x1)")
+    )
+    functions = machine_code.compiled([fused, apart], find_target(name))
+    has_fma = {kernel: any("fma" in text for _, text in it.instructions) for kernel, it in functions.items()}
+    assert has_fma == {fused: True, apart: False}
+
+
+@pytest.mark.parametrize("name", CHIPS)
 def test_attention_and_norms_are_fit_for_the_chip(name, rocm):
     target = find_target(name)
     schedules, report = {each.kernel: each for each in attentions(target)}, []
@@ -194,7 +250,7 @@ def test_attention_and_norms_are_fit_for_the_chip(name, rocm):
 def test_the_table_of_loops_is_of_the_present_kernels(name, rocm):
     """If not, run benchmarks/amd_loops.py."""
     target = find_target(name)
-    stored = [loop_of(tile, dtype, target) for dtype in FLOATS for tile in tiles_for(dtype, 16, target)]
+    stored = [loop_of(tile, dtype, target) for dtype in amd_loops.TYPES for tile in tiles_for(dtype, 16, target)]
     assert stored == [loop for _, loop in amd_loops.loops(target)]
 
 

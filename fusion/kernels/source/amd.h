@@ -37,6 +37,20 @@ DEVICE int add_short_product(int sum, int a, int b) {
     asm("v_mad_i32_i24 %0, %1, %2, %0" : "+v"(sum) : "v"(a), "v"(b));
     return sum;
 }
+// With no dot product. It is assembly since the compiler would unpack all operands first, and spill them.
+template <bool A_IS_SIGNED> DEVICE int add_byte_products(int sum, unsigned a, unsigned b) {
+    static_assert(A_IS_SIGNED);
+    int first, second;
+#if defined(__GFX9__) || defined(__GFX10__)
+#define PRODUCT(to, byte) "v_mul_i32_i24_sdwa " to ", sext(%3), sext(%4) src0_sel:BYTE_" byte " src1_sel:BYTE_" byte "\n"
+#define TWO_BYTES(i, j) PRODUCT("%1", #i) PRODUCT("%2", #j) "v_add3_u32 %0, %0, %1, %2\n"
+#else
+#define BYTE(i) "v_bfe_i32 %1, %3, 8 * " #i ", 8\n v_bfe_i32 %2, %4, 8 * " #i ", 8\n v_mad_i32_i24 %0, %1, %2, %0\n"
+#define TWO_BYTES(i, j) BYTE(i) BYTE(j)
+#endif
+    asm(TWO_BYTES(0, 1) TWO_BYTES(2, 3) : "+&v"(sum), "=&v"(first), "=&v"(second) : "v"(a), "v"(b));
+    return sum;
+}
 // Has `x` computed by here. The compiler would put off a whole window's sums, and spill their inputs.
 template <class T> DEVICE void settle(T& x) { asm volatile("" : "+v"(x)); }
 // Hides how `x` came about. Of x + n * pitch, with n the same in all lanes, the compiler would make one slow product.
@@ -86,8 +100,11 @@ DEVICE float at_most(float x, float high) { return x > high ? high : x; }
 // RDNA 3 and 4 issue two FMAs at once only if their operands lie in different banks of registers.
 constexpr bool FMAS_ISSUE_IN_PAIRS = WAVE_SIZE == 32;
 
-constexpr bool PACKS_BYTES = false;
-template <bool ARE_SIGNED> DEVICE unsigned saturated_bytes(Pack<float, 4>);
+// Of four of quantize.h's levels.
+template <bool ARE_SIGNED, class Level> DEVICE unsigned four_bytes(const Level* levels) {
+    const auto pair = [&](int i) { return __builtin_amdgcn_perm(levels[i + 1].in_low_bits(), levels[i].in_low_bits(), 0x0400); };
+    return __builtin_amdgcn_perm(pair(2), pair(0), 0x05040100);
+}
 
 // Orders the block's accesses to LDS, and no others. On RDNA, `barrier` also empties the first cache.
 DEVICE void lds_barrier() {

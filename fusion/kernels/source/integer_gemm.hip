@@ -16,60 +16,78 @@ constexpr bool SUMS_PIXELS = HAS_WEIGHT_ZEROS || WEIGHT_SHIFT, SUMS_FILTERS = !W
 // Past the depth's end the weights are 0, so there x need not be x_zero if only its products count.
 constexpr bool FILLS = !POINTWISE || SUMS_PIXELS;
 
-// Each byte, exclusive or `byte`.
-template <class Bytes> DEVICE Bytes flipped(Bytes bytes, unsigned char byte) {
+DEVICE unsigned in_each_byte(unsigned char byte) { return byte * 0x01010101u; }
+
+template <class Bytes> DEVICE Bytes flipped(Bytes bytes, unsigned bits) {
     using Word = Either<(sizeof bytes < 4), unsigned char, unsigned>;
     auto words = bit_cast<Pack<Word, sizeof bytes / sizeof(Word)>>(bytes);
-    UNROLL for (Word& word : words.items) word ^= byte * 0x01010101u;
+    UNROLL for (Word& word : words.items) word ^= bits;
     return bit_cast<Bytes>(words);
 }
 
-// As TileCopy, from x's levels to Elements.
-class LevelCopy {
-    using Payload = Words<VECTOR>;
-    StoredLoad<VECTOR> load;
-    const Levels* levels;
-    bool is_present;
+// These two are as TileCopy, from x to Elements. What is absent is loaded as 0, and must become x_zero.
+template <int N> class LevelCopy {
+    StoredLoad<N> load;
+    unsigned flip;
+
+public:
+    DEVICE void start(void* destination, const Levels& source, int start, int offset, bool is_present) {
+        if constexpr (COPIES_NEED_REGISTERS) {
+            load.start(source.x, start, offset, is_present);
+            flip = is_present || !FILLS ? in_each_byte(X_SHIFT) : in_each_byte(source.zero - X_SHIFT);
+        } else if (is_present || !FILLS) {
+            TileCopy<Stored, N, !POINTWISE>().start(destination, source.x, start, offset, is_present);
+        } else {
+            *static_cast<Words<N>*>(destination) = flipped(Words<N>{}, in_each_byte(source.zero));
+        }
+    }
+    DEVICE void finish(void* destination) const {
+        if constexpr (COPIES_NEED_REGISTERS) *static_cast<Words<N>*>(destination) = flipped(bit_cast<Words<N>>(load.result()), flip);
+    }
+};
+
+template <int N> class QuantizingCopy {
+    StoredLoad<N> load;
+    Quantizer quantizer;
 
     DEVICE void store(void* destination) const {
-        const auto stored = load.result();
-        Pack<Level, VECTOR> own;
-        UNROLL for (int i = 0; i < VECTOR; ++i) {
-            if constexpr (QUANTIZES_INPUT) own[i] = levels->quantized(stored[i]);
-            else own[i] = stored[i];
-        }
-        // What is absent was loaded as 0, and a float 0 has become x_zero.
-        const bool is_filled = FILLS && !QUANTIZES_INPUT && !is_present;
-        *static_cast<Payload*>(destination) = flipped(bit_cast<Payload>(own), is_filled ? levels->zero - X_SHIFT : X_SHIFT);
+        const auto floats = load.result();
+        Rounded<Level> levels[N];
+        UNROLL for (int i = 0; i < N; ++i) levels[i] = quantizer(floats[i]);
+        *static_cast<Words<N>*>(destination) = flipped(bit_cast<Words<N>>(levels_of(levels)), in_each_byte(X_SHIFT));
     }
 
 public:
-    DEVICE void start(void* destination, const Levels& source, int start, int offset, bool present) {
-        if constexpr (COPIES_NEED_REGISTERS || QUANTIZES_INPUT) {
-            load.start(source.x, start, offset, present);
-            levels = &source;
-            is_present = present;
-            if constexpr (!COPIES_NEED_REGISTERS) store(destination);
-        } else if (present || !FILLS) {
-            TileCopy<Stored, VECTOR, !POINTWISE>().start(destination, source.x, start, offset, present);
-        } else {
-            *static_cast<Payload*>(destination) = flipped(Payload{}, source.zero);
-        }
+    DEVICE void start(void* destination, const Levels& source, int start, int offset, bool is_present) {
+        load.start(source.x, start, offset, is_present);
+        quantizer = source.quantizer;
+        if constexpr (!COPIES_NEED_REGISTERS) store(destination);
     }
     DEVICE void finish(void* destination) const {
         if constexpr (COPIES_NEED_REGISTERS) store(destination);
     }
 };
 
+// To the first sum of each pixel at least.
+DEVICE void add_terms(Sums& sums, const Matrix::Pixels& pixels) {
+#if MATRIX_CHUNKS == 1
+    UNROLL for (int i = 0; i < Matrix::LANE_PIXELS; ++i)
+        UNROLL for (int word = 0; word < 4; ++word)
+            sums[i][0] = Matrix::add_products(sums[i][0], pixels.chunks[i][word], in_each_byte(1));
+#else
+    Matrix::multiply(sums, pixels, flipped(Matrix::Filters{}, in_each_byte(1)));
+#endif
+}
+
 // Products with ones give the sums of pixels and of filters, in the lanes that need them.
 template <int PIXEL_BLOCKS, int FILTER_BLOCKS> struct WithOnes {
     Sums of_pixels[PIXEL_BLOCKS] = {}, of_filters[FILTER_BLOCKS] = {};
 
     DEVICE void add(Sums& sums, int i, int j, const Matrix::Pixels& pixels, const Matrix::Filters& stored) {
-        const auto filters = flipped(stored, WEIGHT_SHIFT);
+        const auto filters = flipped(stored, in_each_byte(WEIGHT_SHIFT));
         Matrix::multiply(sums, pixels, filters);
-        if (SUMS_PIXELS && j == 0) Matrix::multiply(of_pixels[i], pixels, flipped(Matrix::Filters{}, 1));
-        if (SUMS_FILTERS && i == 0) Matrix::multiply(of_filters[j], flipped(Matrix::Pixels{}, 1), filters);
+        if (SUMS_PIXELS && j == 0) add_terms(of_pixels[i], pixels);
+        if (SUMS_FILTERS && i == 0) Matrix::multiply(of_filters[j], flipped(Matrix::Pixels{}, in_each_byte(1)), filters);
     }
     // All of a pixel's are equal. Products that give none of those read are never issued.
     DEVICE int of_pixel(Slot slot) const { return of_pixels[slot.i][Matrix::LANE_PIXELS == 1 ? 0 : slot.n / RUN][0]; }
@@ -100,7 +118,7 @@ KERNEL integer_gemm(const Arguments a) {
     const Epilogue& e = a.epilogue;
     const Job job(a);
     const Levels x(a.x, e);
-    Rows<Levels, LevelCopy> rows(a, x, job);
+    Rows<Levels, Either<QUANTIZES_INPUT, QuantizingCopy<VECTOR>, LevelCopy<VECTOR>>> rows(a, x, job);
     Either<SUMS_PIXELS || SUMS_FILTERS, Accumulator<WithOnes>, Accumulator<PlainProducts>> tile;
     Tail<OUTPUT_VECTOR, decltype(tile)::COUNT / OUTPUT_VECTOR> tail(e);
     const auto places = [&](auto visit) INLINED { each_place(a, job, tile, visit); };

@@ -23,19 +23,24 @@ struct alignas(8) Epilogue {
     float parameters[64];
 };
 
+struct Quantizer {
+    float boost, scale, reciprocal, zero;
+
+    DEVICE Rounded<Level> operator()(float x) const { return quantize<Level>(x * boost, scale, reciprocal, zero); }
+};
+
 struct Levels {
     Input<Stored> x;
     int zero;
-    float boost, scale, reciprocal;
+    Quantizer quantizer{};
 
     DEVICE Levels(Input<Stored> x, const Epilogue& e) : x(x), zero(e.x_zero ? e.x_zero[0] : e.known_x_zero) {
         if constexpr (QUANTIZES_INPUT) {
-            boost = e.x_scale[0] < 0x1p-60f ? 0x1p64f : 1.0f;  // so that the scale has a reciprocal
-            scale = e.x_scale[0] * boost;
-            reciprocal = 1.0f / scale;
+            const float boost = e.x_scale[0] < 0x1p-60f ? 0x1p64f : 1.0f;  // so that the scale has a reciprocal
+            const float scale = e.x_scale[0] * boost;
+            quantizer = {boost, scale, 1.0f / scale, static_cast<float>(zero)};
         }
     }
-    DEVICE Rounded<Level> quantized(float value) const { return quantize<Level>(value * boost, scale, reciprocal, zero); }
 };
 
 // N of x on their way from memory. Floats take several loads.
@@ -63,6 +68,17 @@ template <int N, int PLACES> class Tail {
         return {reinterpret_cast<const T*>(e.operands[index].data)};
     }
 
+    // Left to itself, AMD's compiler unpacks them as they arrive, into four times the registers.
+    DEVICE auto loaded_early(Place at) const {
+        if constexpr (N < 4) {
+            return early[at.ordinal];
+        } else {
+            auto words = bit_cast<Pack<int, N / 4>>(early[at.ordinal]);
+            UNROLL for (int& word : words.items) word = opaque(word);
+            return words;
+        }
+    }
+
     // The first is the sums.
     struct OperandsAt {
         const Tail& tail;
@@ -72,7 +88,7 @@ template <int N, int PLACES> class Tail {
         template <class T, int INDEX> DEVICE Pack<T, N> get() const {
             const Input<T> data = tail.template operand<T>(INDEX);
             if constexpr (INDEX == 0) return sums;
-            else if constexpr (INDEX == EARLY) return bit_cast<Pack<T, N>>(tail.early[at.ordinal]);
+            else if constexpr (INDEX == EARLY) return bit_cast<Pack<T, N>>(tail.loaded_early(at));
             else if constexpr (PER_ELEMENT >> INDEX & 1) return data.template load<N>(at.index(tail.e.pitches[INDEX]));
             else if constexpr (PER_CHANNEL >> INDEX & 1) return data.template load<N>(at.channel);
             else return repeated<T, N>(data[0]);

@@ -263,10 +263,7 @@ struct Matrix {
 #if defined(MATRIX_DOT2)
         return __builtin_amdgcn_sdot4(pixel, filter, sum, false);
 #else
-        using Pixel = Either<SAME<Element, unsigned char>, unsigned char, signed char>;
-        UNROLL for (int k = 0; k < 4; ++k)
-            sum = add_short_product(sum, Pixel(pixel >> 8 * k), static_cast<signed char>(filter >> 8 * k));
-        return sum;
+        return add_byte_products<!SAME<Element, unsigned char>>(sum, pixel, filter);
 #endif
     }
     static DEVICE void multiply(Sums& sums, const Pixels& pixels, const Filters& filters) {

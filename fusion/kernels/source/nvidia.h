@@ -65,6 +65,11 @@ template <bool ARE_SIGNED> DEVICE unsigned saturated_bytes(Pack<float, 4> x) {
     return word;
 }
 DEVICE int add_short_product(int sum, int a, int b) { return sum + a * b; }
+template <bool A_IS_SIGNED> DEVICE int add_byte_products(int sum, unsigned a, unsigned b) {
+    if constexpr (A_IS_SIGNED) asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
+    else asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
+    return sum;
+}
 DEVICE int uniform(int x) { return __shfl_sync(~0u, x, 0); }
 DEVICE bool any_lane(bool holds) { return __any_sync(~0u, holds); }
 DEVICE void settle(float& x) { asm volatile("" : "+f"(x)); }
@@ -128,7 +133,7 @@ template <bool A_IS_SIGNED> DEVICE Pack<int, 4> mma_m16n8k32(Words<16> a, Words<
 }
 #endif
 
-constexpr bool FMAS_ISSUE_IN_PAIRS = false, PACKS_BYTES = true;
+constexpr bool FMAS_ISSUE_IN_PAIRS = false;
 
 // This compiler orders a main loop well by itself.
 DEVICE void keep_order() {}
@@ -137,6 +142,12 @@ DEVICE void lds_barrier() { __syncthreads(); }
 
 DEVICE unsigned read_lane(unsigned word, int lane) { return __shfl_sync(~0u, word, lane); }
 template <int DISTANCE> DEVICE unsigned swap_lanes(unsigned word) { return __shfl_xor_sync(~0u, word, DISTANCE); }
+
+template <bool ARE_SIGNED, class Level> DEVICE unsigned four_bytes(const Level* levels) {
+    Pack<float, 4> own;
+    UNROLL for (int i = 0; i < 4; ++i) own[i] = levels[i].unsaturated();
+    return saturated_bytes<ARE_SIGNED>(own);
+}
 
 // As in amd.h. Here a branch costs nothing.
 template <class T, int N> class LoadOrZero {

@@ -20,18 +20,15 @@ template <class T> struct Rounded {
     }
     // An odd zero point may come only after the rounding, or ties would go the other way.
     DEVICE float unsaturated() const { return has_zero ? steps + ROUNDER + (zero - ROUNDER) : steps; }
-    DEVICE operator T() const { return static_cast<T>(bit_cast<int>(biased() + zero)); }
+    DEVICE int in_low_bits() const { return bit_cast<int>(biased() + zero); }
+    DEVICE operator T() const { return static_cast<T>(in_low_bits()); }
     DEVICE float less(float other_zero) const { return biased() + (zero - other_zero - ROUNDER); }
 };
 
 template <class T, int N> DEVICE Pack<T, N> levels_of(const Rounded<T> (&levels)[N]) {
-    if constexpr (PACKS_BYTES && sizeof(T) == 1 && N % 4 == 0) {
+    if constexpr (sizeof(T) == 1 && N % 4 == 0) {
         Pack<unsigned, N / 4> words;
-        UNROLL for (int i = 0; i < N; i += 4) {
-            Pack<float, 4> own;
-            UNROLL for (int k = 0; k < 4; ++k) own[k] = levels[i + k].unsaturated();
-            words[i / 4] = saturated_bytes<(LOWEST<T> < 0)>(own);
-        }
+        UNROLL for (int i = 0; i < N / 4; ++i) words[i] = four_bytes<(LOWEST<T> < 0)>(levels + 4 * i);
         return bit_cast<Pack<T, N>>(words);
     } else {
         Pack<T, N> stored;

@@ -92,14 +92,24 @@ inline Pack<int, 4> __builtin_amdgcn_mfma_i32_16x16x16i8(int a, int b, Pack<int,
 inline Pack<int, 4> __builtin_amdgcn_mfma_i32_16x16x32_i8(long a, long b, Pack<int, 4> c, int, int, int) {
     return on_whole_wave(Instruction::MFMA_I8_DEEP, a, b, c);
 }
-inline int __builtin_amdgcn_sdot4(int a, int b, int sum, bool) {
-    for (int shift = 0; shift < 32; shift += 8) sum += static_cast<signed char>(a >> shift) * static_cast<signed char>(b >> shift);
+template <bool A_IS_SIGNED> int add_byte_products(int sum, unsigned a, unsigned b) {
+    for (int shift = 0; shift < 32; shift += 8) {
+        const int first = A_IS_SIGNED ? static_cast<signed char>(a >> shift) : a >> shift & 255;
+        sum += first * static_cast<signed char>(b >> shift);
+    }
     return sum;
 }
+inline int __builtin_amdgcn_sdot4(int a, int b, int sum, bool) { return add_byte_products<true>(sum, a, b); }
 #if defined(VENDOR_AMD)
 inline void keep_order() {}
 inline int opaque(int x) { return x; }
 inline void await_lds() {}
+// Each byte of the selectors picks one of the eight in `high` and `low`.
+inline unsigned __builtin_amdgcn_perm(unsigned high, unsigned low, unsigned selectors) {
+    unsigned word = 0;
+    for (int shift = 0; shift < 32; shift += 8) word |= ((1ul * high << 32 | low) >> 8 * (selectors >> shift & 7) & 255) << shift;
+    return word;
+}
 inline void __builtin_amdgcn_s_barrier() { fuse_barrier(); }
 inline unsigned __builtin_amdgcn_ds_swizzle(unsigned word, unsigned pattern) {
     return on_whole_wave(Instruction::SWIZZLE, word, pattern, 0u);
