@@ -16,7 +16,7 @@ from fusion.kernels.architectures import architecture_of, instruction_for
 from fusion.kernels.builder import Builder
 from fusion.kernels.kernel import Argument, Kernel, Launch, define
 from fusion.kernels.tensor import VECTOR_BYTES, Tensor, Tensors, ceil_div, widest_vector
-from fusion.kernels.tiles import Tile, plain_tile, tiles_for, with_room_for
+from fusion.kernels.tiles import Tile, plain_tile, quantizing, takes_all_registers, tiles_for
 from fusion.kernels.work import GemmWork, Windowing
 from fusion.targets import Family, Target
 
@@ -159,8 +159,8 @@ def variants(problem: ConvProblem, target: Target) -> list[Tiling]:
     vector = widest_vector(problem.channels // problem.groups, problem.dtype)
     load_bytes = vector * np.dtype(problem.dtype).itemsize
     tiles = tiles_for(problem.dtype, load_bytes, target)
-    if isinstance(problem, IntegerConvProblem):
-        tiles = with_room_for(problem.integers, tiles, target)
+    if isinstance(problem, IntegerConvProblem) and problem.integers.quantizes_input:
+        tiles = quantizing(tiles, target)
     return [Tiling(tile) for tile in tiles]
 
 
@@ -214,8 +214,11 @@ def _kernel(
     kind = windowing.value + " in phases" * phased
     label = f"{dtype} {tile} {kind} x{vectors[0]} to x{vectors[1]} {ending.label}" + " plain" * is_plain
     definitions = f"{constants}\n{ending.definitions}"
-    title = f"{ending.prefix.replace('_', ' ')}implicit GEMM on {'plain integers' if ending.prefix and family is Family.FMA else family.value}"
+    title = f"implicit GEMM on {family.value}"
+    if ending.prefix:
+        title = "integer " + title.replace(Family.FMA.value, "plain integers")
     uses_buffers = bool(architecture_of(target).buffer_flags) and not is_plain
     block = tile.threads(target), tile.lds_bytes
-    occupancy = min(target.lds_per_unit // tile.lds_bytes, 2)
+    is_alone = takes_all_registers(dtype, vectors[0], target)
+    occupancy = min(target.lds_per_unit // tile.lds_bytes, 1 if is_alone else 2)
     return Kernel(f"{ending.prefix}gemm", definitions, label, *block, family, title, uses_buffers, occupancy)

@@ -3,7 +3,6 @@
 import functools
 from dataclasses import dataclass
 
-from fusion.algebra.integers import Integers
 from fusion.kernels.architectures import architecture_of, instruction_for, most_lds_bytes
 from fusion.kernels.tensor import VECTOR_BYTES
 from fusion.targets import Family, Target
@@ -165,17 +164,31 @@ def tiles_for(dtype: str, load_bytes: int, target: Target) -> tuple[Tile, ...]:
         and tile.sums(target) <= most_sums
         # A narrow load takes a register and an address all the same.
         and (load_bytes >= 8 or (tile.sums(target) <= 16 and tile.copies(target) <= 3))
+        and (tile.threads(target) <= 128 or not takes_all_registers(dtype, load_bytes, target))
     )
 
 
-def with_room_for(integers: Integers, tiles: tuple[Tile, ...], target: Target) -> tuple[Tile, ...]:
-    """If it quantizes x, four times the bytes of that are in registers on their way to the LDS."""
-    most = 4 if architecture_of(target).registers > 256 else 2
+def quantizing(tiles: tuple[Tile, ...], target: Target) -> tuple[Tile, ...]:
+    """Those with registers for an x that comes as floats, which are four times its bytes."""
+    most_chunks, most_sums = (2, 16) if _has_few_registers(target) else (4, 160)
     return tuple(
         tile
         for tile in tiles
-        if not integers.quantizes_input or tile.pixels * tile.chunks <= most * tile.threads(target)
+        if tile.pixels * tile.chunks <= most_chunks * tile.threads(target) and tile.sums(target) <= most_sums
     )
+
+
+def takes_all_registers(dtype: str, load_bytes: int, target: Target) -> bool:
+    """Whether a wave must have its SIMD to itself: a chunk of bytes in narrow loads takes up to 32."""
+    return (
+        dtype == "int8"
+        and load_bytes < 4
+        and _tiles_of(instruction_for(dtype, target).family, target) is _GCN_TILES
+    )
+
+
+def _has_few_registers(target: Target) -> bool:
+    return architecture_of(target).registers <= 256
 
 
 def plain_tile(target: Target) -> Tile:

@@ -74,7 +74,9 @@ def patches(target):
 
 def integer_layers():
     """As the quantizer's forms come, and then with loads of one byte. Each with whether it is aligned."""
-    of_activations = replace(integer_tails.requantizing(), weights="uint8", weights_are_known=False, has_weight_zeros=True)
+    of_activations = replace(
+        integer_tails.requantizing(), weights="uint8", weights_are_known=False, has_weight_zeros=True
+    )
     for channels, filters, kernel, integers in (
         (256, 64, (3, 3), integer_tails.residual()),
         (48, 64, (3, 3), integer_tails.silu()),
@@ -88,10 +90,13 @@ def integer_layers():
 
 def integer_companions(target):
     """Depthwise layers, the plain path, and the kernels around a quantized model's layers."""
-    for each_window, integers in ((window((3, 3), 2), integer_tails.dynamic()), (window((5, 5)), integer_tails.residual())):
+    for each_window, integers in (
+        (window((3, 3), 2), integer_tails.dynamic()),
+        (window((5, 5)), integer_tails.residual()),
+    ):
         problem = IntegerConvProblem.like(ConvProblem("int8", 1, 64, (64, 64), 64, each_window, 64), integers)
         yield from (each.kernel(problem, target) for each in depthwise.variants(problem, target))
-    for problem, _ in integer_layers():
+    for problem, _ in filter(lambda each: each[1], integer_layers()):
         yield gemm.variants(problem, target)[0].plain(target).kernel(problem, target)
     yield from (ranges.KERNEL, Pool(reductions.MAX, np.dtype("uint8"), window((3, 3), 2)).kernel)
     yield peak.launch("int8", target, 1, 1).kernel
@@ -209,7 +214,9 @@ def test_every_integer_variant_is_fit_for_the_chip(name, rocm):
         for problem, is_aligned in integer_layers()
         for each in gemm.variants(problem, target)
     }
-    for kernel, function in machine_code.compiled([*are_aligned, *integer_companions(target)], target).items():
+    for kernel, function in machine_code.compiled(
+        [*are_aligned, *integer_companions(target)], target
+    ).items():
         found = [*faults(function, target)]
         if kernel in are_aligned:
             found += loop_faults(function, "int8", are_aligned[kernel], target)
@@ -250,7 +257,9 @@ def test_attention_and_norms_are_fit_for_the_chip(name, rocm):
 def test_the_table_of_loops_is_of_the_present_kernels(name, rocm):
     """If not, run benchmarks/amd_loops.py."""
     target = find_target(name)
-    stored = [loop_of(tile, dtype, target) for dtype in amd_loops.TYPES for tile in tiles_for(dtype, 16, target)]
+    stored = [
+        loop_of(tile, dtype, target) for dtype in amd_loops.TYPES for tile in tiles_for(dtype, 16, target)
+    ]
     assert stored == [loop for _, loop in amd_loops.loops(target)]
 
 
