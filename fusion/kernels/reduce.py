@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fusion.kernels.kernel import THREADS, Argument, Kernel, Launch, define
-from fusion.kernels.reductions import Reduction
+from fusion.kernels.reductions import Reduction, partial_name
 from fusion.kernels.teams import Teams
 from fusion.kernels.tensor import VECTOR_BYTES, Tensor, ceil_div
 from fusion.kernels.walk import Walk, vector_of
@@ -15,7 +15,8 @@ from fusion.targets import Target
 
 _BATCH = 8
 """The loads that a thread has in flight."""
-_BLOCKS_PER_UNIT = 4
+BLOCKS_PER_UNIT = 4
+"""Those that fill the chip."""
 _MIN_SPLITS = 3
 """Combining blocks takes about as long as two more batches."""
 
@@ -32,12 +33,9 @@ class Reduce:
     def kernel(self) -> Kernel:
         partial, vector = self.reduction.partial_type(self.element), vector_of(self.element)
         constants = define(
-            Element=self.element,
-            Partial=partial,
-            Result=self.result,
-            VECTOR=vector,
-            IS_CENTRED=self.is_centred,
+            Element=self.element, Result=self.result, VECTOR=vector, IS_CENTRED=self.is_centred
         )
+        constants += f"\nusing Partial = {partial_name(partial)};"
         return Kernel(
             "reduce",
             f"{constants}\n{self.reduction.definitions(self.element, partial)}",
@@ -55,7 +53,7 @@ class Reduce:
         lie_along_rows = rows.items == 1 or step < rows.strides[0][0]
         rows = rows.in_vectors(vector if is_across else 1)
         teams = Teams.sharing(rows, count // run, _BATCH, lie_along_rows=lie_along_rows)
-        room = _BLOCKS_PER_UNIT * target.compute_units // teams.blocks
+        room = BLOCKS_PER_UNIT * target.compute_units // teams.blocks
         batches = ceil_div(count // run, teams.size * _BATCH)
         splits = 1 if min(room, batches) < _MIN_SPLITS else ceil_div(batches, ceil_div(batches, room))
         arguments: dict[str, Argument] = {

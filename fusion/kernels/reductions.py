@@ -7,6 +7,9 @@ import numpy as np
 
 from fusion.kernels.walk import computed_type
 
+_WIDE_KEY = np.dtype([("order", np.int64), ("tie_break", np.int64)])
+"""As sort_keys.h declares it."""
+
 
 @dataclass(frozen=True)
 class Reduction:
@@ -23,18 +26,22 @@ class Reduction:
 
     def partial_type(self, element: np.dtype[Any]) -> np.dtype[Any]:
         if self.finds_index:
-            return np.dtype(np.int64)
-        return np.dtype(np.float32) if element.kind == "f" else element
+            return _WIDE_KEY if element == np.int64 else np.dtype(np.int64)
+        return np.dtype(np.float32) if element == np.float16 else element
 
     def definitions(self, element: np.dtype[Any], partial: np.dtype[Any]) -> str:
         neutral = self.neutral.format(**_ends(element))
-        value, total = computed_type(element), computed_type(partial)
+        value, total = computed_type(element), partial_name(partial)
         return (
             f"DEVICE {total} neutral() {{ return {neutral}; }}\n"
             f"DEVICE {total} lift({value} x, int index) {{ return {self.lift}; }}\n"
             f"DEVICE {total} combine({total} a, {total} b) {{ return {self.combine}; }}\n"
-            f"DEVICE {total} finish({total} total, int count) {{ return {self.finish}; }}"
+            f"DEVICE auto finish({total} total, int count) {{ return {self.finish}; }}"
         )
+
+
+def partial_name(partial: np.dtype[Any]) -> str:
+    return "WideKey" if partial == _WIDE_KEY else computed_type(partial)
 
 
 def _ends(dtype: np.dtype[Any]) -> dict[str, str]:
@@ -65,13 +72,13 @@ def norm(power: int) -> Reduction:
 
 
 def index_of(*, largest: bool, last: bool) -> Reduction:
-    """The position rides in the low half of a key, inverted if the first of equals is to win."""
+    """The position rides in the low part of a key, inverted if the first of equals is to win."""
     flip = "" if last else "~"
     return Reduction(
         f"{'last' if last else 'first'} {'argmax' if largest else 'argmin'}",
-        lift=f"sort_key({'x' if largest else '-x'}, {flip}index)",
+        lift=f"sort_key({'x' if largest else 'opposite(x)'}, {flip}index)",
         combine="maximum(a, b)",
-        neutral=f"-{2**63 - 1}LL",
-        finish=f"{flip}static_cast<int>(total)",
+        neutral="lowest_key<Partial>()",
+        finish=f"{flip}tie_break_of(total)",
         finds_index=True,
     )

@@ -26,12 +26,5 @@ DEVICE float log_add_exp(float a, float b) {
     return maximum(a, b) + log1pf(a == b ? 1.0f : expf(-fabsf(a - b)));  // equal infinities have no difference
 }
 
-// An integer that sorts as the float does, with a NaN highest, and then as `tie_break`.
-DEVICE long long sort_key(float x, int tie_break) {
-    const int bits = bit_cast<int>(x);
-    const int order = x != x ? 0x7fffffff : bits < 0 ? -(bits & 0x7fffffff) : bits;
-    return order * 0x100000000LL + static_cast<unsigned>(tie_break);
-}
-
 // As exact as a result of type T needs.
 template <class T> DEVICE float exponential(float x) { return SAME<T, f16> ? quick_exp2(x * 1.4426950408889634f) : expf(x); }

@@ -3,6 +3,7 @@
 // Vectors lie along the rows, or across neighbouring rows, as memory has them. Where the rows are too
 // few to fill the chip, the blocks along the grid's y share them. The order of the sums is fixed.
 #include "arithmetic.h"
+#include "sort_keys.h"
 #include "teams.h"
 #include "generated.h"
 
