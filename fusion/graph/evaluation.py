@@ -14,8 +14,10 @@ import onnx_ir as ir
 
 from fusion.algebra import elementwise
 from fusion.algebra.formula import Variable
-from fusion.errors import ModelError
+from fusion.errors import FusionError
+from fusion.graph import indexing
 from fusion.graph.editing import Array, settings_of
+from fusion.graph.equations import read_equation
 
 _T = ir.DataType
 NUMPY_TYPES = frozenset(
@@ -31,7 +33,7 @@ def evaluate(node: ir.Node, inputs: Sequence[Array | None]) -> Array | None:
     try:
         with np.errstate(all="ignore"):
             return np.asarray(OPERATORS[node.op_type](node, *inputs))
-    except (ArithmeticError, LookupError, MemoryError, ModelError, TypeError, ValueError):
+    except (ArithmeticError, FusionError, LookupError, MemoryError, TypeError, ValueError):
         # It may stand in a branch that never runs. If it does run, the runtime reports it.
         return None
 
@@ -40,6 +42,8 @@ def is_moved(node: ir.Node, index: int) -> bool:
     """Whether a node only rearranges this input, whose elements may thus be objects of any kind."""
     if node.op_type == "Where":
         return index > 0
+    if node.op_type in indexing.SCATTERS:
+        return index != 1 and indexing.reduction_of(node) == "none"
     return node.op_type in _MOVES and (index == 0 or node.op_type == "Concat")
 
 
@@ -109,6 +113,12 @@ def _cumulative_sum(node: ir.Node, x: Array, axis: Array) -> Array:
     return np.flip(sums, backwards)
 
 
+def _einsum(node: ir.Node, *operands: Array) -> Any:
+    equation = read_equation(node, [each.ndim for each in operands])
+    wide = (each.astype(np.float64) if each.dtype.kind == "f" else each for each in operands)
+    return np.einsum(str(equation), *wide, optimize=True)
+
+
 def _triangle(node: ir.Node, x: Array, diagonal: Array | None = None) -> Array:
     keep = np.triu if node.attributes.get_int("upper", 1) else np.tril
     return keep(x, 0 if diagonal is None else diagonal.item())
@@ -157,6 +167,8 @@ _MOVES: dict[str, Callable[..., Any]] = {
     "Expand": lambda _, x, shape: np.broadcast_to(x, np.broadcast_shapes(x.shape, tuple(shape))),
     "Flatten": _flatten,
     "Gather": lambda node, x, indices: np.take(x, indices, node.attributes.get_int("axis") or 0),
+    "GatherElements": indexing.gather_elements,
+    "GatherND": indexing.gather_nd,
     "Identity": lambda _, x: x,
     "Reshape": _reshape,
     "Slice": _slice,
@@ -179,7 +191,10 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "CastLike": _cast,
     "ConstantOfShape": _fill,
     "CumSum": _cumulative_sum,
+    "Einsum": _einsum,
+    "OneHot": indexing.one_hot,
     "Range": _range,
+    **dict.fromkeys(indexing.SCATTERS, indexing.scatter),
     "Trilu": _triangle,
     "ReduceL2": _reduction(lambda x, **how: np.sqrt(np.sum(x * x, **how))),
     "ReduceMax": _reduction(np.max),

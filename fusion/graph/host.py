@@ -16,6 +16,7 @@ _HOST_OPERANDS: dict[str, Sequence[int]] = {
     **{f"Reduce{each}": [1] for each in _REDUCTIONS},
     **dict.fromkeys(("Expand", "Reshape", "Split", "Squeeze", "Tile", "TopK", "Unsqueeze"), (1,)),
     **dict.fromkeys(("Resize", "Upsample"), (1, 2, 3)),
+    **dict.fromkeys(("CumSum", "OneHot"), (1,)),
     "ConstantOfShape": [0],
     "Pad": [1, 3],
     "Range": [0, 1, 2],

@@ -1,7 +1,7 @@
 """The kernels that look up where each output comes from: remap, gather and interpolate."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -9,6 +9,7 @@ import numpy as np
 import numpy.typing as npt
 
 from fusion.kernels.kernel import Argument, Kernel, Launch, define
+from fusion.kernels.reduce import first_of_rows
 from fusion.kernels.tensor import Tensor
 from fusion.kernels.walk import Walk, vector_of
 
@@ -26,7 +27,7 @@ _NO_TAPS = Taps(np.zeros((1, 2), int), np.full((1, 2), 0.5))
 
 @functools.cache
 def remap_kernel(dtype: np.dtype[Any]) -> Kernel:
-    return Kernel("remap", _moved(dtype), f"{dtype.itemsize} bytes")
+    return Kernel("remap", define(Element=moved(dtype), VECTOR=vector_of(dtype)), f"{dtype.itemsize} bytes")
 
 
 def remap(x: Tensor, tables: Mapping[int, npt.NDArray[Any]], y: Tensor, fill: Tensor | None = None) -> Launch:
@@ -38,29 +39,43 @@ def remap(x: Tensor, tables: Mapping[int, npt.NDArray[Any]], y: Tensor, fill: Te
         "tables": Tensor.constant(np.concatenate([*tables.values()]).astype(np.int32)),
         "table_starts": [starts.get(axis, 0) if axis is not None else 0 for axis in walk.axes],
     }
-    is_wide = walk.axes[0] not in tables and _moves_in_vectors(walk, x)
-    return _launch(remap_kernel(x.dtype), x, y, walk, arguments, is_wide=is_wide)
+    is_wide = walk.axes[0] not in tables and moves_in_vectors(walk, x)
+    return launch_over(walk, remap_kernel(x.dtype), x, y, arguments, is_wide=is_wide)
 
 
 @functools.cache
 def gather_kernel(dtype: np.dtype[Any], index: np.dtype[Any]) -> Kernel:
-    return Kernel(
-        "gather", f"{_moved(dtype)}\n{define(Subscript=index)}", f"{dtype.itemsize} bytes by {index.name}"
-    )
+    definitions = define(Element=moved(dtype), VECTOR=vector_of(dtype), Subscript=index)
+    return Kernel("gather", definitions, f"{dtype.itemsize} bytes by {index.name}")
 
 
-def gather(x: Tensor, axis: int, indices: Tensor, y: Tensor) -> Launch:
-    """GatherElements: `indices` has the shape of `y`, and `x` is no shorter along its other axes."""
-    walk = Walk.over([y, _ignoring(x, axis), indices])
-    vector = vector_of(x.dtype)
-    is_wide = walk.strides[2][0] == 0 and x.strides[axis] % vector == 0 and _moves_in_vectors(walk, x)
-    arguments: dict[str, Argument] = {
-        "indices": indices,
-        "length": x.shape[axis],
-        "step": x.strides[axis],
-        "index_strides": walk.strides[2],
+def gather(x: Tensor, axes: Sequence[int], indices: Tensor, y: Tensor) -> Launch:
+    """`indices` has the axes of `y`, and a last one with an index for each of `axes`.
+
+    Those axes of `x` are neighbours, and stand for as many of `y` as make the ranks agree. Along its
+    other axes `x` is no shorter than `y`.
+    """
+    before, after = x.strides[: axes[0]], x.strides[axes[-1] + 1 :]
+    strides = (*before, *[0] * (y.rank - len(before) - len(after)), *after)
+    walk = Walk.over([y, replace(x, shape=y.shape, strides=strides), first_of_rows(indices)])
+    lengths, steps = ([each[axis] for axis in axes] for each in (x.shape, x.strides))
+    is_wide = walk.strides[2][0] == 0 and moves_in_vectors(walk, x, steps)
+    arguments = {"subscripts": subscripts(indices, lengths, steps, walk.strides[2])}
+    return launch_over(walk, gather_kernel(x.dtype, indices.dtype), x, y, arguments, is_wide=is_wide)
+
+
+def subscripts(
+    indices: Tensor, lengths: Sequence[int], steps: Sequence[int], strides: Sequence[int]
+) -> Argument:
+    """The struct of subscripts.h, for tuples along the last axis."""
+    return {
+        "data": indices,
+        "count": len(lengths),
+        "spacing": indices.strides[-1],
+        "lengths": lengths,
+        "steps": steps,
+        "strides": strides,
     }
-    return _launch(gather_kernel(x.dtype, indices.dtype), x, y, walk, arguments, is_wide=is_wide)
 
 
 @functools.cache
@@ -70,7 +85,7 @@ def interpolate_kernel(dtype: np.dtype[Any]) -> Kernel:
 
 def interpolate(x: Tensor, filters: Mapping[int, Taps], y: Tensor) -> Launch:
     """Along the one or two axes that have `filters`."""
-    walk = Walk.over([y, _ignoring(x, *filters)], apart=filters)
+    walk = Walk.over([y, ignoring(x, *filters)], apart=filters)
 
     def described(axis: int | None, taps: Taps) -> Argument:
         count = taps.weights.shape[1]
@@ -85,26 +100,29 @@ def interpolate(x: Tensor, filters: Mapping[int, Taps], y: Tensor) -> Launch:
 
     outer, inner, *_ = *filters.items(), (None, _NO_TAPS)
     arguments = {"outer": described(*outer), "inner": described(*inner)}
-    steps_are_whole = all(x.strides[axis] % vector_of(x.dtype) == 0 for axis in filters)
-    is_wide = steps_are_whole and _moves_in_vectors(walk, x)
-    return _launch(interpolate_kernel(x.dtype), x, y, walk, arguments, is_wide=is_wide)
+    is_wide = moves_in_vectors(walk, x, [x.strides[axis] for axis in filters])
+    return launch_over(walk, interpolate_kernel(x.dtype), x, y, arguments, is_wide=is_wide)
 
 
-def _moved(dtype: np.dtype[Any]) -> str:
+def moved(dtype: np.dtype[Any]) -> np.dtype[Any]:
     """Elements that are only moved differ in nothing but their size."""
-    return define(Element=np.dtype(f"u{dtype.itemsize}"), VECTOR=vector_of(dtype))
+    return np.dtype(f"u{dtype.itemsize}")
 
 
-def _ignoring(x: Tensor, *axes: int) -> Tensor:
+def ignoring(x: Tensor, *axes: int) -> Tensor:
     return replace(x, strides=tuple(0 if axis in axes else stride for axis, stride in enumerate(x.strides)))
 
 
-def _moves_in_vectors(walk: Walk, x: Tensor) -> bool:
-    return all(walk.moves_in_vectors(each, vector_of(x.dtype)) for each in (0, 1))
+def moves_in_vectors(walk: Walk, x: Tensor, steps: Sequence[int] = ()) -> bool:
+    """`walk` is over `y`, then `x`. What is looked up adds multiples of `steps` to it."""
+    vector = vector_of(x.dtype)
+    return all(walk.moves_in_vectors(each, vector) for each in (0, 1)) and not any(
+        step % vector for step in steps
+    )
 
 
-def _launch(
-    kernel: Kernel, x: Tensor, y: Tensor, walk: Walk, own: Mapping[str, Argument], *, is_wide: bool
+def launch_over(
+    walk: Walk, kernel: Kernel, x: Tensor, y: Tensor, own: Mapping[str, Argument], *, is_wide: bool
 ) -> Launch:
     """`walk` is over `y`, then `x`."""
     counted = walk.in_vectors(vector_of(x.dtype) if is_wide else 1)

@@ -14,10 +14,11 @@ import numpy as np
 import onnx_ir as ir
 
 from fusion.algebra.problems import Window
-from fusion.errors import ModelError
+from fusion.errors import ModelError, UnsupportedError
 from fusion.graph.contents import contents_of, numbers_of
 from fusion.graph.domains import MICROSOFT_DOMAIN, is_conv, is_fused_conv
 from fusion.graph.editing import input_at, is_foreign
+from fusion.graph.equations import read_equation
 from fusion.graph.evaluation import read_slices
 from fusion.graph.sizes import Dim, Dims, Size, dims_of, nominal, set_dims, slide, static
 from fusion.graph.windows import read_pool, read_window
@@ -32,7 +33,7 @@ def apply_rule(node: ir.Node) -> Dims | None:
     fits = len(node.outputs) == 1 or node.op_type == "MaxPool"  # Whose indices have the same shape.
     try:
         return rule(node) if fits and input_at(node, 0) is not None else None
-    except (ModelError, TypeError):  # The second is for an attribute of the wrong type.
+    except (ModelError, UnsupportedError, TypeError):  # The last is for an attribute of the wrong type.
         return None
 
 
@@ -85,6 +86,13 @@ def _product(node: ir.Node) -> Dims | None:
         return None
     batch = _broadcast([a[:-2], b[:-2]])
     return None if batch is None else (*batch, a[-2], b[-1])
+
+
+def _einsum(node: ir.Node) -> Dims | None:
+    equation = read_equation(node)
+    operands = zip(equation.operands, node.inputs, strict=True)
+    axes = [axis for labels, x in operands for axis in zip(labels, dims_of(x) or (), strict=True)]
+    return tuple(_broadcast_axis(dim for label, dim in axes if label == each) for each in equation.result)
 
 
 def _expand(node: ir.Node) -> Dims | None:
@@ -326,6 +334,7 @@ _STANDARD_RULES: dict[str, _Rule] = {
     "ConstantOfShape": _filled,
     "Conv": _convolution,
     "ConvTranspose": _transposed_convolution,
+    "Einsum": _einsum,
     "Expand": _expand,
     "MatMul": _product,
     "Pad": _pad,

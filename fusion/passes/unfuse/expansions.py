@@ -18,7 +18,7 @@ from fusion.graph.domains import MICROSOFT_DOMAIN, fused_kind
 from fusion.graph.editing import opset, walk
 from fusion.graph.emitter import Emitter, at_least_single
 from fusion.graph.reading import checking_attributes, float_dtype_of, known_dims, read_inputs
-from fusion.passes.unfuse import attention, embeddings, normalization
+from fusion.passes.unfuse import attention, einsum, embeddings, normalization
 
 Rule: TypeAlias = Callable[[ir.Node, Emitter], Sequence[ir.Value | None]]
 """Gives a value for each of the node's outputs that it can compute."""
@@ -155,6 +155,7 @@ _RULES: dict[tuple[str, str], Rule] = {
     (MICROSOFT_DOMAIN, "MultiHeadAttention"): attention.multi_head_attention,
     # Standard ones that some runtime lacks.
     ("", "Attention"): attention.attention,
+    ("", "Einsum"): einsum.einsum,
     ("", "RotaryEmbedding"): embeddings.rotary_embedding,
     ("", "RMSNormalization"): normalization.rms_norm,
     ("", "Mish"): partial(_activation, "Mish", "x", ""),

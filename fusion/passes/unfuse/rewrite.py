@@ -15,6 +15,7 @@ from fusion.passes.inference.shapes import infer_shapes
 from fusion.passes.inputs import separate_weights_from_inputs
 from fusion.passes.simplify.inline_functions import remove_uncalled
 from fusion.passes.unfuse.acceptance import Status, judge
+from fusion.passes.unfuse.einsum import is_arithmetic
 from fusion.passes.unfuse.expansions import DEFAULT_OPSET, Expansion, expand
 from fusion.passes.unfuse.nonstandard import OTHER_OPSET, expose, nonstandard_nodes, still_hidden
 from fusion.runtime_rules import NCHWC_DOMAIN
@@ -61,7 +62,9 @@ def unfuse_for(model: ir.Model, table: CapabilityTable | None, *, to_fp16: bool 
 
 def composites(model: ir.Model) -> list[ir.Node]:
     """The standard nodes that run on our kernels as their expansions."""
-    nodes = (node for node in model.graph if is_op(node, "Attention", "RotaryEmbedding"))
+    nodes = (
+        node for node in model.graph if is_op(node, "Attention", "RotaryEmbedding") or is_arithmetic(node)
+    )
     return [node for node in nodes if (x := input_at(node, 0)) and x.dtype in FLOAT_TYPES]
 
 

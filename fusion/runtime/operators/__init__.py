@@ -12,14 +12,16 @@ from fusion.errors import UnsupportedError
 from fusion.fusions import chains
 from fusion.fusions.registry import FUSIONS
 from fusion.graph.domains import fused_kind
-from fusion.graph.reading import check_types
-from fusion.runtime.operators import movement, normalizations, views
+from fusion.graph.reading import check_types, checking_attributes
+from fusion.runtime.operators import indexing, masks, movement, normalizations, views
 from fusion.runtime.operators.base import Operator
+from fusion.runtime.operators.einsum import Einsum
 from fusion.runtime.operators.fused import Fused
+from fusion.runtime.operators.grid_sample import GridSample
 from fusion.runtime.operators.host import OnHost
 from fusion.runtime.operators.pools import WindowedPool
 from fusion.runtime.operators.ranges import FindRange
-from fusion.runtime.operators.reductions import AxisReduction
+from fusion.runtime.operators.reductions import AxisReduction, CumSum
 from fusion.runtime.operators.resize import Resize
 from fusion.runtime.operators.top_k import TopK
 
@@ -40,6 +42,7 @@ def _each(names: str | Iterable[str], entry: Entry) -> dict[str, Entry]:
 
 
 _GATHER_LIMITS = "an index out of range is an error if it is a constant, and otherwise gives zeros"
+_SCATTER_LIMITS = "an index out of range is an error if it is a constant, and otherwise writes nothing"
 _RESIZE_LIMITS = (
     "integers only by `nearest`; no `tf_crop_and_resize`; `align_corners` with sizes or constant whole "
     "scales; `keep_aspect_ratio_policy` with no negative axis"
@@ -51,6 +54,11 @@ CATALOG: dict[str, Entry] = {
         "conv-transpose", limits="as Conv; with `auto_pad`, strides no longer than the window"
     ),
     **_each("Gemm MatMul", Entry("matmul", limits="the ranks are known at load")),
+    "Einsum": Entry(
+        Einsum,
+        (*FLOATS, "float64", "int32", "int64"),
+        "the ranks are known at load; over two operands only in floats",
+    ),
     **{
         name: Entry("pointwise", row.types, "up to 8 inputs" * (name in VARIADIC))
         for name, row in ELEMENTWISE.items()
@@ -69,13 +77,15 @@ CATALOG: dict[str, Entry] = {
     ),
     "LpPool": Entry(WindowedPool, limits="1-D to 3-D"),
     "MaxPool": Entry(WindowedPool, (*FLOATS, *LEVELS), "1-D to 3-D; no Indices"),
-    **_each("ArgMax ArgMin GlobalAveragePool GlobalMaxPool", Entry(AxisReduction)),
+    **_each("GlobalAveragePool GlobalMaxPool", Entry(AxisReduction)),
     **_each("ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMean", Entry(AxisReduction)),
     **_each(
         "ReduceL1 ReduceProd ReduceSum ReduceSumSquare",
         Entry(AxisReduction, (*FLOATS, "int32", "int64")),
     ),
     **_each("ReduceMax ReduceMin", Entry(AxisReduction, (*NUMBERS, "bool"))),
+    **_each("ArgMax ArgMin", Entry(AxisReduction, NUMBERS)),
+    "CumSum": Entry(CumSum, (*FLOATS, "float64", "int32", "int64", "uint32", "uint64")),
     "TopK": Entry(TopK, NUMBERS, "always sorted; a NaN is the largest"),
     **_each("Softmax LogSoftmax", Entry(normalizations.RowNormalization)),
     **_each(
@@ -86,9 +96,15 @@ CATALOG: dict[str, Entry] = {
     "LpNormalization": Entry(normalizations.LpNormalization),
     "LRN": Entry(normalizations.LocalResponseNormalization),
     **_each("Resize Upsample", Entry(Resize, NUMBERS, _RESIZE_LIMITS)),
+    "GridSample": Entry(GridSample, limits="2-D, and 3-D but for `cubic`; the rank is known at load"),
     "Concat": Entry(movement.Concat, ANY),
     **_each("DepthToSpace SpaceToDepth", Entry(movement.PixelShuffle, ANY)),
-    **_each("Gather GatherElements", Entry(movement.Gather, ANY, _GATHER_LIMITS)),
+    **_each("Gather GatherElements", Entry(indexing.Gather, ANY, _GATHER_LIMITS)),
+    "GatherND": Entry(indexing.GatherND, ANY, "as Gather"),
+    "ScatterElements": Entry(indexing.ScatterElements, ANY, _SCATTER_LIMITS),
+    "ScatterND": Entry(indexing.ScatterND, ANY, "as ScatterElements"),
+    "OneHot": Entry(masks.OneHot, ANY),
+    "Trilu": Entry(masks.Trilu, ANY),
     "Pad": Entry(movement.Pad, ANY),
     "Slice": Entry(movement.Slice, ANY, is_view=True),
     "Tile": Entry(movement.Tile, ANY),
@@ -110,7 +126,8 @@ def operator_for(node: ir.Node, opset: int) -> Operator | Fused:
     if entry is None:
         raise UnsupportedError("the operator has no kernel")
     check_types(node, entry.types)
-    return Fused(entry.operator, node) if isinstance(entry.operator, str) else entry.operator(node, opset)
+    with checking_attributes():
+        return Fused(entry.operator, node) if isinstance(entry.operator, str) else entry.operator(node, opset)
 
 
 def is_view(node: ir.Node) -> bool:

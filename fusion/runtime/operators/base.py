@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 import onnx_ir as ir
 
 from fusion.errors import UsageError
+from fusion.graph.reading import checking_attributes
 from fusion.kernels.arguments import INDEX_LIMIT
 from fusion.kernels.builder import Builder
 from fusion.kernels.kernel import Kernel
@@ -55,7 +56,9 @@ def resolve_axes(axes: Iterable[int], rank: int) -> list[int]:
 
 
 def axis_of(node: ir.Node, rank: int, default: int) -> int:
-    return resolve_axes([node.attributes.get_int("axis", default)], rank)[0]
+    with checking_attributes():
+        axis = node.attributes.get_int("axis", default)
+    return resolve_axes([axis], rank)[0]
 
 
 def check_length(length: int) -> int:

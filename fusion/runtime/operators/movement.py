@@ -1,4 +1,4 @@
-"""Operators that move elements about: Concat, Slice, Pad, Tile, the Gathers and the pixel shuffles."""
+"""Operators that move elements about: Concat, Slice, Pad, Tile and the pixel shuffles."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -121,43 +121,6 @@ class Tile(_Remapping):
             if count != 1
         }
         return [builder.remapped(x, tables)]
-
-
-class Gather(Operator):
-    """Gather and GatherElements. Indices that the host knows are checked, and a single one makes a view."""
-
-    def kernels(self, target: Target) -> Iterable[Kernel]:
-        known = constant(self.inputs[1])
-        if self.node.op_type == "Gather" and known is not None and known.size == 1:
-            return ()
-        return [lookups.gather_kernel(dtype_of(self.inputs[0]), dtype_of(self.inputs[1]))]
-
-    def emit(self, builder: Builder, inputs: Sequence[Tensor | None]) -> Sequence[Tensor]:
-        x, indices = required(inputs, 2)
-        axis = axis_of(self.node, x.rank, 0)
-        length = x.shape[axis]
-        if indices.is_constant and ((indices.numpy() < -length) | (indices.numpy() >= length)).any():
-            raise UsageError(f"an index is out of range for axis {axis} of an input of shape {x.shape}")
-        if self.node.op_type == "GatherElements":
-            if indices.rank != x.rank or any(
-                indices.shape[each] > x.shape[each] for each in range(x.rank) if each != axis
-            ):
-                raise UsageError(f"indices of shape {indices.shape} do not fit an input of shape {x.shape}")
-            return [self._gather(builder, x, axis, indices)]
-        shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
-        if indices.is_constant and indices.size == 1:
-            return [x.narrow(axis, indices.numpy().item() % length, 1).view(shape)]
-        lined_up = [indices.size if each == axis else 1 for each in range(x.rank)]
-        spread = builder.reshape(indices, lined_up).broadcast_to(
-            (*x.shape[:axis], indices.size, *x.shape[axis + 1 :])
-        )
-        return [self._gather(builder, x, axis, spread).view(shape)]
-
-    @staticmethod
-    def _gather(builder: Builder, x: Tensor, axis: int, indices: Tensor) -> Tensor:
-        y = Tensor.empty(indices.shape, x.dtype, order_like([x], x.rank))
-        builder.launch(lookups.gather(x, axis, indices, y))
-        return y
 
 
 class PixelShuffle(Operator):

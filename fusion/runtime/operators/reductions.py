@@ -1,4 +1,4 @@
-"""The Reduce operators, the global pools, ArgMax and ArgMin."""
+"""The Reduce operators, the global pools, ArgMax, ArgMin and CumSum."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -7,11 +7,12 @@ import numpy as np
 import onnx_ir as ir
 
 from fusion.errors import UsageError
-from fusion.graph.reading import dtype_of
+from fusion.graph.reading import dtype_of, read_inputs
 from fusion.kernels import reductions
-from fusion.kernels.builder import Builder
+from fusion.kernels.builder import Builder, order_like
 from fusion.kernels.kernel import Kernel
 from fusion.kernels.reduce import Reduce
+from fusion.kernels.scan import Scan
 from fusion.kernels.tensor import Tensor
 from fusion.runtime.operators.base import Operator, axis_of, integers, optional, required, resolve_axes
 from fusion.targets import Target
@@ -85,3 +86,26 @@ class AxisReduction(Operator):
         if axes := integers(node, "axes", given):
             return resolve_axes(axes, x.rank)
         return () if node.attributes.get_int("noop_with_empty_axes") else range(x.rank)
+
+
+class CumSum(Operator):
+    def __init__(self, node: ir.Node, opset: int) -> None:
+        super().__init__(node, opset)
+        is_exclusive, is_reversed = (bool(node.attributes.get_int(name)) for name in ("exclusive", "reverse"))
+        self._scan = Scan(dtype_of(read_inputs(node, "x axis")["x"]), is_exclusive, is_reversed)
+
+    def kernels(self, target: Target) -> Iterable[Kernel]:
+        return [self._scan.kernel]
+
+    def emit(self, builder: Builder, inputs: Sequence[Tensor | None]) -> Sequence[Tensor]:
+        x, given = required(inputs, 2)
+        if given.size != 1:
+            raise UsageError("its axis is not one number")
+        [axis] = resolve_axes([given.numpy().item()], x.rank)
+        y = Tensor.empty(x.shape, x.dtype, order_like([x], x.rank))
+        order = [*range(axis), *range(axis + 1, x.rank), axis]
+        for launch in (
+            self._scan.launches(builder.target, x.permute(order), y.permute(order)) if y.size else ()
+        ):
+            builder.launch(launch)
+        return [y]

@@ -196,6 +196,12 @@ EVALUATED = [
     ("Expand", [FLOATS, [2, 1, 1]], {}),
     ("Flatten", [FLOATS], {"axis": 0}),
     ("Gather", [FLOATS, [[-1, 0]]], {"axis": 1}),
+    ("GatherElements", [FLOATS, [[-1, 0]]], {"axis": -1}),
+    ("GatherND", [FLOATS, [[-1], [1]]], {"batch_dims": 1}),
+    ("Einsum", [FLOATS, FLOATS], {"equation": "...j,...j"}),
+    ("OneHot", [INTEGERS, np.array(3), FLOATS[0, :2]], {"axis": 1}),
+    ("ScatterElements", [FLOATS, [[1, -2, 0]], FLOATS[1:]], {"axis": 1}),
+    ("ScatterND", [FLOATS, [[-1], [1]], FLOATS], {"reduction": "mul"}),
     ("Range", [np.array(9), np.array(2), np.array(-3)], {}),
     ("Reshape", [FLOATS, [0, 1, -1]], {}),
     ("Slice", [FLOATS, [-1], [-(2**63) + 1], [-1], [-2]], {}),
@@ -230,6 +236,7 @@ def test_every_foldable_operator_is_compared():
         ("Cast", [FLOATS * 1e30], {"to": TensorProto.INT32}),
         ("Cast", [FLOATS], {"to": TensorProto.STRING}),
         ("Reshape", [FLOATS, [5]], {}),
+        ("ScatterND", [FLOATS, [[0], [2]], FLOATS], {}),
     ],
 )
 def test_what_is_invalid_or_undefined_is_left_to_the_runtime(op_type, inputs, attributes):

@@ -143,7 +143,9 @@ def run_retyped(original, inputs, dtype):
         results = session.run(None, feed)
     # By way of int64, a negative number wraps into an unsigned type.
     expected = [
-        wanted if actual.dtype.kind == "f" else np.asarray(wanted).astype(np.int64).astype(actual.dtype)
+        np.float64(wanted)
+        if actual.dtype.kind == "f"
+        else np.asarray(wanted).astype(np.int64).astype(actual.dtype)
         for actual, wanted in zip(results, expected, strict=True)
     ]
     assert_close(results, expected, KERNEL_TOLERANCE["float16" if dtype == "float16" else "float32"])
@@ -151,12 +153,12 @@ def run_retyped(original, inputs, dtype):
 
 
 def suits_every_type(case, model, data_sets):
-    """Neither empty nor beyond a limit, and no interpolation, which integers lack."""
+    """Neither empty nor beyond a limit, and no interpolation or mean, which some types lack."""
     [(inputs, outputs), *_] = data_sets
     arrays = [as_array(each) for each in (*inputs, *outputs)]
     is_plain = arrays[0].size and all(each.dtype.name in ANY for each in arrays)
     return is_plain and not re.match(
-        "|".join(f"test_{each}" for each in (*LIMITS, "resize_(?!.*nearest)")), case.name
+        "|".join(f"test_{each}" for each in (*LIMITS, "resize_(?!.*nearest)", "scatter.*mean")), case.name
     )
 
 

@@ -25,6 +25,17 @@ OTHERS = [
     "i = Cast<to = 7>(x) y = ReduceMax(i)",
     "i = Cast<to = 7>(x) q = Div(i, i) r = Mod(q, i) s = Sign(r) a = Abs(s) y = Cast<to = 11>(a)",
     "a = IsInf(x) b = IsNaN(x) c = Or(a, b) m = Mod<fmod = 1>(x, x) p = Pow(m, x) y = Where(c, p, x)",
+    """t = Constant<value_ints = [0, 0, -1, 2]>() grid = Reshape(x, t) p = GridSample(x, grid)
+        y = GridSample<mode = "cubic", padding_mode = "reflection">(p, grid)""",
+    """t = Constant<value_ints = [0, 0, 1, -1, 3]>() v = Reshape(x, t)
+        y = GridSample<padding_mode = "border">(v, v)""",
+    """i = Cast<to = 7>(x) depth = Constant<value_int = 5>() values = Constant<value_floats = [0.0, 1.0]>()
+        y = OneHot(i, depth, values)""",
+    """a = Constant<value_int = 3>() s = CumSum<reverse = 1, exclusive = 1>(x, a) i = Cast<to = 7>(s)
+        c = CumSum(i, a) y = ArgMin(c)""",
+    """i = Cast<to = 7>(x) s = ScatterElements(x, i, x) t = ScatterElements<reduction = "add">(s, i, x)
+        u = Trilu(t) y = GatherElements(u, i)""",
+    'i = Cast<to = 7>(x) y = Einsum<equation = "abcd,abed->ace">(i, i)',
 ]
 
 
