@@ -10,6 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from fusion.graph.editing import is_op
+from fusion.graph.indexing import reduction_of
 from fusion.graph.sizes import dims_of, static
 from fusion.passes.precision import operators
 from fusion.passes.precision.constants import has_references, measure
@@ -212,7 +213,8 @@ def _clipped(x: Extent, low: Extent | None, high: Extent | None) -> Extent:
 
 
 def _accumulates(scatter: ir.Node) -> bool:
-    return has_references(scatter) or scatter.attributes.get_string("reduction") in ("add", "mul")
+    """A maximum counts too, since ONNX Runtime's CPU has no float16 ScatterND with a reduction."""
+    return has_references(scatter) or reduction_of(scatter) != "none"
 
 
 def _of_filling(node: ir.Node) -> Extent:

@@ -202,6 +202,12 @@ def test_a_grid_stays_exact():
     assert_right(body, {"x": np.tanh(NOISE).reshape(1, 2, 4, 2), "image": image})
 
 
+def test_a_scatter_with_a_reduction_still_runs_on_onnx_runtime():
+    body = """a = MatMul(x, eye) i = Constant<value = int64[1, 1] {0}>() n = Neg(a)
+        s = ScatterND<reduction = "max">(a, i, n) y = MatMul(s, mean)"""
+    assert_right(body, {"x": NOISE})
+
+
 CENTRED = "m = ReduceMean(p, last) c = Sub(p, m)"
 BACK = {
     "Log": "b = Log(p)",
