@@ -32,6 +32,7 @@ from fusion.passes.simplify.lift_constants import lift_constants
 from fusion.passes.simplify.no_ops import remove_no_op
 from fusion.passes.simplify.shadowing import rename_shadowing_values
 from fusion.passes.unfuse.acceptance import fused_problems
+from fusion.passes.unfuse.einsum import is_linear_layer
 from fusion.passes.unfuse.rewrite import composites, expand_composites, unfuse_for
 from fusion.results.report import Float32Node
 
@@ -104,13 +105,21 @@ def _unfuse(job: Job) -> bool:
 
 
 def _expand(job: Job) -> bool:
-    """A file keeps these nodes, but for an Attention whose mask would keep it all in float32."""
+    """A file keeps these nodes, but for those that would then stay in float32 for no reason."""
 
     def is_wanted(node: ir.Node) -> bool:
+        if is_op(node, "Einsum") and job.options.fp16:
+            return is_linear_layer(node)
         mask = input_at(node, 3) if is_op(node, "Attention") and job.options.fp16 else None
         return job.options.for_session or (mask is not None and mask.dtype == ir.DataType.FLOAT)
 
     return expand_composites(job.model, filter(is_wanted, composites(job.model)))
+
+
+def _expand_einsums(job: Job) -> bool:
+    """Those that waited for the conversion, which would have presumed that their MatMuls fit float16."""
+    einsums = (node for node in composites(job.model) if is_op(node, "Einsum"))
+    return job.options.for_session and job.options.fp16 and expand_composites(job.model, einsums)
 
 
 def _measure_early(job: Job) -> bool:
@@ -203,6 +212,7 @@ PIPELINE: tuple[Pass | tuple[Pass | NodePass, ...], ...] = (
     Pass("extra", None, _run_extras, makes_work=True),
     # After the folds, which are more exact in float32, and before the table is asked, whose rows have a type.
     Pass("convert-to-fp16", "Convert to float16, if that is asked for.", _halve, makes_work=True),
+    Pass("expand-einsums", None, _expand_einsums, makes_work=True),
     Pass("fuse-convs", "Fuse each Conv with its epilogue, where a kernel exists.", _fuse),
     _DEAD_CODE,
     # Last, since it must find the same in a saved file.
