@@ -16,7 +16,7 @@ from fusion.fusions.matmul_nodes import Product, match_product, through_reshape
 from fusion.fusions.protocol import Operation, Scope
 from fusion.graph.affine import Channels
 from fusion.graph.contents import numbers_of
-from fusion.graph.editing import Array, constant, constant_tensor, is_op, loose_constant, sole_reader
+from fusion.graph.editing import Array, constant_tensor, is_op, loose_constant, sole_reader
 from fusion.graph.evaluation import read_slices
 from fusion.graph.reading import known_dims
 from fusion.graph.sizes import dims_of, identical_shape
@@ -157,9 +157,9 @@ def _stacked(
     dtype, depth = np.dtype(first.problem.dtype), first.problem.right[0] or 0
 
     def weights_of(part: Product) -> Array:
-        weights = constant(part.operands["weights"])
-        assert weights is not None
-        return weights if part.problem.transposes[1] else weights.T
+        tensor = part.operands["weights"].const_value
+        assert tensor is not None
+        return tensor.numpy() if part.problem.transposes[1] else tensor.numpy().T
 
     def operand_of(part: Product, role: str) -> Array:
         tensor = part.operands[role].const_value if role in part.operands else None
@@ -168,10 +168,13 @@ def _stacked(
         )
 
     def weights() -> ir.TensorProtocol:
-        return ir.Tensor(np.ascontiguousarray(arrange([*map(weights_of, parts)])))
+        arrays = [*map(weights_of, unread)]
+        unread.clear()
+        return ir.Tensor(np.ascontiguousarray(arrange(arrays)))
 
-    # Only a session reads them.
-    lazy = ir.LazyTensor(weights, ir.DataType.from_numpy(dtype), ir.Shape((columns, depth)))
+    # Only a session reads them. It does so once, and then holds the parts' own no longer.
+    unread = list(parts)
+    lazy = ir.LazyTensor(weights, ir.DataType.from_numpy(dtype), ir.Shape((columns, depth)), cache=True)
     operands = {"x": first.operands["x"], "weights": loose_constant(lazy)}
     operands |= {
         role: loose_constant(arrange([operand_of(it, role) for it in parts])) for role in epilogue.operands

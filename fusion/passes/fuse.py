@@ -15,7 +15,7 @@ from fusion.fusions.nodes import read_fused, write_fused
 from fusion.fusions.protocol import AnyFusion, Match, Operation, Scope
 from fusion.fusions.registry import AT_LOAD, SAVED
 from fusion.graph.domains import OWN_DOMAIN
-from fusion.graph.editing import Names, label, remove, take_over, walk
+from fusion.graph.editing import Names, add_initializer, label, remove, take_over, walk
 from fusion.graph.host import host_nodes
 from fusion.graph.reading import checking_attributes
 from fusion.graph.wiring import redirect
@@ -78,8 +78,11 @@ def rewrite(model: ir.Model, decisions: Iterable[Decision]) -> None:
     for operation in operations:
         # The last node becomes the fused one: only there is every operand sure to have been computed.
         *inner, last = operation.nodes
+        assert last.graph is not None
         constants = {
-            role: names.add_constant(last, f"{last.outputs[0].name}_{role}", value.const_value.numpy())
+            role: add_initializer(
+                last.graph, names.fresh(f"{last.outputs[0].name}_{role}"), value.const_value
+            )
             for role, value in operation.operands.items()
             if value.graph is None and value.const_value is not None
         }
