@@ -1,8 +1,10 @@
 """The sessions that we open on ONNX Runtime's CPU provider."""
 
 import ctypes
+import importlib
 import os
 import re
+import threading
 import weakref
 from typing import Any
 
@@ -23,6 +25,52 @@ def open_on_cpu(model: str | bytes, options: Any) -> Any:
     session = InferenceSession(model, options, providers=["CPUExecutionProvider"], enable_fallback=False)
     _sessions.add(session)
     return session
+
+
+def is_installed() -> bool:
+    try:
+        importlib.import_module("onnxruntime")
+    except ImportError:
+        return False
+    return True
+
+
+def open_plainly(model: bytes, threads: int = 1) -> Any:
+    """To run each node as it stands. 0 `threads` are as many as there are cores."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    # Its folds would take ONNX's word for sizes on which its own kernels disagree.
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    # Both would keep memory for every size that has been seen.
+    options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+    options.intra_op_num_threads = threads
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    return open_on_cpu(model, options)
+
+
+def refusal(model: bytes) -> str | None:
+    """Why ONNX Runtime does not load a model; None if it does."""
+    try:
+        open_plainly(model)
+    except Exception as error:
+        return gist(error)
+    return None
+
+
+def run_once(model: bytes, seconds: float) -> list[Any]:
+    """The outputs of a model that has no inputs. It is stopped after `seconds`, with an error."""
+    import onnxruntime
+
+    options = onnxruntime.RunOptions()
+    options.log_severity_level = FATAL_ONLY
+    timer = threading.Timer(seconds, setattr, (options, "terminate", True))
+    timer.daemon = True
+    timer.start()
+    try:
+        return list(open_plainly(model).run(None, {}, options))
+    finally:
+        timer.cancel()
 
 
 def _never_free_inherited() -> None:

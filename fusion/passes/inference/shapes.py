@@ -14,8 +14,10 @@ from fusion.graph.declarations import correct, declared_rank, declared_shape, le
 from fusion.graph.editing import Names, NodeRewrite, is_foreign, is_op, label, subgraphs, walk
 from fusion.graph.sizes import Dim, Dims, Pattern, Size, common, dims_of, set_dims, shape_of, with_unknowns
 from fusion.passes.inference.loops import Loop, Scan
-from fusion.passes.inference.onnx_inference import Inferred, ask_onnx
+from fusion.passes.inference.onnx_inference import ELEMENT_RANK, Inferred, ask_onnx
+from fusion.passes.inference.onnxruntime_inference import ask_onnxruntime
 from fusion.passes.inference.shape_rules import apply_rule, result_type
+from fusion.passes.inference.written_ranks import as_written
 from fusion.passes.simplify.fold_branches import taken_branch
 from fusion.passes.simplify.inline_functions import copy_body
 from fusion.passes.unfuse.expansions import discard, expand, has_rule
@@ -107,7 +109,12 @@ class _Walk:
             # Calls within calls stay unknown, since their number may double at each level.
             inside = replace(self, opsets=function.opset_imports, functions={}, rewrite=None)
             return inside._stand_ins(*copy_body(node, function, self.names))
-        return ask_onnx(node, self.opsets.get(node.domain, 0)) or self._as_unfused(node)
+        found = ask_onnx(node, self.opsets.get(node.domain, 0)) or self._as_unfused(node)
+        if not any(kind for kind, _ in found) and not all(map(_is_declared, node.outputs)):
+            found = ask_onnxruntime(node, self.opsets) or found
+        return [
+            (kind, as_written(node, at) if dims is None else dims) for at, (kind, dims) in enumerate(found)
+        ]
 
     def _as_unfused(self, node: ir.Node) -> Sequence[Inferred]:
         """A fused operator of ONNX Runtime gives what its standard form does."""
@@ -175,6 +182,7 @@ class _Walk:
                 value.type = kind
         if value.type is not None and not isinstance(value.type, ir.TensorType):
             set_dims(value, None)
+            value.meta[ELEMENT_RANK] = None if dims is None else len(dims)
         elif dims is not None:
             set_dims(value, dims)
         elif is_foreign(node):
@@ -208,6 +216,11 @@ def _set_type(value: ir.Value, dtype: ir.DataType) -> None:
     kind = value.type
     if kind is None or not isinstance(kind, ir.TensorType) or kind.dtype != dtype:
         value.type = ir.TensorType(dtype)
+
+
+def _is_declared(value: ir.Value) -> bool:
+    """With its type and its rank, unless it is an output that the node does not give."""
+    return value.name == "" or declared_shape(value) is not None
 
 
 def _has_one_rank(node: ir.Node) -> bool:
