@@ -203,7 +203,7 @@ class InferenceSession:
             raise ModelError(
                 f"the CPU is forbidden, and no kernel runs {fallback.summarize(prepared.refusals)}"
             )
-        runner = Runner(prepared, self._shared, self._program_for)
+        runner = Runner(prepared, self._shared, self._engine, self._program_for)
         self._cleanup.callback(runner.close)
         self._check.load(kernel for program in runner.programs for kernel in program.kernels())
         for program in runner.programs:

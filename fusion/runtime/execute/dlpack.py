@@ -51,7 +51,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 @dataclass(frozen=True)
 class Borrowed:
-    """Another library's tensor on our device. Work that we queue from now on sees its values."""
+    """A tensor on our device, outside the arena. Work that we queue from now on sees its values."""
 
     address: int
     dtype: np.dtype[Any]

@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -45,10 +45,33 @@ class Engine:
         self.demands: dict[object, int] = {}
         """The bytes of arena that each open plan needs."""
         self._constants: dict[weakref.ref[Storage], Buffer] = {}
+        self._loans: list[Buffer] = []
+        self._idle: list[Buffer] = []
 
     @property
     def held_bytes(self) -> int:
-        return sum(buffer.nbytes for buffer in (self.arena, self.counters, *self._constants.values()))
+        return sum(buffer.nbytes for buffer in self._buffers())
+
+    @contextlib.contextmanager
+    def lending(self) -> Iterator[Callable[[int], int]]:
+        """Gives a way to get the address of some bytes that outlast the arena's contents, in a turn.
+
+        Later runs use them again, since to free memory waits for all that the GPU is doing.
+        """
+        lent: list[Buffer] = []
+
+        def lend(nbytes: int) -> int:
+            if not self._idle:
+                self._loans.append(Buffer(self.device))
+                self._idle.append(self._loans[-1])
+            lent.append(self._idle.pop())
+            lent[-1].reserve(max(nbytes, 1))
+            return lent[-1].address
+
+        try:
+            yield lend
+        finally:
+            self._idle.extend(lent[::-1])
 
     def load(self, kernels: Iterable[Kernel]) -> None:
         wanted = [kernel for kernel in kernels if kernel not in self.functions]
@@ -80,6 +103,9 @@ class Engine:
 
     def close(self) -> None:
         with contextlib.ExitStack() as all_of_them:  # even if one fails
-            for buffer in (self.arena, self.counters, *self._constants.values()):
+            for buffer in self._buffers():
                 all_of_them.callback(buffer.close)
             self._constants.clear()
+
+    def _buffers(self) -> list[Buffer]:
+        return [self.arena, self.counters, *self._constants.values(), *self._loans]

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from fusion.errors import UsageError
-from fusion.kernels.arguments import INDEX_LIMIT, pack
+from fusion.kernels.arguments import pack
 from fusion.kernels.kernel import Launch
 from fusion.kernels.steps import LibraryCall, Step, Trace
 from fusion.kernels.tensor import Storage, Tensor
@@ -17,19 +16,23 @@ from fusion.runtime.devices.protocol import Call, Recording
 from fusion.runtime.execute.dlpack import Borrowed
 from fusion.runtime.execute.engine import Engine
 from fusion.runtime.execute.memory_plan import plan_memory
-
-MAX_GRID_THREADS = 2**32
-"""HIP's limit along one axis of the grid."""
+from fusion.runtime.load.misfits import check_sizes
 
 
 class Plan:
     """Plans share their engine's arena: one's tensors last until another is used."""
 
     def __init__(self, trace: Trace, engine: Engine) -> None:
-        _check_sizes(trace)
+        check_sizes(trace)
         self.trace, self._engine = trace, engine
         self.launches = len(trace.steps)
         self._memory = plan_memory(trace)
+        read = {tensor.storage for step in trace.steps for tensor in step.reads}
+        read.update(tensor.storage for tensor in trace.outputs)
+        self.uploads = [
+            bool(each.size) and not each.is_constant and each.storage in read for each in trace.inputs
+        ]
+        """For each input, whether its elements go to the device. One that is only measured stays."""
         self._constants: set[Storage] = set()
         """Their memory on the device lasts as long as they do."""
         engine.load(step.work.kernel for step in trace.steps if isinstance(step.work, Launch))
@@ -87,9 +90,7 @@ class Plan:
 
     def upload(self, arrays: Sequence[npt.NDArray[Any] | Borrowed]) -> None:
         self.prepare()
-        for tensor, array in zip(self.trace.inputs, arrays, strict=True):
-            if not tensor.size or tensor.is_constant:
-                continue
+        for tensor, array in itertools.compress(zip(self.trace.inputs, arrays, strict=True), self.uploads):
             if isinstance(array, Borrowed):
                 array.copy_to(self._engine, tensor, self.address_of(tensor))
             else:
@@ -131,19 +132,3 @@ class Plan:
         regions = tuple((start, start + tensor.span * tensor.dtype.itemsize) for start, tensor in starts)
         function = self._engine.functions[launch.kernel]
         return Call(launch.kernel, function, launch.grid, pack(launch, self.address_of), regions)
-
-
-def _is_beyond_indices(tensor: Tensor) -> bool:
-    return tensor.size >= INDEX_LIMIT or (tensor.storage.nbytes >= INDEX_LIMIT and tensor.span >= INDEX_LIMIT)
-
-
-def _check_sizes(trace: Trace) -> None:
-    for step in trace.steps:
-        tensors = step.reads + step.writes
-        threads = step.work.grid[0] * step.work.kernel.threads if isinstance(step.work, Launch) else 0
-        if threads >= MAX_GRID_THREADS or any(map(_is_beyond_indices, tensors)):
-            largest = max(tensors, key=lambda tensor: max(tensor.size, tensor.span))
-            raise UsageError(
-                f"node {step.node!r} has a tensor of shape {largest.shape}, too large for the kernels' "
-                f"32-bit indices; use a smaller batch or size"
-            )

@@ -1,15 +1,19 @@
-"""Runs a prepared model partition by partition. Values pass between partitions through the host."""
+"""Runs a prepared model partition by partition. Only what the host reads or makes crosses the bus."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from fusion.errors import UsageError
+from fusion.kernels.tensor import Tensor
 from fusion.runtime.devices.protocol import Device
 from fusion.runtime.execute.dlpack import Borrowed, DeviceArray
+from fusion.runtime.execute.engine import Engine
 from fusion.runtime.execute.fallback import CpuProgram
 from fusion.runtime.execute.program import Program
 from fusion.runtime.execute.sharing import SharedDevice
@@ -20,13 +24,38 @@ from fusion.runtime.load.partition import Partition
 CLOSED = "the session is closed"
 
 
+@dataclass(frozen=True)
+class _Stage:
+    """With what the stages after it read, of its results or of earlier values."""
+
+    part: Partition
+    program: Program | CpuProgram
+    host_reads: frozenset[ir.Value]
+    device_reads: frozenset[ir.Value]
+
+
+@dataclass
+class _Run:
+    values: dict[ir.Value, Any]
+    wanted: Collection[ir.Value]
+    delivers_on_device: bool
+    lend: Callable[[int], int]
+    kept: dict[ir.Value, Borrowed] = field(default_factory=dict)
+    """On the device, for a later partition there."""
+    launches: int = 0
+
+
 class Runner:
     """Made and closed in a turn of the device. `run` takes its own turns, and none for the CPU's work."""
 
     def __init__(
-        self, prepared: Prepared, shared: SharedDevice, program_for: Callable[[Lowering], Program]
+        self,
+        prepared: Prepared,
+        shared: SharedDevice,
+        engine: Engine,
+        program_for: Callable[[Lowering], Program],
     ) -> None:
-        self._shared, self._is_closed = shared, False
+        self._shared, self._engine, self._is_closed = shared, engine, False
         graph = prepared.model.graph
         self._inputs = {str(value.name): value for value in graph.inputs}
         self._outputs = {str(value.name): value for value in graph.outputs}
@@ -54,55 +83,66 @@ class Runner:
 
     def run(self, feed: Mapping[str, Any], names: Sequence[str], *, on_device: bool) -> tuple[list[Any], int]:
         """The outputs, and the launches that it took."""
-        values, launches = self.known_values(feed), 0
         outputs = [self._outputs[name] for name in names]
-        wanted = set(outputs)
-        for part, program, read_later in self._schedule(wanted):
-            given, needed = [values[value] for value in part.inputs], read_later | wanted
-            if isinstance(program, CpuProgram):
-                values.update(zip(part.outputs, program.run([*map(self._on_host, given)]), strict=True))
-            else:
-                left_on_device = wanted - read_later if on_device else set()
-                launches += self._run_on_device(part, program, given, values, needed, left_on_device)
-            values = {value: each for value, each in values.items() if value in needed}
-        return [self._deliver(value, values[value], on_device=on_device) for value in outputs], launches
+        with self._engine.lending() as lend:
+            run = _Run(self.known_values(feed), set(outputs), on_device, lend)
+            for stage in self._schedule(run.wanted):
+                if isinstance(stage.program, CpuProgram):
+                    given = [self._on_host(run.values[value]) for value in stage.part.inputs]
+                    run.values.update(zip(stage.part.outputs, stage.program.run(given), strict=True))
+                else:
+                    self._run_on_device(stage, stage.program, run)
+                needed = stage.host_reads.union(stage.device_reads, run.wanted)
+                run.values = {value: each for value, each in run.values.items() if value in needed}
+        return [self._deliver(each, run.values[each], on_device=on_device) for each in outputs], run.launches
 
     def close(self) -> None:
         self._is_closed = True
         for program in self.programs:
             program.close()
 
-    def _schedule(
-        self, outputs: Collection[ir.Value]
-    ) -> list[tuple[Partition, Program | CpuProgram, frozenset[ir.Value]]]:
-        """The stages that `outputs` depend on, each with what those after it read of it or before it."""
-        schedule, read_later = [], frozenset[ir.Value]()
+    def _schedule(self, outputs: Collection[ir.Value]) -> list[_Stage]:
+        """The stages that `outputs` depend on."""
+        schedule, host_reads, device_reads = [], frozenset[ir.Value](), frozenset[ir.Value]()
         for part, program in reversed(self.stages):
-            if any(value in read_later or value in outputs for value in part.outputs):
-                schedule.append((part, program, read_later))
-                read_later = read_later.difference(part.outputs).union(part.inputs)
+            if any(each in host_reads or each in device_reads or each in outputs for each in part.outputs):
+                schedule.append(_Stage(part, program, host_reads, device_reads))
+                on_host = program.lowering.host_inputs if isinstance(program, Program) else set(part.inputs)
+                host_reads = host_reads.difference(part.outputs).union(on_host)
+                device_reads = device_reads.difference(part.outputs).union(set(part.inputs) - on_host)
         return schedule[::-1]
 
-    def _run_on_device(
-        self,
-        part: Partition,
-        program: Program,
-        given: Sequence[Any],
-        values: dict[ir.Value, Any],
-        needed: Collection[ir.Value],
-        left_on_device: Collection[ir.Value],
-    ) -> int:
-        """Adds the `needed` results to `values`, and returns the count of launches."""
+    def _run_on_device(self, stage: _Stage, program: Program, run: _Run) -> None:
+        def keep(value: ir.Value, tensor: Tensor) -> None:
+            """The next partition will use the arena."""
+            if value in stage.device_reads and value not in run.kept:
+                address = run.lend(nbytes := tensor.size * tensor.dtype.itemsize)
+                if nbytes:
+                    device.copy(address, plan.address_of(tensor), nbytes)
+                strides = Tensor.empty(tensor.shape, tensor.dtype).strides
+                run.kept[value] = Borrowed(address, tensor.dtype, tensor.shape, strides, capsule=None)
+
+        part, on_host = stage.part, program.lowering.host_inputs
+        given = [
+            run.kept[value] if value in run.kept and value not in on_host else run.values[value]
+            for value in part.inputs
+        ]
         with self._turn() as device:
             plan = program.load_inputs(given)
+            for value, tensor in itertools.compress(
+                zip(part.inputs, plan.trace.inputs, strict=True), plan.uploads
+            ):
+                if isinstance(run.values.get(value), np.ndarray):
+                    keep(value, tensor)
             plan.replay()
             for value, tensor in zip(part.outputs, plan.trace.outputs, strict=True):
-                if value in left_on_device:
-                    values[value] = DeviceArray.copy_of(self._shared, plan.address_of(tensor), tensor)
-                elif value in needed:
-                    values[value] = plan.read(tensor)
+                keep(value, tensor)
+                if value in stage.host_reads or (value in run.wanted and not run.delivers_on_device):
+                    run.values[value] = plan.read(tensor)
+                elif value in run.wanted:
+                    run.values[value] = DeviceArray.copy_of(self._shared, plan.address_of(tensor), tensor)
             device.synchronize()
-            return plan.launches
+            run.launches += plan.launches
 
     def _on_host(self, each: Any) -> Any:
         if not isinstance(each, Borrowed):

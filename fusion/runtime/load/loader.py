@@ -9,6 +9,7 @@ from fusion import pipeline
 from fusion.capability import CapabilityTable
 from fusion.fusions.registry import AT_LOAD
 from fusion.passes import fuse
+from fusion.passes.fold_at_load import constant_nodes, fold
 from fusion.passes.inputs import take_defaults_as_constants
 from fusion.runtime.load.lowering import Lowering
 from fusion.runtime.load.partition import Partition, partition
@@ -46,14 +47,28 @@ class Loader:
 
     def prepare(self, model: ir.Model, assumptions: Assumptions) -> Prepared:
         """Changes `model` in place."""
+        placement, parts = self.place(model, assumptions)
+        lowered = [
+            (part, None if part.on_cpu else placement.lower(part.nodes, part.inputs, part.outputs))
+            for part in parts
+        ]
+        return Prepared(model, lowered, placement.refusals)
+
+    def place(self, model: ir.Model, assumptions: Assumptions) -> tuple[Placement, list[Partition]]:
+        """All that decides where a node runs. Changes `model` in place."""
         _assume(model, assumptions)
         self._fuse(model)
+        placement, parts = self._cut(model)
+        if len(parts) > 1 and "fold-at-load" not in self.skip:
+            # What the host makes of constants is free within a partition, but not on its way to another.
+            passing = {value.producer() for part in parts for value in part.outputs}
+            if fold(model, [node for node in constant_nodes(model) if node in passing]):
+                return self._cut(model)
+        return placement, parts
+
+    def _cut(self, model: ir.Model) -> tuple[Placement, list[Partition]]:
         placement = Placement(model, self.target.nominal)
-        parts = [
-            (part, None if part.on_cpu else placement.lower(part.nodes, part.inputs, part.outputs))
-            for part in partition(model.graph, placement)
-        ]
-        return Prepared(model, parts, placement.refusals)
+        return placement, partition(model.graph, placement)
 
     def _fuse(self, model: ir.Model) -> None:
         def run(table: CapabilityTable, *skip: str) -> None:
@@ -66,7 +81,7 @@ class Loader:
             return
         # What came fused stays so, since our kernel can stand in for MIOpen's. The convolutions stay apart.
         run(ours, "fuse-convs", "fuse-at-load")
-        theirs = CapabilityTable(self.target, kernels="miopen", progress=self.progress)
+        theirs = CapabilityTable(self.target, kernels="miopen", progress=self.progress, on_demand=True)
         run(theirs, "unfuse", "convert-to-fp16", "fuse-at-load")
         if "fuse-at-load" not in self.skip:
             kinds = [each for each in AT_LOAD if not each.takes_fused_nodes]
