@@ -16,6 +16,7 @@ from fusion.graph.domains import OWN_DOMAIN
 from fusion.graph.editing import NodeRewrite, graphs, input_at, is_op, opset
 from fusion.passes import fuse, inputs
 from fusion.passes.extra import as_ir_pass, run_in_place
+from fusion.passes.fold_at_load import constant_work, fold_at_load
 from fusion.passes.fuse import Decision
 from fusion.passes.inference import shapes
 from fusion.passes.measure_early import measure_early, measured_scores
@@ -126,6 +127,10 @@ def _measure_early(job: Job) -> bool:
     return job.options.for_session and measure_early(job.model)
 
 
+def _fold_at_load(job: Job) -> bool:
+    return job.options.for_session and fold_at_load(job.model)
+
+
 def _run_extras(job: Job) -> bool:
     for name, extra in map(as_ir_pass, job.options.extra_passes):
         with _blaming(f"the extra pass {name!r}", UsageError):
@@ -165,9 +170,8 @@ def _rehearse(job: Job, table: CapabilityTable) -> bool:
     model = job.model
     has_calls = any(domain != OWN_DOMAIN for domain, _, _ in model.functions)
     has_defaults = any(each.is_initializer() for each in model.graph.inputs)
-    if "hip" not in table.providers or not (
-        has_calls or has_defaults or composites(model) or measured_scores(model) or is_quantized(model)
-    ):
+    has_work = (find(model) for find in (composites, measured_scores, constant_work, is_quantized))
+    if "hip" not in table.providers or not (has_calls or has_defaults or any(has_work)):
         return False
     options = Options(skip=["unfuse", *job.options.skip], for_session=True)
     inputs.take_defaults_as_constants((copy := copy_model(model)).graph)
@@ -210,6 +214,7 @@ PIPELINE: tuple[Pass | tuple[Pass | NodePass, ...], ...] = (
     Pass("expand", None, _expand, makes_work=True),
     Pass("measure-early", None, _measure_early, makes_work=True),
     Pass("extra", None, _run_extras, makes_work=True),
+    Pass("fold-at-load", "In a session, do once what is left on constants.", _fold_at_load, makes_work=True),
     # After the folds, which are more exact in float32, and before the table is asked, whose rows have a type.
     Pass("convert-to-fp16", "Convert to float16, if that is asked for.", _halve, makes_work=True),
     Pass("expand-einsums", None, _expand_einsums, makes_work=True),
