@@ -1,8 +1,10 @@
 - id: fuse-check
   name: fuse check
-  description: Block an ONNX model whose fused nodes will not load, or not run as one kernel, on its target.
+  description: Block an ONNX model that will not load on its target, or whose fused nodes will not run as one kernel.
   entry: fuse check
   language: python
+  # It knows which nodes the CPU can run. The hook's environment is its own, so this replaces nobody's.
+  additional_dependencies: [onnxruntime]
   files: (?i)\.onnx$
   # One process takes all files, so that they are probed in one batch.
   require_serial: true

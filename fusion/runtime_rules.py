@@ -69,6 +69,12 @@ class Runtime:
     lacks: frozenset[str] = _ON_OTHER_HARDWARE
     lacks_standard: frozenset[str] = frozenset()
     """Those of ONNX's own operators with which it loads no file."""
+    lacks_domains: frozenset[str] = frozenset()
+    """Of those that ONNX defines."""
+    lacks_types: frozenset[str] = frozenset()
+    """By their names in `TensorProto`."""
+    newest: tuple[int, int] | None = None
+    """The last IR version and opset that it loads, if it has ended."""
     is_complete: bool = False
     """Whether it has no other operator but ONNX's, and takes no plug-ins."""
     expands: bool = False
@@ -77,6 +83,14 @@ class Runtime:
     @property
     def z_needs_bias(self) -> bool:
         return bool(self.providers) and not self.fuses_z
+
+    def version_failure(self, ir_version: int, opset: int) -> str | None:
+        for what, given, last in zip(
+            ("IR version", "opset"), (ir_version, opset), self.newest or (), strict=False
+        ):
+            if given > last:
+                return f"{self.title} ended at {what} {last}, and the model has {given}"
+        return None
 
     def load_failure(self, problem: ConvProblem) -> str | None:
         """Why a model with `problem` as a FusedConv node does not load; None if it does."""
@@ -131,6 +145,7 @@ RUNTIMES = {
             layouts=("NCHW",),
             activations=("Relu",),
             advice="load it with ORT_ENABLE_BASIC: higher levels fuse every Conv+Relu, kernel or not",
+            newest=(10, 22),
             runs=_ON_ROCM_PROVIDER,
             runs_on_cpu=_NOT_ON_ROCM_PROVIDER,
         ),
@@ -143,6 +158,8 @@ RUNTIMES = {
             ),
             lacks=frozenset({NCHWC_DOMAIN}),
             lacks_standard=frozenset(_STANDARD_NOT_ON_MIGRAPHX.split()),
+            lacks_domains=frozenset({"ai.onnx.ml"}),
+            lacks_types=frozenset({"STRING"}),
             is_complete=True,
         ),
     )

@@ -70,6 +70,20 @@ def test_it_rejects_what_check_rejects_and_reads_the_unfused_model(root, build, 
     assert reading.returncode == 0, reading.stderr
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "g (string[2] x) => (string[2] y) { y = Identity (x) }",
+        "g (float[2, 2] x) => (float[2, 2] y) { y = ai.onnx.ml.Normalizer (x) }",
+    ],
+)
+def test_it_lacks_the_type_and_the_domain_that_check_refuses(root, text):
+    model = parse(text)
+    model.opset_import.add(domain="ai.onnx.ml", version=3)
+    [finding] = fusion.check(model, runtime="migraphx").findings
+    assert finding.verdict == "will-not-load" and read(root, model).returncode != 0
+
+
 def test_it_lists_every_operator_that_check_accepts(root):
     assert RUNTIMES["migraphx"].runs <= set(driver(root, "onnx", "--list").stdout.split())
 

@@ -1,4 +1,4 @@
-"""`fusion.check`: will each fused or non-standard node load, and run as one kernel?"""
+"""`fusion.check`: will a model load, each fused node run as one kernel, and any node leave the GPU?"""
 
 import functools
 import os
@@ -9,10 +9,12 @@ from typing import TypeAlias
 
 import onnx_ir as ir
 
+from fusion.api import check_loading
 from fusion.api.default_target import target_if_any
 from fusion.capability import CapabilityTable
 from fusion.errors import ModelError, UnsupportedError, UsageError
 from fusion.files import interop
+from fusion.files.loading import copy_model
 from fusion.fusions.registry import AT_LOAD
 from fusion.graph.domains import OWN_DOMAIN, fused_kind
 from fusion.graph.editing import label, subgraphs
@@ -25,21 +27,19 @@ from fusion.passes.unfuse.expansions import discard, expand
 from fusion.passes.unfuse.migraphx_provider import MigraphxProvider
 from fusion.passes.unfuse.nonstandard import OTHER_OPSET, is_call, is_standard, nonstandard_nodes
 from fusion.passes.unfuse.rewrite import NCHWC_REMEDY
-from fusion.results.findings import CheckResult, Finding, NodeName
+from fusion.results.findings import ON_CPU, CheckResult, Finding, NodeName
 from fusion.runtime_rules import NCHWC_DOMAIN
 from fusion.support.progress import Progress, silent
 from fusion.targets import target_id
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Shapes: TypeAlias = Mapping[str, Sequence[int]]
-_Groups: TypeAlias = dict[Finding, dict[str | None, set[int]]]
-"""For each kind of finding and each target, the indices of its sites."""
 
 _NO_PATH = "MODEL"
 _SITE = "fusion.site"
 """A key of `metadata_props`, which a node keeps when its function is inlined."""
 _MALFORMED_REMEDY = "what was meant cannot be known; export the model again"
-_GRAVEST_FIRST = (Status.WILL_NOT_LOAD, Status.NOT_ONE_KERNEL, Status.CANNOT_TELL, Status.FINE)
+_GRAVEST_FIRST = (Status.WILL_NOT_LOAD, ON_CPU, Status.NOT_ONE_KERNEL, Status.CANNOT_TELL, Status.FINE)
 
 
 def check(
@@ -51,12 +51,14 @@ def check(
     table: PathLike | Sequence[PathLike] | None = None,
     via: str | None = None,
     input_shapes: Shapes | None = None,
+    cpu_fallback: bool = True,
     progress: Progress = silent,
 ) -> CheckResult:
-    """Find the fused and non-standard nodes of a model, and judge each. No weights are read.
+    """Say whether a model loads and what stays on the CPU, and judge each fused or non-standard node.
 
     The arguments are those of `optimize`, but `target` may be a list. `table` is then one too, in the
-    same order. A target and MIOpen are needed only if a verdict depends on them.
+    same order. A target and MIOpen are needed only if a verdict depends on them. Without `cpu_fallback`,
+    each node that our runtime leaves to the CPU is a finding.
     """
     checker = Checker(
         [target] if isinstance(target, str) else target or [],
@@ -64,6 +66,7 @@ def check(
         runtime=runtime,
         kernels=kernels,
         via=via,
+        cpu_fallback=cpu_fallback,
         progress=progress,
     )
     path = os.fspath(model) if isinstance(model, str | os.PathLike) else _NO_PATH
@@ -98,6 +101,7 @@ class Checker:
         runtime: str,
         kernels: str,
         via: str | None,
+        cpu_fallback: bool,
         progress: Progress,
     ) -> None:
         names: Sequence[str | None] = targets or [None]
@@ -119,6 +123,12 @@ class Checker:
         self._tables = {target_id(each.target) if each.known_target else None: each for each in opened}
         self.targets = tuple(filter(None, self._tables))
         self.runtime = opened[0].runtime
+        if not (cpu_fallback or self.runtime.runs_own_nodes):
+            raise UsageError(
+                f"what {self.runtime.title} leaves to the CPU is not known; "
+                "the CPU can be forbidden only for the runtime `fusion`"
+            )
+        self._kernels, self._cpu_fallback = kernels, cpu_fallback
         # What is fused anew for one target may have no kernel on the next.
         self._can_fuse = not self.runtime.providers or (len(self.targets) == 1 and opened[0].is_complete)
         self._flags = ["--target", self.targets[0]] if self.targets else []
@@ -132,22 +142,43 @@ class Checker:
     def check(self, model: ir.Model, path: str, input_shapes: Shapes) -> CheckResult:
         """`model` is used up. `path` is its file, for the commands that mend it."""
         fix_input_shapes(model, input_shapes)
+        # To judge the nodes inlines some functions. A session would name their nodes otherwise.
+        has_calls = any(domain != OWN_DOMAIN for domain, _, _ in model.functions)
+        whole = copy_model(model) if has_calls and self.runtime.runs_own_nodes else model
+        judged = self._judge_sites(model, self._mending_command(path, input_shapes))
+        if not self.runtime.runs_own_nodes:
+            found = list(check_loading.on_another_runtime(whole, self.runtime))
+            return _gather({target: [*each, *found] for target, each in judged.items()})
+        targets = [table.known_target for table in self._tables.values()]
+        forecasts = check_loading.on_our_runtime(whole, targets, self._kernels)
+        merged = {
+            target: check_loading.settled(findings, foreseen, cpu_fallback=self._cpu_fallback)
+            for (target, findings), foreseen in zip(judged.items(), forecasts, strict=True)
+        }
+        return replace(_gather(merged), fallbacks=tuple(each.fallback for each in forecasts if each.fallback))
+
+    def _judge_sites(self, model: ir.Model, command: str) -> dict[str | None, list[Finding]]:
+        """For each target. The findings do not name it yet."""
         lacking = self.runtime.lacks_standard
         sites = _mark_sites(model, lacking)
         nonstandard.expose(model, lacking, inline_all=not self.runtime.providers)
         nodes = nonstandard_nodes(model.graph, model, lacking)
         if nodes:
             infer_shapes(model)
-        command = self._mending_command(path, input_shapes)
         obstacle_of = functools.cache(lambda node: _obstacle(node, model))
-        groups: _Groups = {}
+        judged = {}
         for target, table in self._tables.items():
             outcomes = list(self._judge(nodes, sites, model, table, obstacle_of))
             veto = _veto(outcomes, sites)
+            groups: dict[Finding, set[int]] = {}
             for each in outcomes:
                 kind = _kind_of_finding(sites[each.site].node, each.judgement, command, each.obstacle or veto)
-                groups.setdefault(kind, {}).setdefault(target, set()).add(each.site)
-        return _gather(groups, sites)
+                groups.setdefault(kind, set()).add(each.site)
+            judged[target] = [
+                replace(kind, nodes=tuple(sites[index].name for index in sorted(indices)))
+                for kind, indices in groups.items()
+            ]
+        return judged
 
     def _judge(
         self,
@@ -253,17 +284,14 @@ def _kind_of_finding(node: ir.Node, judgement: Judgement, command: str, obstacle
     return kind(advice=obstacle) if obstacle else kind(command=command)
 
 
-def _gather(groups: _Groups, sites: list[_Site]) -> CheckResult:
+def _gather(by_target: Mapping[str | None, Iterable[Finding]]) -> CheckResult:
     """One finding for the targets on which the same nodes fare alike."""
-    findings = []
-    for kind in sorted(groups, key=lambda each: _GRAVEST_FIRST.index(Status(each.verdict))):
-        alike: dict[tuple[NodeName, ...], list[str | None]] = {}
-        for target, indices in groups[kind].items():
-            alike.setdefault(tuple(sites[index].name for index in sorted(indices)), []).append(target)
-        findings += [
-            replace(kind, targets=tuple(filter(None, targets)), nodes=nodes)
-            for nodes, targets in alike.items()
-        ]
+    groups: dict[Finding, list[str]] = {}
+    for target, found in by_target.items():
+        for each in found:
+            groups.setdefault(each, []).extend([target] if target else [])
+    findings = [replace(each, targets=tuple(targets)) for each, targets in groups.items()]
+    findings.sort(key=lambda each: _GRAVEST_FIRST.index(each.verdict))
     return CheckResult(
         findings=tuple(each for each in findings if each.verdict != Status.FINE),
         fine=tuple(each for each in findings if each.verdict == Status.FINE),

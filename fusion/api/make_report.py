@@ -1,12 +1,13 @@
 """From the pipeline's decisions to a `Report`."""
 
 import functools
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import onnx_ir as ir
 
 from fusion.algebra.problems import Problem
+from fusion.api.other_runtimes import obstacles
 from fusion.capability import Verdict
 from fusion.graph.domains import fused_kind
 from fusion.graph.editing import is_op, walk
@@ -15,7 +16,11 @@ from fusion.passes.unfuse.acceptance import Status, judge_without_table
 from fusion.passes.unfuse.nonstandard import is_call, is_standard, nonstandard_nodes
 from fusion.pipeline import Job
 from fusion.results.report import ConvReport, FusionReport, MiopenAnswer, Report, RuntimeReport
+from fusion.runtime.load.cpu_refusals import NOT_INSTALLED, cpu_refusals
+from fusion.runtime.load.forecast import Forecast, forecast
 from fusion.runtime_rules import RUNTIMES, Runtime
+from fusion.support import cpu_sessions
+from fusion.support.text import counted
 
 _Within: TypeAlias = Mapping[str | None, Decision]
 """The fusions that a session makes, by the names of the values that they keep to themselves."""
@@ -25,10 +30,11 @@ def count_nodes(model: ir.Model) -> int:
     return sum(not is_op(node, "Constant") for node in walk(model.graph))
 
 
-def make_report(job: Job, nodes_before: int) -> Report:
+def make_report(job: Job, nodes_before: int, kernels: str) -> Report:
     model, table = job.model, job.table
     assert table is not None
     within = {_result(node): each for each in job.at_load if each.fused for node in each.nodes[:-1]}
+    foreseen = forecast(model, table.known_target, kernels, job.options.skip)
     return Report(
         target=table.target.name if table.known_target else None,
         runtime=table.runtime.name,
@@ -38,7 +44,8 @@ def make_report(job: Job, nodes_before: int) -> Report:
         nodes_after=count_nodes(model),
         convolutions=tuple(_convolution(each, within) for each in job.saved if each.kind == "conv"),
         fusions=tuple(_fusions(job, within)),
-        runtimes=_runtimes(model, table.runtime),
+        runtimes=_runtimes(model, table.runtime, foreseen),
+        fallback=foreseen.fallback,
         kept_in_float32=tuple(job.kept_in_float32),
     )
 
@@ -101,13 +108,24 @@ def _miopen_answer(verdict: Verdict) -> MiopenAnswer | None:
     return MiopenAnswer(fuses=miopen.supported if miopen.certain else None, **details)
 
 
-def _runtimes(model: ir.Model, chosen: Runtime) -> tuple[RuntimeReport, ...]:
+def _runtimes(model: ir.Model, chosen: Runtime, foreseen: Forecast) -> tuple[RuntimeReport, ...]:
     """As `fuse check` would judge, but no kernels are looked up for a runtime that was not chosen."""
     lacking = frozenset[str]().union(*(each.lacks_standard for each in RUNTIMES.values()))
     kinds = {_kind(node): node for node in nonstandard_nodes(model.graph, model, lacking)}
-    reports = {name: _runtime(each, chosen, model, list(kinds.values())) for name, each in RUNTIMES.items()}
-    # Ours leaves to ONNX Runtime's CPU whatever it has no kernel for, so the two load the same files.
-    return (*reports.values(), RuntimeReport(name="ort-cpu", loads=reports["fusion"].loads, note=None))
+    nodes = list(kinds.values())
+    refused = cpu_refusals(model.graph, model) if cpu_sessions.is_installed() else None
+    reports = []
+    for runtime in RUNTIMES.values():
+        notes = _notes(runtime, model, nodes)
+        if runtime.runs_own_nodes:
+            reports.append(_ours(runtime, foreseen, notes))
+            continue
+        for node, judgement in obstacles(model, runtime, refused or {}):
+            notes.setdefault(judgement.status, _about(node, judgement.cause))
+        reports.append(_another(runtime, chosen, nodes, notes))
+    if refused is None:
+        return (*reports, RuntimeReport(name="ort-cpu", loads=None, note=NOT_INSTALLED))
+    return (*reports, RuntimeReport(name="ort-cpu", loads=not refused, note=_first(refused.items())))
 
 
 def _kind(node: ir.Node) -> Hashable:
@@ -117,21 +135,44 @@ def _kind(node: ir.Node) -> Hashable:
     return node.op_identifier(), activation and repr(activation.value), types
 
 
-def _runtime(runtime: Runtime, chosen: Runtime, model: ir.Model, nodes: list[ir.Node]) -> RuntimeReport:
+def _notes(runtime: Runtime, model: ir.Model, nodes: list[ir.Node]) -> dict[Status, str]:
+    """The first cause of each verdict on the non-standard nodes."""
     notes: dict[Status, str] = {}
     for node in nodes:
         is_known = is_standard(node, model, runtime.lacks_standard)
         if not is_known and (judgement := judge_without_table(node, model, runtime)):
-            subject = "" if fused_kind(node) else f"{node.op_type}: "
-            notes.setdefault(judgement.status, subject + judgement.cause)
+            notes.setdefault(judgement.status, _about(node, judgement.cause))
     if not runtime.providers and model.functions and any(is_call(node, model) for node in walk(model.graph)):
         notes.setdefault(Status.WILL_NOT_LOAD, f"{runtime.title} loads no function")
+    return notes
+
+
+def _about(node: ir.Node | None, cause: str) -> str:
+    return cause if node is None or fused_kind(node) else f"{node.op_type}: {cause}"
+
+
+def _first(causes: Iterable[tuple[ir.Node | None, str]]) -> str | None:
+    return next((_about(*each) for each in causes), None)
+
+
+def _ours(runtime: Runtime, foreseen: Forecast, notes: Mapping[Status, str]) -> RuntimeReport:
+    if foreseen.fallback is None:
+        return RuntimeReport(name=runtime.name, loads=False, note=_first(foreseen.failures.items()))
+    count = len(foreseen.fallback.cpu_nodes)
+    share = f"with {counted(count, 'node')} on the CPU" if count else notes.get(Status.NOT_ONE_KERNEL)
+    note = "; ".join(filter(None, (share, foreseen.doubt))) or None
+    return RuntimeReport(name=runtime.name, loads=None if foreseen.doubt else True, note=note)
+
+
+def _another(
+    runtime: Runtime, chosen: Runtime, nodes: list[ir.Node], notes: Mapping[Status, str]
+) -> RuntimeReport:
     for status, loads in ((Status.WILL_NOT_LOAD, False), (Status.CANNOT_TELL, None)):
         if status in notes:
             return RuntimeReport(name=runtime.name, loads=loads, note=notes[status])
     note = notes.get(Status.NOT_ONE_KERNEL)
     if runtime is chosen:
         note = "; ".join(filter(None, (note, runtime.advice))) or None
-    elif not runtime.runs_own_nodes and any(map(fused_kind, nodes)):
+    elif any(map(fused_kind, nodes)):
         note = f"but fused nodes may run as separate kernels; see --runtime {runtime.name}"
     return RuntimeReport(name=runtime.name, loads=True, note=note)

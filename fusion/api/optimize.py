@@ -139,7 +139,7 @@ def optimize(
     optimized = interop.to_ir(model)
     original = copy_model(optimized) if verify else None
     nodes_before = count_nodes(optimized)
-    report = make_report(pipeline.run(optimized, capabilities, options), nodes_before)
+    report = make_report(pipeline.run(optimized, capabilities, options), nodes_before, kernels)
     _log(report)
     if original is not None:
         report = replace(report, verification=comparison.verify(original, optimized, inputs or {}))

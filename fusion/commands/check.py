@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,9 +12,11 @@ import click
 
 from fusion.commands import options
 from fusion.commands.defaults import with_project_defaults
+from fusion.commands.summary import on_the_cpu
 from fusion.commands.terminal import print_error, progress_bars
 from fusion.errors import ModelError, UsageError
-from fusion.results.findings import JSON_VERSION, CheckResult, Finding
+from fusion.results.fallback import Fallback
+from fusion.results.findings import JSON_VERSION, ON_CPU, CheckResult, Finding
 from fusion.support.text import counted, printable
 
 if TYPE_CHECKING:
@@ -21,6 +24,7 @@ if TYPE_CHECKING:
 
 _VERDICTS = {
     "will-not-load": ("will not load", "red"),
+    ON_CPU: ("leaves the GPU", "yellow"),
     "not-one-kernel": ("loads but does not run as one kernel", "yellow"),
     "cannot-tell": ("cannot tell", "cyan"),
 }
@@ -35,6 +39,12 @@ _MOST_NAMES = 3
 @options.tables
 @options.via
 @options.input_shapes
+@click.option(
+    "--cpu-fallback/--no-cpu-fallback",
+    default=True,
+    show_default=True,
+    help="Whether a model may pass with nodes that our runtime leaves to the CPU.",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 @with_project_defaults
 def command(
@@ -45,9 +55,9 @@ def command(
     as_json: bool,
     **settings: Any,
 ) -> None:
-    """Say whether each fused or non-standard node will load and run as one kernel.
+    """Say whether a model will load, each fused node run as one kernel, and any node stay on the CPU.
 
-    Exits with 1 if one will not, or if that cannot be told. Reads no weights, and needs
+    Exits with 1 if it or they will not, or if that cannot be told. Needs no GPU, and needs
     a target or MIOpen only if a verdict depends on it.
     """
     from fusion.api.check import Checker
@@ -100,7 +110,7 @@ def _document(
 ) -> dict[str, Any]:
     def entry(result: CheckResult | ModelError) -> dict[str, Any]:
         if isinstance(result, ModelError):
-            return {"error": str(result), "ok": False, "findings": [], "fine": []}
+            return {"error": str(result), "ok": False, "findings": [], "fine": [], "fallbacks": []}
         return {"error": None, **result.to_dict()}
 
     return {
@@ -121,13 +131,26 @@ def _describe(checker: Checker, path: Path, result: CheckResult) -> Iterator[str
         yield f"{file}: {click.style('fine', fg='green')} for {where} ({nodes})"
         if checker.runtime.advice:
             yield f"  note:   {checker.runtime.advice}"
-        return
     for finding in result.findings:
         verdict, colour = _VERDICTS[finding.verdict]
         yield f"{file}: {click.style(verdict, fg=colour)} ({', '.join(finding.targets) or 'any target'})"
-        yield f"  nodes:  {printable(_name_nodes(finding))}"
+        if finding.nodes:
+            yield f"  nodes:  {printable(_name_nodes(finding))}"
         yield f"  cause:  {printable(finding.cause)}"
         yield f"  remedy: {printable(finding.command or finding.advice or '')}"
+    if all(each.verdict != ON_CPU for each in result.findings):
+        yield from _describe_fallbacks(file, result)
+
+
+def _describe_fallbacks(file: str, result: CheckResult) -> Iterator[str]:
+    """Once for the targets that fare alike."""
+    targets: dict[Fallback, list[str]] = {}
+    for each in result.fallbacks:
+        targets.setdefault(replace(each, target=None), []).append(each.target or "any target")
+    for fallback, names in targets.items():
+        if fallback.cpu_nodes:
+            title, *rows = on_the_cpu(fallback)
+            yield from (f"{file}: {title} ({', '.join(names)})", *rows)
 
 
 def _name_nodes(finding: Finding) -> str:

@@ -14,7 +14,7 @@ _SETTINGS_FILE = "fusion.settings_file"
 
 
 def with_project_defaults(command: Callable[..., None]) -> Callable[..., None]:
-    """For a command with any of the options target(s), runtime, kernels and table(s)."""
+    """For a command with any of the options target(s), runtime, kernels, table(s) and cpu_fallback."""
 
     @functools.wraps(command)
     def wrapper(**arguments: Any) -> None:
@@ -54,8 +54,9 @@ def _defaults(arguments: dict[str, Any], flags: set[str]) -> dict[str, Any]:
     }
     if settings.runtime is not None:
         defaults["runtime"] = settings.runtime
-    # Only our runtime can call our kernels, and a flag that chooses another one wins.
-    overruled = "runtime" in flags and arguments["runtime"] != "fusion" and settings.kernels == "hip"
-    if settings.kernels is not None and not overruled:
+    # Only our runtime can call our kernels or say what leaves the GPU, and a flag that chooses another wins.
+    is_another = "runtime" in flags and arguments["runtime"] != "fusion"
+    if settings.kernels is not None and not (is_another and settings.kernels == "hip"):
         defaults["kernels"] = settings.kernels
+    defaults["cpu_fallback"] = settings.cpu_fallback or is_another
     return defaults

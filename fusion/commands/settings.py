@@ -12,7 +12,7 @@ from fusion.errors import UsageError
 from fusion.runtime_rules import KERNELS, RUNTIMES
 from fusion.targets import find_target, target_id
 
-_KEYS = ("target", "runtime", "kernels", "table")
+_KEYS = ("target", "runtime", "kernels", "table", "cpu-fallback")
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class Settings:
     kernels: str | None = None
     tables: tuple[Path, ...] = ()
     """One for each target, in the same order."""
+    cpu_fallback: bool = True
     path: Path | None = field(default=None, compare=False)
     """The file that gave them."""
 
@@ -95,9 +96,13 @@ def _interpret(section: dict[str, Any], path: Path) -> Settings:
     tables = tuple(path.parent / text.replace("\\", "/") for text in _strings(section, "table"))
     if tables and len(tables) != max(len(targets), 1):
         raise UsageError("a table is for one target: [tool.fuse] needs one for each, in the same order")
-    return Settings(
-        targets, _choice(section, "runtime", RUNTIMES), _choice(section, "kernels", KERNELS), tables, path
-    )
+    cpu_fallback = section.get("cpu-fallback", True)
+    if not isinstance(cpu_fallback, bool):
+        raise UsageError(
+            f"cpu-fallback in [tool.fuse] must be true or false, with no quotes, not {cpu_fallback!r}"
+        )
+    runtime, kernels = _choice(section, "runtime", RUNTIMES), _choice(section, "kernels", KERNELS)
+    return Settings(targets, runtime, kernels, tables, cpu_fallback, path)
 
 
 def _strings(section: dict[str, Any], key: str) -> list[str]:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import click
 
+from fusion.results.fallback import Fallback
 from fusion.results.report import ConvReport, Float32Node, MiopenAnswer, Report, Verification, candidates
 from fusion.support.text import counted, printable
 
@@ -26,6 +27,7 @@ def summarize(report: Report) -> list[str]:
         _reasons("Fused, but not wholly on one kernel", cut_short),
         _reasons("Not fused", left),
         _kept_in_float32(report.kept_in_float32),
+        _fallback(report),
         _runtimes(report),
         _verification(report.verification),
     ]
@@ -51,6 +53,24 @@ def explain(report: Report) -> Iterator[str]:
             *_table([("float32", kept.reason)]),
             "",
         )
+
+
+def on_the_cpu(fallback: Fallback) -> Iterator[str]:
+    """A title, then a row for each operator and cause."""
+    count = len(fallback.cpu_nodes)
+    cuts = f"; the graph runs in {fallback.pieces:,} pieces" if fallback.pieces > 1 else ""
+    yield f"{counted(count, 'node')} on the CPU{cuts}" if count else f"No node on the CPU{cuts}"
+    rows = [(f"{len(each.nodes):4,}", each.operator, each.cause) for each in fallback.causes[:_MOST_NODES]]
+    if others := sum(len(each.nodes) for each in fallback.causes[_MOST_NODES:]):
+        rows.append((f"{others:4,}", "others", "the JSON has them all"))
+    yield from _table(rows)
+
+
+def _fallback(report: Report) -> Iterator[str]:
+    """Another runtime divides the graph in its own way."""
+    if report.fallback and report.runtime == "fusion":
+        title, *rows = on_the_cpu(report.fallback)
+        yield from (_heading(title), *rows)
 
 
 def _fused(report: Report) -> Iterator[str]:

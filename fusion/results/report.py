@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from fusion.results.fallback import Fallback
+
 FORMAT = "fuse-report"
 VERSION = 1
 """Raised when a key goes or changes its meaning. New keys may appear at any time."""
@@ -108,6 +110,8 @@ class Report:
     kept_in_float32: tuple[Float32Node, ...] = ()
     verification: Verification | None = None
     fusions: tuple[FusionReport, ...] = ()
+    fallback: Fallback | None = None
+    """What our runtime leaves to the CPU. None if it does not load the model."""
 
     @property
     def fused(self) -> tuple[ConvReport, ...]:

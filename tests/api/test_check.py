@@ -208,7 +208,9 @@ def test_a_function_of_another_opset_is_not_taken_for_fine(caplog):
 
 
 def test_targets_that_fare_alike_share_a_finding_and_a_command_that_suits_all():
-    finding = only_finding(fused_conv(dtype="float64"), target=["gfx1102", "RX 7600", "MI300X"])
+    finding = only_finding(
+        fused_conv(RELU, "x, w, b, z", "float[5]"), target=["gfx1102", "RX 7600", "MI300X"]
+    )
     assert finding.targets == ("gfx1102", "gfx942")
     assert finding.command == "fuse unfuse MODEL -o MODEL"
 

@@ -102,11 +102,14 @@ def test_the_suggested_command_mends_the_finding_and_keeps_the_results(build, op
     assert_same_results("my model.onnx", model)
 
 
-@pytest.mark.parametrize(
-    "model", [fused_conv(dtype="float64"), fused_conv(RELU, "x, w, b, z", "float[1, 4, 1, 1]")]
-)
-def test_a_node_that_onnxruntime_cannot_run_is_mended(model):
-    onnx.save(model, "m.onnx")
+def test_no_command_is_offered_for_a_node_that_would_not_load_unfused_either():
+    onnx.save(fused_conv(dtype="float64"), "m.onnx")
+    [finding] = findings("m.onnx", *OURS)
+    assert (finding["verdict"], finding["command"]) == ("will-not-load", None)
+
+
+def test_a_node_that_onnxruntime_cannot_run_is_mended():
+    onnx.save(fused_conv(RELU, "x, w, b, z", "float[1, 4, 1, 1]"), "m.onnx")
     [finding] = findings("m.onnx", *OURS)
     assert fuse(*shlex.split(finding["command"])[1:]).exit_code == 0
     assert findings("m.onnx", *OURS) == []
@@ -154,7 +157,9 @@ def test_each_target_has_its_own_table_and_verdict(tmp_path):
         ("com.microsoft.nchwc.ReorderInput (x)", MIGRAPHX, "will-not-load", "ORT_ENABLE_BASIC"),
         ("com.microsoft.nchwc.Conv (x, x)", MIGRAPHX, "will-not-load", "ORT_ENABLE_BASIC"),
         ("com.microsoft.nchwc.Conv (x, x)", ORT_ROCM, "not-one-kernel", "ORT_ENABLE_BASIC"),
-        ("com.microsoft.GroupQueryAttention (x, x)", OURS, "not-one-kernel", "export the model again"),
+        ("com.microsoft.GroupQueryAttention (x, x)", OURS, "will-not-load", "export the model again"),
+        ("com.microsoft.Inverse (x)", OURS, "not-one-kernel", "export the model again"),
+        ("local.Mystery (x)", OURS, "will-not-load", "export the model again"),
         ("local.Mystery (x)", MIGRAPHX, "will-not-load", "export the model again"),
         ("local.Mystery (x)", ORT_ROCM, "cannot-tell", "export the model again"),
         ("HardSwish (x)", MIGRAPHX, "cannot-tell", "export the model again"),
@@ -206,7 +211,9 @@ def test_the_json_has_the_documented_keys():
         "ok": False,
         "runtime": "migraphx",
         "targets": ["gfx1030"],
-        "files": [{"path": "m.onnx", "error": None, "ok": False, "findings": [finding], "fine": []}],
+        "files": [
+            {"path": "m.onnx", "error": None, "ok": False, "findings": [finding], "fine": [], "fallbacks": []}
+        ],
     }
 
 
@@ -242,3 +249,44 @@ def test_unfuse_writes_nothing_when_it_refuses(tmp_path):
     result = fuse("unfuse", "m.onnx", "-o", "out.onnx")
     assert result.exit_code == 2 and "ORT_ENABLE_BASIC" in result.stderr
     assert not (tmp_path / "out.onnx").exists()
+
+
+TWO_CAUSES = """g (float[2, 2] x) => (float[2, 2] y) {
+    a = Relu (x)  [first] b = Hardmax (a)  [second] c = Hardmax <axis = 0> (b)  d = Det (c)  y = Add (a, d)
+}"""
+ON_THE_CPU = [
+    "3 nodes on the CPU; the graph runs in 3 pieces",
+    "     2  Hardmax  the operator has no kernel",
+    "     1  Det      the operator has no kernel",
+]
+
+
+def test_check_the_summary_and_the_report_count_the_nodes_on_the_cpu(tmp_path):
+    onnx.save(parse(TWO_CAUSES), "m.onnx")
+    result = fuse("check", "m.onnx", *OURS, "--target", "gfx942")
+    assert result.exit_code == 0
+    assert result.stdout.splitlines()[1:] == [f"m.onnx: {ON_THE_CPU[0]} (gfx1030, gfx942)", *ON_THE_CPU[1:]]
+    summary = fuse("m.onnx", "--report", "r.json", *OURS).stdout
+    assert "\n".join(ON_THE_CPU) in summary and "yes  with 3 nodes on the CPU" in summary
+    reported = json.loads((tmp_path / "r.json").read_text())["fallback"]
+    assert json.loads(fuse("check", "m.onnx", "--json", *OURS).stdout)["files"][0]["fallbacks"] == [reported]
+    assert (reported["cpu_nodes"], reported["causes"][0]["nodes"]) == (
+        ["first", "second", "d"],
+        ["first", "second"],
+    )
+
+
+def test_a_node_on_the_cpu_fails_the_check_if_that_is_forbidden():
+    model = parse(TWO_CAUSES)
+    model.graph.node[3].name = "\x1b[2J"
+    onnx.save(model, "m.onnx")
+    onnx.save(fused_conv(), "good.onnx")
+    result = fuse("check", "m.onnx", "--no-cpu-fallback", *OURS)
+    assert result.exit_code == 1 and "\x1b" not in result.stdout
+    assert result.stdout.splitlines()[:2] == [
+        "m.onnx: leaves the GPU (gfx1030)",
+        "  nodes:  2 x Hardmax: 'first', 'second'",
+    ]
+    assert fuse("check", "good.onnx", "--no-cpu-fallback", *OURS).exit_code == 0
+    unknowable = fuse("check", "good.onnx", "--no-cpu-fallback", *MIGRAPHX)
+    assert unknowable.exit_code == 2 and "only for the runtime `fusion`" in unknowable.stderr

@@ -8,7 +8,7 @@ import pytest
 from fusion.commands.settings import Settings, find_settings
 from fusion.errors import UsageError
 from fusion.miopen.table_file import TableFile
-from tests.fused_models import fuse, fused_conv, operators
+from tests.fused_models import fuse, fused_conv, operators, parse
 
 PLAIN = '[tool.fuse]\ntarget = "gfx1102"\nruntime = "ort-rocm"\ntable = "tables/t.json"\n'
 
@@ -53,6 +53,8 @@ def test_the_file_is_read_as_people_save_it(text):
         ('[tool.fuse]\ntraget = "gfx1102"', "unknown key 'traget' in .tool.fuse.; did you mean target"),
         ('[tool.fuse]\nruntime = "migrafx"', "did you mean migraphx"),
         ("[tool.fuse]\nkernels = true", "expected one of all, miopen, hip"),
+        ('[tool.fuse]\ncpu-fallback = "false"', "must be true or false"),
+        ("[tool.fuse]\ncpu_fallback = false", "did you mean cpu-fallback"),
         ("[tool.fuse]\ntarget = 1102", "must be a string"),
         ('[tool.fuse]\ntarget = "gfx11022"', "did you mean gfx1102"),
         ('[tool.fuse]\ntarget = ["gfx900", "gfx1102"]\ntable = "t.json"', "one for each"),
@@ -91,6 +93,15 @@ def test_fuse_and_probe_take_the_settings_too():
     assert fuse("m.onnx", "-o", "out.onnx").exit_code == 0
     assert operators(onnx.load("out.onnx")) == ["Conv", "Relu"]
     assert fuse("probe").stdout.startswith("sm_90")
+
+
+def test_the_cpu_can_be_forbidden_for_the_hook():
+    onnx.save(parse("g (float[2] x) => (float[2] y) { y = Hardmax (x) }"), "m.onnx")
+    assert checked()["ok"]
+    write('[tool.fuse]\ntarget = "gfx1102"\ncpu-fallback = false')
+    assert fuse("check", "m.onnx").exit_code == 1
+    assert checked("--cpu-fallback")["ok"] and checked("--runtime", "migraphx")["ok"]
+    assert fuse("m.onnx").exit_code == 0
 
 
 def test_a_command_for_one_target_asks_which():

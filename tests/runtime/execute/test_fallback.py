@@ -200,6 +200,17 @@ def test_a_value_whose_type_only_onnx_runtime_knows_passes_between_pieces():
     assert_matches(load(model).run(None, feed), model, feed)
 
 
+def test_a_rank_that_is_declared_wrongly_is_an_error_and_no_wrong_number():
+    model = parse(
+        """g (float[2, 2] x) => (int64 y, float[] z) <float[2, 2, 2] inverse> {
+            inverse = com.microsoft.Inverse(x)  shape = Shape(inverse)  y = Size(shape)  z = Relu(inverse)
+        }""",
+        '"": 17, "com.microsoft": 1',
+    )
+    with pytest.raises(ModelError, match="'inverse' has 2 axes"):
+        load(model).run(None, {"x": np.eye(2, dtype=np.float32)})
+
+
 def test_a_failure_on_the_cpu_is_one_line_and_the_session_stays_usable():
     session = load(parse("g (float[a, b] x) => (float y) { y = Det(x) }"))
     with pytest.raises(UsageError, match="on the CPU failed") as caught:

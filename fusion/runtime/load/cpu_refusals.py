@@ -1,0 +1,35 @@
+"""Which nodes ONNX Runtime's CPU provider will not load. It is asked, and is given no large weight."""
+
+from collections.abc import Iterable, Sequence
+
+import onnx_ir as ir
+
+from fusion.files.cutout import Cutout
+from fusion.graph.parts import alike, part_of, with_sources
+from fusion.support import cpu_sessions
+
+NOT_INSTALLED = "ONNX Runtime is not installed, so it could not be asked"
+
+
+def cpu_refusals(nodes: Iterable[ir.Node], model: ir.Model) -> dict[ir.Node, str]:
+    """Of these nodes of the main graph, with its reasons. Needs inferred shapes, and ONNX Runtime."""
+    groups = alike(nodes)
+    if not groups or not (general := _refusal([first for first, *_ in groups], model)):
+        return {}
+    found: dict[ir.Node, str] = {}
+    for group in groups:
+        # A node that follows a refused one, and has no type for that reason, is not at fault.
+        if found.keys().isdisjoint(_with_types(group[:1])) and (reason := _refusal(group[:1], model)):
+            found |= dict.fromkeys(group, reason)
+    return found or {groups[0][0]: general}
+
+
+def _refusal(nodes: Sequence[ir.Node], model: ir.Model) -> str | None:
+    nodes = _with_types(nodes)
+    part = part_of(nodes, {value for node in nodes for value in node.outputs if value.name})
+    return cpu_sessions.refusal(Cutout(part, model).without_weights())
+
+
+def _with_types(nodes: Sequence[ir.Node]) -> list[ir.Node]:
+    """A value whose type we do not know cannot be an input, so its producer comes along."""
+    return with_sources(nodes, lambda value: value.type is None)
