@@ -3,8 +3,6 @@
   description: Block an ONNX model that will not load on its target, or whose fused nodes will not run as one kernel.
   entry: fuse check
   language: python
-  # It knows which nodes the CPU can run. The hook's environment is its own, so this replaces nobody's.
-  additional_dependencies: [onnxruntime]
   files: (?i)\.onnx$
   # One process takes all files, so that they are probed in one batch.
   require_serial: true

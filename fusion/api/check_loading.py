@@ -13,7 +13,7 @@ from fusion.passes.inference.shapes import infer_shapes
 from fusion.passes.unfuse.acceptance import Judgement, Status
 from fusion.results.fallback import Fallback
 from fusion.results.findings import ON_CPU, Finding, NodeName
-from fusion.runtime.load.cpu_refusals import cpu_refusals
+from fusion.runtime.load.cpu_refusals import NOT_INSTALLED, cpu_refusals
 from fusion.runtime.load.forecast import Forecast, forecast
 from fusion.runtime_rules import RUNTIMES, Runtime
 from fusion.support import cpu_sessions
@@ -23,6 +23,7 @@ _ADVICE = {
     Status.WILL_NOT_LOAD: "export the model again without this",
     Status.CANNOT_TELL: "try the model on that runtime",
 }
+_INSTALL = "pip install onnxruntime, or add it to the hook's additional_dependencies"
 _LEAVE_OUT = "export the model again without it, or allow the CPU"
 
 
@@ -46,11 +47,12 @@ def settled(judged: Sequence[Finding], foreseen: Forecast, *, cpu_fallback: bool
             if (not hopeless if node is None else label(node) not in named)
         )
     )
-    if foreseen.doubt:
-        cause = f"the CPU must run a part of it, and {foreseen.doubt}"
-        added.append(
-            Finding(Status.CANNOT_TELL.value, (), "", "", cause, (), advice="pip install onnxruntime")
-        )
+    unasked = (
+        (node, Judgement(Status.CANNOT_TELL, f"{why}, and {NOT_INSTALLED}"))
+        for node, why in foreseen.doubts.items()
+        if label(node) not in named
+    )
+    added += [replace(each, advice=_INSTALL) for each in _grouped(unasked)]
     if foreseen.fallback and not cpu_fallback:
         added += _forbidden(foreseen.fallback)
     superseded = {(each.domain, each.operator, node.name) for each in added for node in each.nodes}
@@ -68,7 +70,7 @@ def _tried(finding: Finding, foreseen: Forecast) -> Finding:
     if finding.command and not failed.isdisjoint(node.name for node in finding.nodes):
         # The session unfused it, as the command would, and that did not help.
         return replace(finding, command=None, advice=_ADVICE[Status.WILL_NOT_LOAD])
-    causes = foreseen.fallback.causes if foreseen.fallback and not foreseen.doubt else ()
+    causes = foreseen.fallback.causes if foreseen.fallback and foreseen.fallback.confirmed else ()
     is_on_cpu = any((each.domain, each.operator) == (finding.domain, finding.operator) for each in causes)
     if finding.verdict == Status.CANNOT_TELL and is_on_cpu:
         cause = f"{RUNTIMES['fusion'].title} leaves it to the CPU"

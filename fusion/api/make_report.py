@@ -160,8 +160,9 @@ def _ours(runtime: Runtime, foreseen: Forecast, notes: Mapping[Status, str]) -> 
         return RuntimeReport(name=runtime.name, loads=False, note=_first(foreseen.failures.items()))
     count = len(foreseen.fallback.cpu_nodes)
     share = f"with {counted(count, 'node')} on the CPU" if count else notes.get(Status.NOT_ONE_KERNEL)
-    note = "; ".join(filter(None, (share, foreseen.doubt))) or None
-    return RuntimeReport(name=runtime.name, loads=None if foreseen.doubt else True, note=note)
+    if not foreseen.fallback.confirmed:
+        return RuntimeReport(name=runtime.name, loads=None, note=f"{share}; {NOT_INSTALLED}")
+    return RuntimeReport(name=runtime.name, loads=True, note=share)
 
 
 def _another(

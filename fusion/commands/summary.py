@@ -64,6 +64,8 @@ def on_the_cpu(fallback: Fallback) -> Iterator[str]:
     if others := sum(len(each.nodes) for each in fallback.causes[_MOST_NODES:]):
         rows.append((f"{others:4,}", "others", "the JSON has them all"))
     yield from _table(rows)
+    if not fallback.confirmed:
+        yield "  They need ONNX Runtime, which is not installed: whether they load is unknown."
 
 
 def _fallback(report: Report) -> Iterator[str]:

@@ -23,3 +23,5 @@ class Fallback:
     """As the session's `stats.cpu_nodes`."""
     causes: tuple[CpuCause, ...]
     """The commonest first."""
+    confirmed: bool = True
+    """False if nodes need ONNX Runtime, and it is not installed to say whether it loads them."""

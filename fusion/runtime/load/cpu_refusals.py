@@ -2,13 +2,16 @@
 
 from collections.abc import Iterable, Sequence
 
+import onnx
 import onnx_ir as ir
 
 from fusion.files.cutout import Cutout
+from fusion.graph.editing import opset, walk
 from fusion.graph.parts import alike, part_of, with_sources
 from fusion.support import cpu_sessions
 
 NOT_INSTALLED = "ONNX Runtime is not installed, so it could not be asked"
+_USUAL_TYPES = frozenset({"FLOAT", "FLOAT16", "INT64", "INT32", "INT8", "UINT8", "BOOL", "STRING"})
 
 
 def cpu_refusals(nodes: Iterable[ir.Node], model: ir.Model) -> dict[ir.Node, str]:
@@ -22,6 +25,19 @@ def cpu_refusals(nodes: Iterable[ir.Node], model: ir.Model) -> dict[ir.Node, str
         if found.keys().isdisjoint(_with_types(group[:1])) and (reason := _refusal(group[:1], model)):
             found |= dict.fromkeys(group, reason)
     return found or {groups[0][0]: general}
+
+
+def doubts(nodes: Iterable[ir.Node], model: ir.Model) -> dict[ir.Node, str]:
+    """Where it cannot be asked: the nodes that it may well refuse, with the grounds."""
+    if opset(model) > onnx.defs.onnx_opset_version():
+        return dict.fromkeys(nodes, f"opset {opset(model)} is newer than we know")
+    return {
+        node: f"the CPU has few kernels for {dtype.name.lower()}"
+        for node in nodes
+        for each in walk([node])
+        for value in each.inputs
+        if value is not None and (dtype := value.dtype) is not None and dtype.name not in _USUAL_TYPES
+    }
 
 
 def _refusal(nodes: Sequence[ir.Node], model: ir.Model) -> str | None:

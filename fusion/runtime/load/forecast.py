@@ -4,7 +4,7 @@ import contextlib
 import logging
 import threading
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
@@ -19,7 +19,7 @@ from fusion.passes.fold_at_load import constant_nodes, fold
 from fusion.passes.inference.shapes import infer_shapes
 from fusion.passes.unfuse import rewrite
 from fusion.results.fallback import CpuCause, Fallback
-from fusion.runtime.load.cpu_refusals import NOT_INSTALLED, cpu_refusals
+from fusion.runtime.load.cpu_refusals import cpu_refusals, doubts
 from fusion.runtime.load.loader import Assumptions, Loader
 from fusion.runtime.load.misfits import misfits
 from fusion.runtime.load.partition import Partition
@@ -37,8 +37,8 @@ class Forecast:
     """None if it will not load."""
     failures: Mapping[ir.Node | None, str] = field(default_factory=dict)
     """Why it will not, by the node at fault if there is one."""
-    doubt: str | None = None
-    """Why nobody can tell whether its nodes on the CPU load."""
+    doubts: Mapping[ir.Node, str] = field(default_factory=dict)
+    """If the fallback is not confirmed: the nodes that are likeliest not to load, and why."""
 
 
 def forecast(model: ir.Model, target: Target | None, kernels: str, skip: Collection[str] = ()) -> Forecast:
@@ -65,7 +65,9 @@ def forecast(model: ir.Model, target: Target | None, kernels: str, skip: Collect
     if failures:
         return Forecast(failures=failures)
     fallback = _fallback(name, len(parts), placement.refusals)
-    return Forecast(fallback, doubt=None if can_ask else NOT_INSTALLED)
+    if can_ask:
+        return Forecast(fallback)
+    return Forecast(replace(fallback, confirmed=False), doubts=doubts(placement.refusals, model))
 
 
 def _runs_as_it_is(model: ir.Model, target: Target) -> bool:

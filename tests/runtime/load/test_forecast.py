@@ -135,8 +135,12 @@ def test_without_onnx_runtime_nothing_that_needs_it_is_promised(monkeypatch):
     assert fusion.check(plain, cpu_fallback=False, **OURS).ok
     assert (answers(plain)["fusion"], answers(plain)["ort-cpu"]) == (True, None)
     [finding] = fusion.check(BFLOAT16_CONV, **OURS).findings
-    assert (finding.verdict, finding.advice) == ("cannot-tell", "pip install onnxruntime")
-    assert answers(BFLOAT16_CONV)["fusion"] is None
+    assert finding.verdict == "cannot-tell" and "pip install onnxruntime" in finding.advice
+    usual = parse("g (float[2] x) => (float[2] y) { y = Hardmax(x) }")
+    result = fusion.check(usual, **OURS)
+    assert result.ok and not result.fallbacks[0].confirmed
+    assert not fusion.check(usual, cpu_fallback=False, **OURS).ok
+    assert answers(BFLOAT16_CONV)["fusion"] is answers(usual)["fusion"] is None
 
 
 def test_only_miopens_kernels_need_no_miopen_for_a_standard_model():
