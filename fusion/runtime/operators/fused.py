@@ -41,8 +41,8 @@ class Fused:
     """As an `Operator`, but it gives a task in the place of launches."""
 
     def __init__(self, kind: str, node: ir.Node) -> None:
+        self._operation = read_fused(node) if node.domain else FUSIONS[kind].read(node)
         self._fusion = FUSIONS[kind]
-        self._operation = read_fused(node) if node.domain else self._fusion.read(node)
         self.node, self.inputs, self.outputs = node, list(self._operation.operands.values()), node.outputs
 
     def kernels(self, target: Target) -> Iterable[Kernel]:
