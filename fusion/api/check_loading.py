@@ -8,6 +8,7 @@ import onnx_ir as ir
 from fusion import pipeline
 from fusion.api.other_runtimes import obstacles
 from fusion.errors import ModelError
+from fusion.graph.domains import OWN_DOMAIN
 from fusion.graph.editing import label
 from fusion.passes.inference.shapes import infer_shapes
 from fusion.passes.unfuse.acceptance import Judgement, Status
@@ -72,7 +73,7 @@ def _tried(finding: Finding, foreseen: Forecast) -> Finding:
         return replace(finding, command=None, advice=_ADVICE[Status.WILL_NOT_LOAD])
     causes = foreseen.fallback.causes if foreseen.fallback and foreseen.fallback.confirmed else ()
     is_on_cpu = any((each.domain, each.operator) == (finding.domain, finding.operator) for each in causes)
-    if finding.verdict == Status.CANNOT_TELL and is_on_cpu:
+    if finding.verdict == Status.CANNOT_TELL and is_on_cpu and finding.domain != OWN_DOMAIN:
         cause = f"{RUNTIMES['fusion'].title} leaves it to the CPU"
         return replace(finding, verdict=Status.NOT_ONE_KERNEL.value, cause=cause)
     return finding

@@ -7,10 +7,10 @@ import numpy as np
 import onnx_ir as ir
 
 from fusion.errors import ModelError, UsageError
-from fusion.files.cutout import Cutout
 from fusion.graph.editing import is_foreign, label
 from fusion.graph.sizes import dims_of
 from fusion.passes.inference.onnxruntime_inference import parse_type
+from fusion.runtime.load.cpu_refusals import cutout_for_cpu
 from fusion.runtime.load.partition import Partition
 from fusion.support import extras
 from fusion.support.cpu_sessions import gist, open_plainly
@@ -44,7 +44,7 @@ class CpuProgram:
     def __init__(self, part: Partition, model: ir.Model, cpu_parts: int) -> None:
         extras.require("onnxruntime", f"running {part.nodes[0].op_type}, which has no kernel,")
         self._part = part
-        content = Cutout(part, model).with_weights()
+        content = cutout_for_cpu(part, model).with_weights()
         try:
             self._session = open_plainly(content, threads=0 if cpu_parts <= _MAX_THREAD_POOLS else 1)
         except Exception as error:

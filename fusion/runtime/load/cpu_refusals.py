@@ -5,9 +5,11 @@ from collections.abc import Iterable, Sequence
 import onnx
 import onnx_ir as ir
 
+from fusion.errors import ModelError
 from fusion.files.cutout import Cutout
 from fusion.graph.editing import opset, walk
-from fusion.graph.parts import alike, part_of, with_sources
+from fusion.graph.evaluation import NUMPY_TYPES
+from fusion.graph.parts import Part, alike, part_of, with_sources
 from fusion.support import cpu_sessions
 
 NOT_INSTALLED = "ONNX Runtime is not installed, so it could not be asked"
@@ -25,6 +27,19 @@ def cpu_refusals(nodes: Iterable[ir.Node], model: ir.Model) -> dict[ir.Node, str
         if found.keys().isdisjoint(_with_types(group[:1])) and (reason := _refusal(group[:1], model)):
             found |= dict.fromkeys(group, reason)
     return found or {groups[0][0]: general}
+
+
+def cutout_for_cpu(part: Part, model: ir.Model) -> Cutout:
+    """Raises `ModelError` if its values or its weights cannot be handed to ONNX Runtime."""
+    # Results of under 16 bits come back as their bytes.
+    for value in (*part.inputs, *(each for each in part.outputs if each.dtype == ir.DataType.BFLOAT16)):
+        if (dtype := value.dtype) and dtype not in NUMPY_TYPES and dtype != ir.DataType.STRING:
+            raise ModelError(
+                f"{value.name!r} is {dtype.name.lower()}, which cannot pass to or from the nodes on the CPU"
+            )
+    cutout = Cutout(part, model)
+    cutout.check_size()
+    return cutout
 
 
 def doubts(nodes: Iterable[ir.Node], model: ir.Model) -> dict[ir.Node, str]:

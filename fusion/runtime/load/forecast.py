@@ -9,21 +9,22 @@ from dataclasses import dataclass, field, replace
 import onnx_ir as ir
 
 from fusion.errors import ModelError
-from fusion.files.cutout import Cutout
 from fusion.files.loading import copy_model
 from fusion.files.tensors import is_large
 from fusion.graph.contents import is_computable
+from fusion.graph.domains import fused_kind
 from fusion.graph.editing import constant_tensor, is_op, label
 from fusion.graph.parts import reads
 from fusion.passes.fold_at_load import constant_nodes, fold
 from fusion.passes.inference.shapes import infer_shapes
 from fusion.passes.unfuse import rewrite
 from fusion.results.fallback import CpuCause, Fallback
-from fusion.runtime.load.cpu_refusals import cpu_refusals, doubts
+from fusion.runtime.load.cpu_refusals import cpu_refusals, cutout_for_cpu, doubts
 from fusion.runtime.load.loader import Assumptions, Loader
 from fusion.runtime.load.misfits import misfits
 from fusion.runtime.load.partition import Partition
 from fusion.runtime.load.placement import Placement
+from fusion.runtime.operators import CATALOG
 from fusion.support import cpu_sessions
 from fusion.support.progress import silent
 from fusion.targets import TARGETS, Target, target_id
@@ -49,20 +50,12 @@ def forecast(model: ir.Model, target: Target | None, kernels: str, skip: Collect
     try:
         with _without_warnings():
             model, placement, parts = _load(model, chip, kernels, skip)
-        on_cpu = [part for part in parts if part.on_cpu]
-        for part in on_cpu:
-            Cutout(part, model).check_size()
     except ModelError as error:
         return Forecast(failures={None: str(error)})
+    can_ask = not placement.refusals or cpu_sessions.is_installed()
     on_device = (node for part in parts if not part.on_cpu for node in part.nodes)
-    failures: dict[ir.Node | None, str] = dict(misfits(on_device, placement).items())
-    can_ask = not on_cpu or cpu_sessions.is_installed()
-    if can_ask:
-        refused = cpu_refusals((node for part in on_cpu for node in part.nodes), model)
-        for node, reason in refused.items():
-            ours = placement.refusals.get(node, "it lies among nodes on the CPU")
-            failures[node] = f"{ours}, and ONNX Runtime refuses it too: {reason}"
-    if failures:
+    on_cpu = _failures_on_cpu([part for part in parts if part.on_cpu], placement, model, can_ask)
+    if failures := dict([*misfits(on_device, placement).items(), *on_cpu]):
         return Forecast(failures=failures)
     fallback = _fallback(name, len(parts), placement.refusals)
     if can_ask:
@@ -70,8 +63,24 @@ def forecast(model: ir.Model, target: Target | None, kernels: str, skip: Collect
     return Forecast(replace(fallback, confirmed=False), doubts=doubts(placement.refusals, model))
 
 
+def _failures_on_cpu(
+    parts: list[Partition], placement: Placement, model: ir.Model, can_ask: bool
+) -> Iterator[tuple[ir.Node | None, str]]:
+    refused = cpu_refusals((node for part in parts for node in part.nodes), model) if can_ask else {}
+    for node, reason in refused.items():
+        ours = placement.refusals.get(node, "it lies among nodes on the CPU")
+        yield node, f"{ours}, and ONNX Runtime refuses it too: {reason}"
+    try:
+        for part in () if refused else parts:
+            cutout_for_cpu(part, model)
+    except ModelError as error:
+        yield None, str(error)
+
+
 def _runs_as_it_is(model: ir.Model, target: Target) -> bool:
     """Then the passes need not run: they make no node without a kernel out of nodes that have one."""
+    if not all(node.op_type in CATALOG or fused_kind(node) for node in model.graph):
+        return False  # The same answer, sooner.
     try:
         placement = Placement(model, target.nominal)
     except ModelError:  # The passes may mend or remove that node.

@@ -58,7 +58,7 @@ def loads_on_onnxruntime(model):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(40), *(pytest.param(it, marks=pytest.mark.ci) for it in range(40, 200))]
+    "seed", [*range(25), *(pytest.param(it, marks=pytest.mark.ci) for it in range(25, 200))]
 )
 def test_on_random_graphs(seed):
     model = mixed_graph(seed)
@@ -104,6 +104,12 @@ def test_what_loads_nowhere_is_said_to_load_nowhere(model, cause):
         assert not fusion.check(model, runtime=runtime).ok
 
 
+def test_a_type_that_cannot_reach_the_cpu_is_refused_at_load():
+    model = parse("g (bfloat16[2] x) => (float[2] y) { y = Cast<to = 1>(x) }")
+    [finding] = fusion.check(model, **OURS).findings
+    assert load(model) is None and "'x' is bfloat16" in finding.cause
+
+
 def test_an_opset_that_is_too_old_does_not_pass():
     model = parse("g (float[2] x) => (float[2] y) { y = Relu(x) }", '"": 6')
     [finding] = fusion.check(model, **OURS).findings
@@ -134,13 +140,14 @@ def test_without_onnx_runtime_nothing_that_needs_it_is_promised(monkeypatch):
     plain = parse("g (float[2] x) => (float[2] y) { y = Relu(x) }")
     assert fusion.check(plain, cpu_fallback=False, **OURS).ok
     assert (answers(plain)["fusion"], answers(plain)["ort-cpu"]) == (True, None)
-    [finding] = fusion.check(BFLOAT16_CONV, **OURS).findings
+    wide = parse("g (double[1, 2, 3] x, double[2, 2, 1] w) => (double[1, 2, 3] y) { y = Conv(x, w) }")
+    [finding] = fusion.check(wide, **OURS).findings
     assert finding.verdict == "cannot-tell" and "pip install onnxruntime" in finding.advice
     usual = parse("g (float[2] x) => (float[2] y) { y = Hardmax(x) }")
     result = fusion.check(usual, **OURS)
     assert result.ok and not result.fallbacks[0].confirmed
     assert not fusion.check(usual, cpu_fallback=False, **OURS).ok
-    assert answers(BFLOAT16_CONV)["fusion"] is answers(usual)["fusion"] is None
+    assert answers(wide)["fusion"] is answers(usual)["fusion"] is None
 
 
 def test_only_miopens_kernels_need_no_miopen_for_a_standard_model():
