@@ -30,6 +30,11 @@ _QUANTIZED = frozenset(
     | {"QLinearGlobalAveragePool", "QLinearLeakyRelu", "QLinearMul", "QLinearSigmoid"}
 )
 _NOT_ON_ROCM_PROVIDER = _QUANTIZED | {"DynamicQuantizeMatMul", "FusedGemm", "QGemm", NCHWC_DOMAIN}
+_SPELLED_OUT = _QUANTIZED.union(
+    {"DequantizeLinear", "DynamicQuantizeMatMul", "MatMulNBits", "QAttention", "QEmbedLayerNormalization"},
+    {"QGemm", "QLinearSoftmax", "QLinearWhere", "QuantizeLinear"},
+)
+"""By `passes/quantized`, as one of our sessions loads."""
 _NOT_ON_CPU = frozenset(
     {"BiasAdd", "BiasDropout", "BiasSoftmax", "BiasSplitGelu", "GroupNorm", "NhwcConv", "SkipGroupNorm"}
 )
@@ -135,6 +140,7 @@ RUNTIMES = {
             layouts=("NHWC", "NCHW"),
             runs_own_nodes=True,
             fuses_z=True,
+            runs=_SPELLED_OUT,
             runs_on_cpu=(_ON_ROCM_PROVIDER | _NOT_ON_ROCM_PROVIDER | {"RotaryEmbedding"}) - _NOT_ON_CPU,
             expands=True,
         ),

@@ -6,7 +6,16 @@ from collections.abc import Iterable, Iterator, Sequence
 import click
 
 from fusion.results.fallback import Fallback
-from fusion.results.report import ConvReport, Float32Node, MiopenAnswer, Report, Verification, candidates
+from fusion.results.report import (
+    ConvReport,
+    Float32Node,
+    MiopenAnswer,
+    Report,
+    Verification,
+    candidates,
+    made_at_load,
+    saved_as_floats,
+)
 from fusion.support.text import counted, printable
 
 _PROVIDERS = {"hip": "ours:", "miopen": "MIOpen:", None: "no kernel"}
@@ -17,7 +26,7 @@ _LONGEST_CHAIN = 48
 
 
 def summarize(report: Report) -> list[str]:
-    left = [each for each in report.convolutions if not each.fused]
+    left = [each for each in saved_as_floats(report) if not each.fused]
     cut_short = [each for each in report.fused if each.refused or not each.provider]
     target = report.target or "any target"
     sections = [
@@ -76,10 +85,14 @@ def _fallback(report: Report) -> Iterator[str]:
 
 
 def _fused(report: Report) -> Iterator[str]:
-    if not report.convolutions:
+    floats = saved_as_floats(report)
+    if quantized := len(report.convolutions) - len(floats):
+        yield f"{counted(quantized, 'quantized convolution')}: kept as they are, and fused at load."
+    elif not floats:
         yield "The model has no convolution to fuse."
+    if not floats:
         return
-    yield _heading(f"Fused {len(report.fused):,} of {counted(len(report.convolutions), 'convolution')}")
+    yield _heading(f"Fused {len(report.fused):,} of {counted(len(floats), 'convolution')}")
     kernels: defaultdict[tuple[str, str | None], list[str]] = defaultdict(list)
     for each in report.fused:
         kernels[each.chain or "unreadable", each.provider].append(each.kernel or "")
@@ -93,9 +106,9 @@ def _fused(report: Report) -> Iterator[str]:
 
 def _other_kinds(report: Report) -> Iterator[str]:
     """A line for each: its commonest chain and its kernels, or else why most are not fused."""
-    rows = []
-    for kind in dict.fromkeys(each.kind for each in report.fusions if each.kind != "conv"):
-        found = [each for each in report.fusions if each.kind == kind]
+    rows, entries = [], made_at_load(report)
+    for kind in dict.fromkeys(each.kind for each in entries):
+        found = [each for each in entries if each.kind == kind]
         fused = [each for each in found if each.fused]
         texts = Counter([str(each.chain) for each in fused] or [each.reason for each in found])
         [(text, _)] = texts.most_common(1)

@@ -113,7 +113,7 @@ def write(emitter: Emitter, chain: Chain, operands: Mapping[str, ir.Value]) -> i
     def widened(value: ir.Value, dtype: np.dtype[Any] | None) -> ir.Value:
         return emitter.cast(value, _HALF, _SINGLE) if dtype == _HALF else value
 
-    values = {name: widened(each, each.dtype and dtype_of(each)) for name, each in operands.items()}
+    values = {name: widened(each, dtype_of(each) if each.dtype else None) for name, each in operands.items()}
     for index, step in enumerate(chain.steps):
         attributes = ir.convenience.convert_attributes(dict(step.settings))
         y = emitter.op(step.op_type, [*map(values.get, step.inputs)], attributes)

@@ -25,6 +25,7 @@ from fusion.kernels import conv
 from fusion.kernels.builder import Builder
 from fusion.kernels.conv import ConvSchedule, Schedules
 from fusion.kernels.tensor import Tensor, Tensors
+from fusion.results.report import QUANTIZED
 from fusion.targets import Target
 
 _T = ir.AttributeType
@@ -45,7 +46,7 @@ class Conv(Fusion[ConvProblem, ConvSchedule]):
 
     def match(self, node: ir.Node, scope: Scope) -> Match[ConvProblem]:
         if node.op_type != "Conv":
-            return Match("it is quantized")
+            return Match(QUANTIZED)
         layer = self.read(node)
         if reason := why_left_alone(node):
             return Match(reason, alone=layer)

@@ -51,7 +51,7 @@ class IntegerMatMulProblem(MatMulProblem):
         return f"{self.integers}, {spell_shape(self.left)} by {spell_shape(self.right)}, {self.chain}"
 
 
-P = TypeVar("P", IntegerConvProblem, IntegerMatMulProblem)
+P = TypeVar("P", bound=IntegerConvProblem | IntegerMatMulProblem)
 
 
 class _IntegerLayer(Fusion[P, ConvSchedule]):
@@ -116,7 +116,8 @@ class IntegerConv(_IntegerLayer[IntegerConvProblem]):
             f = DequantizeLinear(x, s, z)  w = DequantizeLinear<axis = 0>(W, ws)  b = DequantizeLinear(B, s)
             c = Conv<pads = [1, 1, 1, 1]>(f, w, b)  q = QuantizeLinear(c, t, z)  d = DequantizeLinear(q, t, z)
             a = Add(d, f)  r = Relu(a)  o = QuantizeLinear(r, s)  y = DequantizeLinear(o, s) }""",
-        """(float[2, 8, 11] x, uint8[8, 1, 3] W, float[8, 1] B) => (y, scale) <float s = {0.01}, uint8 z = {99}> {
+        """(float[2, 8, 11] x, uint8[8, 1, 3] W, float[8, 1] B) => (y, scale)
+            <float s = {0.01}, uint8 z = {99}> {
             q, t, zero = DynamicQuantizeLinear(x)  c = ConvInteger<group = 8, pads = [1, 1]>(q, W, zero, z)
             f = Cast<to = 1>(c)  m = Mul(t, s)  p = Mul(f, m)  y = Add(p, B)
             unused, scale, unread = DynamicQuantizeLinear(y) }""",
@@ -152,8 +153,9 @@ class IntegerMatMul(_IntegerLayer[IntegerMatMulProblem]):
         """(float[n, 5, 24] x, int8[24, 24] W, float[24] B, float[24] S) => (y) {
             q, t, zero = DynamicQuantizeLinear(x)  c = MatMulInteger(q, W, zero)  f = Cast<to = 1>(c)
             m = Mul(t, S)  p = Mul(f, m)  b = Add(p, B)  a = Relu(b)  y = Add(a, x) }""",
-        """(uint8[2, 3, 5, 7] a, uint8[2, 3, 7, 9] b) => (y) <float s = {0.02}, uint8 z = {7}, uint8 w = {200},
-            float t = {0.4}> { q = QLinearMatMul(a, s, z, b, s, w, t, w)  y = DequantizeLinear(q, t, w) }""",
+        """(uint8[2, 3, 5, 7] a, uint8[2, 3, 7, 9] b) => (y) <float s = {0.02}, uint8 z = {7},
+            uint8 w = {200}, float t = {0.4}> {
+            q = QLinearMatMul(a, s, z, b, s, w, t, w)  y = DequantizeLinear(q, t, w) }""",
     )
 
     def _problem(self, node: ir.Node, integers: Integers) -> tuple[IntegerMatMulProblem, Channels]:

@@ -4,6 +4,7 @@ import onnx_ir as ir
 
 from fusion.graph.declarations import known_lengths
 from fusion.graph.editing import input_at, is_op
+from fusion.results.report import QUANTIZED
 
 FLOAT_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 
@@ -14,7 +15,7 @@ def why_left_alone(layer: ir.Node) -> str | None:
     if x is None or weights is None or len(layer.outputs) != 1:
         return "it is malformed"
     if is_quantized(layer):
-        return "it is quantized"
+        return QUANTIZED
     dtype, shape = weights.dtype or x.dtype, known_lengths(weights)
     if dtype is None or shape is None or None in shape:
         return "the type or shape of its weights is unknown"

@@ -1,13 +1,11 @@
-"""Reading a QuantizeLinear or a DequantizeLinear, and computing one over constants."""
+"""Reading a QuantizeLinear or a DequantizeLinear."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import ml_dtypes
-import numpy as np
 import onnx_ir as ir
 
 from fusion.errors import ModelError
-from fusion.graph.editing import Array, constant, is_op
+from fusion.graph.editing import is_op
 from fusion.graph.reading import known_dims, read_inputs
 
 BYTES = (ir.DataType.INT8, ir.DataType.UINT8)
@@ -53,34 +51,3 @@ def is_range(node: ir.Node) -> bool:
     """Whether a DynamicQuantizeLinear is there only for its scale and its zero point."""
     is_whole = len(node.outputs) == 3 and [each and each.dtype for each in node.inputs] == [ir.DataType.FLOAT]
     return is_whole and not (node.outputs[0].uses() or node.outputs[0].is_graph_output())
-
-
-def evaluate(node: ir.Node, dtype: np.dtype[Any]) -> Array | None:
-    """Its result in `dtype`, if its inputs are constant, and it quantizes to nothing but integers."""
-    quantizer = read_quantizer(node)
-    if any(each is not None and not each.is_initializer() for each in node.inputs):
-        return None
-    x, scale = constant(quantizer.x), constant(quantizer.scale)
-    zero = constant(quantizer.zero) if quantizer.zero else np.zeros(())
-    if x is None or scale is None or zero is None:
-        return None
-    scale, zero = (_spread(each.astype(np.float32), quantizer, x.shape) for each in (scale, zero))
-    if node.op_type == "DequantizeLinear":
-        return np.asarray((x.astype(np.float32) - zero) * scale, dtype)
-    if "int" not in dtype.name:
-        return None
-    ends = ml_dtypes.iinfo(dtype)
-    levels = np.rint(x.astype(np.float32) / scale) + zero
-    return np.asarray(np.fmin(np.fmax(levels, ends.min), ends.max)).astype(dtype)
-
-
-def _spread(parameter: Array, quantizer: Quantizer, shape: tuple[int, ...]) -> Array:
-    """So that it broadcasts to the shape."""
-    if parameter.size == 1:
-        return parameter.reshape(())
-    axis = quantizer.axis_in(len(shape))
-    if quantizer.block_size:
-        return parameter.take(np.arange(shape[axis]) // quantizer.block_size, axis)
-    if parameter.shape != (shape[axis],):
-        raise ModelError(f"it has {parameter.size} scales or zero points for an axis of {shape[axis]}")
-    return parameter.reshape(-1, *(1,) * (len(shape) - 1 - axis))

@@ -15,7 +15,7 @@ class Splicer:
         self._constants: dict[tuple[ir.Graph, ir.DataType, tuple[int, ...], bytes], ir.Value] = {}
 
     def replace(self, node: ir.Node, nodes: Sequence[ir.Node], results: Mapping[ir.Value, ir.Value]) -> None:
-        """`results` are by the value that each replaces. A walk that is at `node` comes to the new ones next."""
+        """`results` are by the value that each replaces. A walk at `node` comes to the new ones next."""
         assert node.graph is not None
         stem = node.outputs[0].name or node.op_type
         steps = []

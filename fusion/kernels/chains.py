@@ -45,7 +45,7 @@ def function(
 
 
 class Code:
-    """A chain's `expressions`. What follows from its numbers alone is left to the host, as further numbers."""
+    """A chain's `expressions`. What follows from its numbers alone the host gives as further numbers."""
 
     def __init__(self, chain: Chain, is_quantized: bool) -> None:
         self._steps = {f"v{index}": step for index, step in enumerate(chain.steps)}
@@ -74,7 +74,7 @@ class Code:
             return f"rounded_product({', '.join(step.inputs)})"
         inputs = [name and Variable(name) for name in step.inputs]
         code = device_code(formula(step.op_type, inputs, dict(step.settings)))
-        return f"widen(convert<f16>({code}))" if (step.op_type, step.dtype) == ("Cast", np.float16) else code
+        return f"widen(convert<f16>({code}))" if step.op_type == "Cast" and step.dtype == np.float16 else code
 
     def _quantizing(self, step: Step) -> str:
         (x, scale, zero), level = step.inputs, DEVICE_TYPES[step.dtype.name]

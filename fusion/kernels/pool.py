@@ -33,9 +33,10 @@ class Pool:
             HEIGHT=height,
             WIDTH=width,
         )
+        partial = self.reduction.partial_type(self.element)
         return Kernel(
             "pool",
-            f"{constants}\n{self.reduction.definitions(self.element, self.reduction.partial_type(self.element))}",
+            f"{constants}\n{self.reduction.definitions(self.element, partial)}",
             f"{self.element.name} {self.reduction.name} {'x'.join(map(str, self.window.kernel))}",
         )
 

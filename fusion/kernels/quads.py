@@ -1,4 +1,4 @@
-"""A picture of bytes under a stride of 2, with each 2x2 pixels as one of 16 channels: that is one wide load."""
+"""A picture of bytes under a stride of 2, with each 2x2 pixels as one of 16 channels: one wide load."""
 
 from dataclasses import replace
 

@@ -12,10 +12,11 @@ _PER_THREAD, _BLOCKS_PER_UNIT = 16, 4
 
 def new_range(*, is_empty: bool) -> Tensors:
     """`y_scale` and `y_zero`. No kernel need find those of an empty tensor."""
-    known = {"y_scale": np.array(1, np.float32), "y_zero": np.array(0, np.uint8)}
-    return {
-        name: Tensor.constant(it) if is_empty else Tensor.empty((), it.dtype) for name, it in known.items()
+    known = {
+        "y_scale": Tensor.constant(np.array(1, np.float32)),
+        "y_zero": Tensor.constant(np.array(0, np.uint8)),
     }
+    return known if is_empty else {name: Tensor.empty((), each.dtype) for name, each in known.items()}
 
 
 def range_arguments(tensors: Tensors, blocks: int) -> Argument:

@@ -38,7 +38,7 @@ def result_type(problem: ConvProblem) -> np.dtype[Any]:
 
 
 def random_operands(problem: ConvProblem) -> dict[str, npt.NDArray[Any]]:
-    """Seeded, of both signs, and with sums of order one. Integers take their whole range, and have no tail."""
+    """Seeded, of both signs, and with sums of order one. Integers take their whole range."""
     if isinstance(problem, IntegerConvProblem):
         return _random_integers(problem)
     result, random = result_shape(problem), np.random.default_rng(0)

@@ -11,6 +11,8 @@ from typing import Any
 from fusion.results.fallback import Fallback
 
 FORMAT = "fuse-report"
+QUANTIZED = "it is quantized"
+"""Why such a convolution is not fused in the file."""
 VERSION = 1
 """Raised when a key goes or changes its meaning. New keys may appear at any time."""
 
@@ -125,6 +127,23 @@ class Report:
         return json.dumps(content, indent=2, allow_nan=False) + "\n"
 
 
+def made_at_load(report: Report) -> list[FusionReport]:
+    """What no file holds: the other kinds, and what a session makes of quantized convolutions."""
+    in_file = {each.problem for each in report.convolutions if each.reason != QUANTIZED}
+    has_quantized = any(each.reason == QUANTIZED for each in report.convolutions)
+    return [
+        it
+        for it in report.fusions
+        if it.kind != "conv" or (has_quantized and it.problem not in in_file and it.reason != QUANTIZED)
+    ]
+
+
+def saved_as_floats(report: Report) -> list[ConvReport]:
+    """The convolutions that `made_at_load` does not speak for."""
+    are_spoken_for = any(each.kind == "conv" for each in made_at_load(report))
+    return [each for each in report.convolutions if not (are_spoken_for and each.reason == QUANTIZED)]
+
+
 def candidates(report: Report) -> list[ConvReport]:
-    """Each once: the convolutions as they are saved, then the other kinds."""
-    return [*report.convolutions, *(each for each in report.fusions if each.kind != "conv")]
+    """Each once."""
+    return [*saved_as_floats(report), *made_at_load(report)]

@@ -98,12 +98,10 @@ def cases(target: Target) -> list[Case | AttentionCase]:
 
 
 def integer_cases(target: Target) -> Iterator[Case]:
-    """Each variant as a static model has it, and some of each other kind. Then all kinds in turn, over the shapes."""
+    """Each variant, by turns for each way to take operands, and then the shapes."""
+    for turn, integers in enumerate(INTEGERS):
+        yield from itertools.islice(variant_cases("int8", target, integers), turn, None, len(INTEGERS))
     kinds = itertools.cycle(INTEGERS)
-    for integers in INTEGERS:
-        yield from itertools.islice(
-            variant_cases("int8", target, integers), 0, None, 1 if integers is INTEGERS[0] else 7
-        )
     for case in shape_cases("int8"):
         yield Case(replace(IntegerConvProblem.like(case.problem, next(kinds)), size_is_fixed=True))
 

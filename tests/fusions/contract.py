@@ -4,13 +4,14 @@ import os
 
 import numpy as np
 import onnx
-from onnx import numpy_helper
+from onnx import helper, numpy_helper
 
 import fusion
 from fusion import pipeline
 from fusion.capability import CapabilityTable
 from fusion.files.interop import to_ir
 from fusion.files.saving import to_proto
+from fusion.fusions.registry import FUSIONS
 from fusion.passes.unfuse.rewrite import unfuse
 from fusion.tools.benchmark import benchmark
 from tests.devices import Logged
@@ -28,10 +29,15 @@ def parse(example):
     random, feed = np.random.default_rng(0), {}
     for value in list(model.graph.input):
         shape = [dim.dim_value or LENGTHS[dim.dim_param] for dim in value.type.tensor_type.shape.dim]
+        dtype = helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
         numbers = np.asarray(random.standard_normal(shape), np.float32)
+        if dtype.kind != "f":  # Small, or ONNX Runtime's own sums saturate on a CPU with no VNNI.
+            numbers = random.integers(
+                -60 * (dtype.kind == "i"), 60 if dtype.kind == "i" else 256, shape, dtype
+            )
         if value.name.isupper():
-            scaled = np.asarray(numbers / np.sqrt(np.prod(shape[1:])), np.float32)
-            model.graph.initializer.append(numpy_helper.from_array(scaled, value.name))
+            scaled = numbers / np.sqrt(np.prod(shape[1:])) if dtype.kind == "f" else numbers
+            model.graph.initializer.append(numpy_helper.from_array(np.asarray(scaled, dtype), value.name))
             model.graph.input.remove(value)
         else:
             feed[value.name] = numbers
@@ -76,7 +82,11 @@ def assert_contract(kind, example, dtype, device=DEVICE):
     target, expected = Logged(device).target, run_on_onnxruntime(model, feed)
     options = {"target": target.name, "kernels": "hip"}
     result = fusion.optimize(model, fp16=dtype == "float16", **options)
-    [entry] = (each for each in result.report.fusions if each.fused and each.kind == kind)
+    [entry] = (
+        each
+        for each in result.report.fusions
+        if each.fused and each.kind == (FUSIONS[kind].reported_as or kind)
+    )
     assert entry.absorbed
 
     onnx.checker.check_model(result.model, full_check=True)

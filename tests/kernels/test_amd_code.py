@@ -13,7 +13,7 @@ import pytest
 
 from fusion.algebra.attention import AttentionProblem, Step
 from fusion.algebra.epilogue import Epilogue
-from fusion.algebra.integers import IntegerConvProblem, Integers
+from fusion.algebra.integers import IntegerConvProblem
 from fusion.algebra.problems import ConvProblem, ExciteProblem, PhasedProblem, Window
 from fusion.algebra.types import FLOATS
 from fusion.errors import DeviceError

@@ -62,6 +62,16 @@ def test_every_variant_passes_its_own_trial(chip, dtype, tuning_folder, caplog):
     assert not caplog.records
 
 
+@pytest.mark.parametrize("chip", [*FAMILIES, "gfx942"])
+def test_integer_sums_are_exact(chip):
+    engine = Engine(open_device(f"emulator:{chip}"))
+    errors = {
+        str(case): selftest.error_of(case, engine) for case in selftest.integer_cases(find_target(chip))
+    }
+    assert len(errors) > 30
+    assert not {case: error for case, error in errors.items() if error != 0}
+
+
 @pytest.mark.parametrize("chip", ["gfx1102", "gfx90a"])
 def test_the_path_for_large_tensors_matches_numpy(chip, monkeypatch):
     monkeypatch.setattr("fusion.kernels.kernel.BUFFER_BYTES", 0)

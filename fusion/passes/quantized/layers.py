@@ -1,4 +1,4 @@
-"""A layer between DequantizeLinears, as one on integers. The arithmetic is that of ONNX Runtime's QLinearConv."""
+"""A layer between DequantizeLinears, as one on integers, rounded as ONNX Runtime's QLinearConv is."""
 
 import math
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ _LARGEST_PRODUCT, _LARGEST_SUM = 255 * 255, 2**31 - 1
 
 @dataclass(frozen=True)
 class Layer:
-    """A Conv, a MatMul or a Gemm of quantized factors. Raises `UnsupportedError` if no kernel would take it."""
+    """A Conv, a MatMul or a Gemm of quantized factors. Raises `UnsupportedError` if no kernel takes it."""
 
     op_type: str
     x: Quantizer

@@ -33,22 +33,23 @@ def move(node: ir.Node, emit: Emitter) -> _Results:
 
 def copy_for_each_reader(node: ir.Node, emit: Emitter) -> _Results:
     """A fusion takes in a node that only it reads. Each reader gets its own, if all of them would take it."""
-    dynamic = [each for each in node.inputs[:1] if is_op(node, "ConvInteger", "MatMulInteger")]
-    for value in filter(None, node.inputs if is_link(node) else dynamic):
-        source, readers = value.producer(), value.consumers()
-        if source is None or len(readers) == 1 or value.is_graph_output():
-            continue
-        if _is_dynamic(source) if dynamic else is_op(source, "DequantizeLinear"):
-            if all(each.op_type == node.op_type if dynamic else is_link(each) for each in readers):
-                own = emit.op(source.op_type, source.inputs, source.attributes.values())
-                inputs = [own if each is value else each for each in node.inputs]
-                results = emit.several(node.op_type, inputs, len(node.outputs), node.attributes.values())
-                return dict(zip(node.outputs, results, strict=True))
+    if is_op(node, "ConvInteger", "MatMulInteger"):
+        wanted = [each for each in node.inputs[:1] if each and _is_dynamic(each.producer())]
+        shared = [each for each in wanted if all(it.op_type == node.op_type for it in each.consumers())]
+    else:
+        wanted = [each for each in node.inputs if each and is_op(each.producer(), "DequantizeLinear")]
+        shared = [each for each in wanted if is_link(node) and all(map(is_link, each.consumers()))]
+    for value in shared:
+        if (source := value.producer()) and len(value.consumers()) > 1 and not value.is_graph_output():
+            own = emit.op(source.op_type, source.inputs, source.attributes.values())
+            inputs = [own if each is value else each for each in node.inputs]
+            results = emit.several(node.op_type, inputs, len(node.outputs), node.attributes.values())
+            return dict(zip(node.outputs, results, strict=True))
     return None
 
 
-def _is_dynamic(node: ir.Node) -> bool:
-    scale = input_at(node, 1) if is_op(node, "QuantizeLinear") else None
+def _is_dynamic(node: ir.Node | None) -> bool:
+    scale = input_at(node, 1) if node and is_op(node, "QuantizeLinear") else None
     return scale is not None and is_op(scale.producer(), "DynamicQuantizeLinear")
 
 

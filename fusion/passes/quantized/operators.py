@@ -105,7 +105,7 @@ def _dequantized(node: ir.Node, emit: Emitter, first: int) -> ir.Value:
 
 
 def _quantized(node: ir.Node, emit: Emitter, y: ir.Value, scale: int, *, is_scaled: bool = False) -> ir.Value:
-    """By the input at `scale`, and the one after it. With no zero point, it is as signed as the first input."""
+    """By the input at `scale`, and the one after it. With no zero point, in the first input's type."""
     parameters = _quantizer(node, 0, scale, scale + 1)
     zero = parameters.zero or emit.constant(0, dtype_of(parameters.x))
     return emit.op("QuantizeLinear", [y, emit.constant(1, _SINGLE) if is_scaled else parameters.scale, zero])
@@ -206,7 +206,8 @@ def _embeddings(node: ir.Node, emit: Emitter) -> Sequence[ir.Value]:
     return plain.outputs
 
 
-_MICROSOFT: dict[str, Callable[[ir.Node, Emitter], Sequence[ir.Value]]] = {
+_Rule = Callable[[ir.Node, Emitter], Sequence[ir.Value]]
+_MICROSOFT: dict[str, _Rule] = {
     **dict.fromkeys(("DequantizeLinear", "QuantizeLinear"), _standard_twin),
     **dict.fromkeys(("DynamicQuantizeMatMul", "MatMulIntegerToFloat"), _to_floats),
     **{f"QLinear{name}": partial(_elementwise, name, 1) for name in ("LeakyRelu", "Sigmoid")},
@@ -219,7 +220,8 @@ _MICROSOFT: dict[str, Callable[[ir.Node, Emitter], Sequence[ir.Value]]] = {
     "QLinearSoftmax": _softmax,
     "QLinearWhere": _where,
 }
-RULES = {(MICROSOFT_DOMAIN, name): rule for name, rule in _MICROSOFT.items()} | {
+RULES: dict[tuple[str, str], _Rule] = {
+    **{(MICROSOFT_DOMAIN, name): rule for name, rule in _MICROSOFT.items()},
     ("", "DynamicQuantizeLinear"): _range_and_levels,
     ("", "QLinearConv"): partial(_layer, "Conv", 8, 6),
     ("", "QLinearMatMul"): partial(_layer, "MatMul", None, 6),

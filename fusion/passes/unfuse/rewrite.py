@@ -9,14 +9,15 @@ import onnx_ir as ir
 from fusion.capability import CapabilityTable
 from fusion.errors import ModelError, UnsupportedError
 from fusion.graph.domains import OWN_DOMAIN, fused_kind
-from fusion.graph.editing import Names, add_initializer, input_at, is_op, label, remove, take_over, walk
+from fusion.graph.editing import input_at, is_op, label, walk
 from fusion.graph.eligibility import FLOAT_TYPES
+from fusion.graph.splicing import Splicer
 from fusion.passes.inference.shapes import infer_shapes
 from fusion.passes.inputs import separate_weights_from_inputs
 from fusion.passes.simplify.inline_functions import remove_uncalled
 from fusion.passes.unfuse.acceptance import Status, judge
 from fusion.passes.unfuse.einsum import is_arithmetic
-from fusion.passes.unfuse.expansions import DEFAULT_OPSET, Expansion, expand
+from fusion.passes.unfuse.expansions import DEFAULT_OPSET, expand
 from fusion.passes.unfuse.nonstandard import OTHER_OPSET, expose, nonstandard_nodes, still_hidden
 from fusion.runtime_rules import NCHWC_DOMAIN
 
@@ -89,12 +90,12 @@ def _undo(nodes: Iterable[ir.Node], model: ir.Model, *, hidden: Iterable[ir.Node
     left: dict[tuple[str, str], list[str]] = {}
     for node in hidden:
         left.setdefault((node.op_type, OTHER_OPSET), []).append(label(node))
-    splicer = _Splicer(model)
+    splicer = Splicer(model)
     for node in nodes:
         if node.domain == NCHWC_DOMAIN:
             raise ModelError(f"cannot unfuse {NCHWC_DOMAIN}::{node.op_type} {label(node)!r}: {NCHWC_REMEDY}")
         try:
-            splicer.replace(node, expand(node, model))
+            splicer.replace(node, *expand(node, model))
             undone[node.op_type] += 1
         except UnsupportedError as reason:
             left.setdefault((node.op_type, str(reason)), []).append(label(node))
@@ -108,40 +109,6 @@ def _undo(nodes: Iterable[ir.Node], model: ir.Model, *, hidden: Iterable[ir.Node
         separate_weights_from_inputs(model)
         _drop_unused_definitions(model)
     return undone
-
-
-class _Splicer:
-    def __init__(self, model: ir.Model) -> None:
-        self._names = Names(model)
-        self._constants: dict[tuple[ir.Graph, ir.DataType, tuple[int, ...], bytes], ir.Value] = {}
-
-    def replace(self, node: ir.Node, expansion: Expansion) -> None:
-        assert node.graph is not None
-        stem = node.outputs[0].name or node.op_type
-        steps = []
-        for step in expansion.nodes:
-            if is_op(step, "Constant"):
-                step.outputs[0].replace_all_uses_with(self._initializer(node.graph, step))
-            else:
-                step.outputs[0].name = self._names.fresh(f"{stem}_{step.op_type}")
-                steps.append(step)
-        anchors = [step for step in steps if is_op(step, "Softmax")] or steps
-        heir = next((step for step in anchors if is_op(step, "Conv", "Gemm", "MatMul")), anchors[-1])
-        heir.name, heir.doc_string = node.name, node.doc_string
-        heir.metadata_props.update(node.metadata_props)
-        for old, new in expansion.results.items():
-            if old.name:
-                take_over(new, old)
-        node.prepend(steps)
-        remove(node)
-
-    def _initializer(self, graph: ir.Graph, constant: ir.Node) -> ir.Value:
-        """One for all the readers of a number in a graph."""
-        tensor = constant.attributes["value"].as_tensor()
-        key = (graph, tensor.dtype, tuple(tensor.shape.numpy()), tensor.tobytes())
-        if key not in self._constants:
-            self._constants[key] = add_initializer(graph, self._names.fresh("constant"), tensor)
-        return self._constants[key]
 
 
 def _drop_unused_definitions(model: ir.Model) -> None:

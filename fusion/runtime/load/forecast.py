@@ -17,6 +17,7 @@ from fusion.graph.editing import constant_tensor, is_op, label
 from fusion.graph.parts import reads
 from fusion.passes.fold_at_load import constant_nodes, fold
 from fusion.passes.inference.shapes import infer_shapes
+from fusion.passes.quantized.lower import is_quantized
 from fusion.passes.unfuse import rewrite
 from fusion.results.fallback import CpuCause, Fallback
 from fusion.runtime.load.cpu_refusals import cpu_refusals, cutout_for_cpu, doubts
@@ -81,6 +82,8 @@ def _runs_as_it_is(model: ir.Model, target: Target) -> bool:
     """Then the passes need not run: they make no node without a kernel out of nodes that have one."""
     if not all(node.op_type in CATALOG or fused_kind(node) for node in model.graph):
         return False  # The same answer, sooner.
+    if is_quantized(model):
+        return False  # Its layers become other operators.
     try:
         placement = Placement(model, target.nominal)
     except ModelError:  # The passes may mend or remove that node.
