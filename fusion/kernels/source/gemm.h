@@ -211,5 +211,6 @@ DEVICE void multiply(Shared& shared, const Job& job, Rows& rows, Tile& tile, Mea
 // True in the one block of a tile whose owners are left with the whole sums.
 template <class Tile> DEVICE bool gather(const Arguments& a, Shared& shared, Tile& tile) {
     if constexpr (DEPTH_WAVES > 1) tile.gather_waves(shared.wave_sums);
-    return a.splits <= 1 || tile.gather_blocks(a.partial_sums, a.arrivals, a.splits, shared.is_last);
+    if (a.splits > 1 && !tile.gather_blocks(a.partial_sums, a.arrivals, a.splits, shared.is_last)) return false;
+    return true;
 }
