@@ -81,19 +81,20 @@ def ours(model, target):
     """The rows of each kernel file, with the most work first."""
     work, samples, rows = Counter(), {}, {"gemm": [], "depthwise": [], "attention": []}
     for launch in launches(model, target):
-        if launch.kernel.name in rows:
+        if launch.kernel.name.removeprefix("integer_") in rows:
             work[launch.kernel] += launch.operations
             samples[launch.kernel] = launch.arguments["y" if launch.kernel.name == "attention" else "weights"]
     functions = machine_code.compiled(work, target)
     for kernel, operations in work.most_common():
         function, sample = functions[kernel], samples[kernel]
-        dtype = sample.dtype.name
+        name = kernel.name.removeprefix("integer_")
+        dtype = sample.dtype.name if name == kernel.name else "int8"
         issue = function.issue(target, dtype, usual=kernel.name == "attention")
-        if kernel.name == "depthwise":  # All that a thread runs: its loop is over the window's few rows.
+        if name == "depthwise":  # All that a thread runs: its loop is over the window's few rows.
             dtype = "float32"
             issue = function.issue(target, dtype, whole=True, rounds=sample.shape[-2])
         ceiling = machine_code.ceiling(issue, target, dtype)
-        rows[kernel.name].append(
+        rows[name].append(
             Row(kernel.label, function, issue, function.waves_per_simd(target), ceiling, operations)
         )
     return rows

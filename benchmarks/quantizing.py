@@ -14,8 +14,8 @@ SIGNED, UNSIGNED = QuantType.QInt8, QuantType.QUInt8
 
 _LAYERS = ("Conv", "Gemm", "MatMul", "QGemm")
 _OPERATORS = {"quant_format": QuantFormat.QOperator, "activation_type": UNSIGNED}
-# With no VNNI, ONNX Runtime's CPU saturates sums of unsigned by signed bytes. So those meet only with a reduced
-# range, and in QDQ, which it computes in floats once its optimizer is off.
+# With no VNNI, ONNX Runtime's CPU saturates sums of unsigned by signed bytes. So those meet only with a
+# reduced range, and in QDQ, which it computes in floats once its optimizer is off.
 WAYS = {
     "QDQ": {},
     "QDQ, unsigned, per channel": {"activation_type": UNSIGNED, "per_channel": True},
@@ -50,7 +50,7 @@ def quantized(model, way, feeds=(), **more):
 
 
 def layer_by_layer(model, feed, run):
-    """For each tensor of levels that a layer reads: the share that differs from ONNX Runtime's, and by how much.
+    """Of each layer's input: the share of levels that differ from ONNX Runtime's, and by how much at most.
 
     `run(model, feed)` computes each from ONNX Runtime's levels before it, so that no difference is handed on.
     """

@@ -26,6 +26,7 @@ from fusion.graph.editing import constant, constant_tensor, is_op, sole_reader, 
 from fusion.graph.emitter import Emitter
 from fusion.graph.quantizers import is_range
 from fusion.graph.reading import check_types, dtype_of, known_dims, read_inputs
+from fusion.graph.sizes import dims_of, static
 from fusion.kernels import conv, ranges
 from fusion.kernels.builder import Builder
 from fusion.kernels.conv import ConvSchedule, Schedules
@@ -125,7 +126,8 @@ class IntegerConv(_IntegerLayer[IntegerConvProblem]):
 
     def _problem(self, node: ir.Node, integers: Integers) -> tuple[IntegerConvProblem, Channels]:
         layer = read_layer(node, ir.DataType.INT8, Epilogue())
-        problem = replace(IntegerConvProblem.like(layer, integers), size_is_fixed=None not in layer.size)
+        is_proven = bool(static((dims_of(node.inputs[0]) or ())[2:]))
+        problem = replace(IntegerConvProblem.like(layer, integers), size_is_fixed=is_proven)
         return problem, Channels(layer.filters, len(layer.size) + 2)
 
     def schedules(self, problem: IntegerConvProblem, target: Target, among: Schedules = ()) -> Schedules:

@@ -27,7 +27,7 @@ _NUMPY_TYPES = {
     TensorProto.DOUBLE,
     *(TensorProto.DataType.Value(f"{sign}INT{bits}") for sign in ("", "U") for bits in (8, 16, 32, 64)),
 }
-_LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Attention")
+_LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Attention", "Integer", "IntegerToFloat", "NBits")
 """The endings of the operators that repay a trip to the GPU."""
 
 

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import onnxruntime
 import pytest
+import quantizing
 
 import fusion
 from fusion.errors import MissingDependencyError, UsageError
@@ -15,7 +16,7 @@ from fusion.runtime.options import Options
 from tests.ort.support import CPU, US, WHOLLY_OURS, X, load, options_with, program, run
 from tests.runtime.hip_double import build_rocm
 from tests.runtime.models import assert_matches, noise, two_convs
-from tests.support import relative_error
+from tests.support import relative_error, run_on_onnxruntime
 
 
 def check(results, x=X, **precision):
@@ -162,3 +163,12 @@ def test_the_convention_for_plug_in_packages_on_two_radeons(tmp_path):
     """
     result = run(sys.executable, "-c", program(text), ROCM_PATH=build_rocm(tmp_path))
     assert result.stdout.split() == ["auto", "auto:1"]
+
+
+@pytest.mark.parametrize("way", ["QDQ", "QOperator, per channel", "dynamic"])
+def test_a_quantized_model_runs_on_integers(way, preferred, lines):
+    model = quantizing.quantized(two_convs("1, 8, 5, 6"), way, [{"x": X}])
+    pairs = zip(load(model).run(None, {"x": X}), run_on_onnxruntime(model, {"x": X}), strict=True)
+    assert all(relative_error(*pair) <= 2e-2 for pair in pairs)
+    assert [call.kernel.name for call in preferred.launched].count("integer_gemm") == 2
+    assert f"a model in memory {WHOLLY_OURS}" in lines()

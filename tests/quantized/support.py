@@ -36,10 +36,7 @@ def run(model, feed, device=DEVICE, **options):
     """With the fallback forbidden. It runs twice, to show that the first run leaves its counters at zero."""
     logged = Logged(device)
     with fusion.InferenceSession(model, logged, cpu_fallback=False, kernels="hip", **options) as session:
-        session.run(
-            None,
-            {name: each * 2 if each.dtype.kind == "f" and each.ndim else each for name, each in feed.items()},
-        )
+        session.run(None, {name: -each if each.dtype.kind == "f" else each for name, each in feed.items()})
         logged.launched.clear()
         return Outcome(session.run(None, feed), [call.kernel.name for call in logged.launched])
 

@@ -6,13 +6,14 @@ import pytest
 import fusion
 from fusion.errors import ModelError
 from tests.quantized.support import check, levels, model_of, run, scales
-from tests.runtime.operators.support import noise
+from tests.runtime.operators.support import DEVICE, noise
 from tests.support import run_on_onnxruntime
 
 SIGNS = ("uint8", "int8")
-CHIPS = [
+EMULATED = [
     f"emulator:{chip}" for chip in ("gfx900", "gfx1030", "gfx1102", "gfx1201", "gfx90a", "gfx942", "sm_90")
 ]
+CHIPS = EMULATED if DEVICE == "emulator" else [DEVICE]
 
 
 def random_factors(random, x_shape, weight_shape, filters):
@@ -138,7 +139,8 @@ QDQ = """f = DequantizeLinear(x, xs, xz)  v = DequantizeLinear<axis = {axis}>(w,
     [
         "y = QuantizeLinear(p, ys, yz)",
         "r = Relu(p)  y = QuantizeLinear(r, ys, yz)",
-        "q = QuantizeLinear(p, ys, yz)  d = DequantizeLinear(q, ys, yz)  g = Sigmoid(d)  m = Mul(d, g)  y = QuantizeLinear(m, ys, yz)",
+        """q = QuantizeLinear(p, ys, yz)  d = DequantizeLinear(q, ys, yz)
+        g = Sigmoid(d)  m = Mul(d, g)  y = QuantizeLinear(m, ys, yz)""",
         "y = QuantizeLinear(p, each, zeros)",
     ],
 )

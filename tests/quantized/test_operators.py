@@ -4,9 +4,13 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from fusion import pipeline
+from fusion.capability import CapabilityTable
+from fusion.files.interop import to_ir
 from fusion.graph.domains import MICROSOFT_DOMAIN
 from fusion.passes.quantized import operators, weights
 from fusion.runtime_rules import RUNTIMES
+from fusion.targets import find_target
 from tests.quantized.support import check, levels, model_of, run, scales
 from tests.runtime.operators.support import noise
 from tests.support import relative_error, run_on_onnxruntime
@@ -196,3 +200,17 @@ def test_weights_of_a_few_bits_are_unpacked_at_load(bits, zeros):
     [actual], kernels = run(model, feed)
     assert relative_error(actual, run_on_onnxruntime(model, feed)[0]) < 1e-5
     assert kernels == ["gemm"]
+
+
+def test_weights_that_were_trained_with_quantizers_become_levels():
+    body = """f = DequantizeLinear(x, s0, z0)  q = QuantizeLinear<axis = 0>(w, ws, wz)
+        v = DequantizeLinear<axis = 0>(q, ws, wz)  t = Transpose(v)  y = MatMul(f, t)"""
+    constants = parameters() | {"w": noise(8, 32), "ws": scales(8, around=0.02), "wz": np.zeros(8, np.int8)}
+    model = model_of(body, feed := {"x": levels(5, 32)}, constants)
+    assert check(body, feed, constants, steps=1e-4) == ["integer_gemm"]
+    job = pipeline.run(
+        to_ir(model),
+        CapabilityTable(find_target("gfx1102"), kernels="hip"),
+        pipeline.Options(for_session=True, skip=["fold-at-load"]),
+    )
+    assert [each.problem.integers.weights_are_known for each in job.at_load] == [True]

@@ -20,18 +20,20 @@ from tests.support import installed, relative_error, run_on_onnxruntime
 TOLERANCE = 2e-2
 NETS = {
     "residual": """(float[n, 3, 24, 24] x, float[16, 3, 7, 7] A, float[16] B, float[16, 16, 3, 3] C,
-        float[32, 16, 1, 1] D, float[32, 16, 1, 1] E, float[32, 1, 3, 3] F, float[10, 32] G, float[10] H) => (y)
-        <float zero = {0}, float six = {6}> {
+        float[32, 16, 1, 1] D, float[32, 16, 1, 1] E, float[32, 1, 3, 3] F, float[10, 32] G,
+        float[10] H) => (y) <float zero = {0}, float six = {6}> {
         a = Conv<strides = [2, 2], pads = [3, 3, 3, 3]>(x, A, B)  b = Relu(a)
         p = MaxPool<kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1]>(b)
-        c = Conv<pads = [1, 1, 1, 1]>(p, C, B)  r = Relu(c)  d = Conv(r, D)  e = Conv(p, E)  s = Add(d, e)  t = Relu(s)
+        c = Conv<pads = [1, 1, 1, 1]>(p, C, B)  r = Relu(c)  d = Conv(r, D)  e = Conv(p, E)
+        s = Add(d, e)  t = Relu(s)
         f = Conv<group = 32, pads = [1, 1, 1, 1]>(t, F)  u = Clip(f, zero, six)  v = Add(u, t)
         m = GlobalAveragePool(v)  l = Flatten(m)  y = Gemm<transB = 1>(l, G, H) }""",
     "detector": """(float[1, 16, 12, 12] x, float[32, 16, 3, 3] A, float[32] B, float[16, 16, 3, 3] C,
         float[8, 48, 1, 1] D) => (y) <float[4] twice = {1, 1, 2, 2}> {
-        a = Conv<pads = [1, 1, 1, 1]>(x, A, B)  g = Sigmoid(a)  s = Mul(a, g)  left, right = Split<axis = 1>(s)
-        c = Conv<pads = [1, 1, 1, 1]>(right, C)  l = LeakyRelu<alpha = 0.1>(c)  j = Concat<axis = 1>(left, right, l)
-        u = Resize(j, , twice)  y = Conv(u, D) }""",
+        a = Conv<pads = [1, 1, 1, 1]>(x, A, B)  g = Sigmoid(a)  s = Mul(a, g)
+        left, right = Split<axis = 1>(s)
+        c = Conv<pads = [1, 1, 1, 1]>(right, C)  l = LeakyRelu<alpha = 0.1>(c)
+        j = Concat<axis = 1>(left, right, l)  u = Resize(j, , twice)  y = Conv(u, D) }""",
     "transformer": """(float[n, 6, 32] x, float[32, 32] Q, float[32, 32] K, float[32, 32] V, float[32] B,
         float[32] G) => (y) {
         l = LayerNormalization(x, G, B)  p = MatMul(l, Q)  q = Add(p, B)  k = MatMul(l, K)  v = MatMul(l, V)

@@ -177,7 +177,8 @@ public:
     }
     DEVICE void add_product(const Operands& operands) {
         UNROLL for (int i = 0; i < PIXEL_BLOCKS; ++i)
-            UNROLL for (int j = 0; j < FILTER_BLOCKS; ++j) this->add(sums[i][j], i, j, operands.pixels[i], operands.filters[j]);
+            UNROLL for (int j = 0; j < FILTER_BLOCKS; ++j)
+                this->add(sums[i][j], i, j, operands.pixels[i], operands.filters[j]);
     }
 
     // `wave_sums` is LDS for the sums of all waves but the owners. As chunks they move whole, and meet no conflict.

@@ -58,7 +58,8 @@ public:
                     const auto factors = weight((tap_y * KERNEL_WIDTH + tap_x) * channels + channel);
                     UNROLL for (int c = 0; c < COLUMNS; ++c)
                         UNROLL for (int v = 0; v < VECTOR; ++v)
-                            sums[r][c][v] = add_product(sums[r][c][v], inputs[c * STRIDE_X + tap_x * DILATION_X][v], factors[v]);
+                            sums[r][c][v] =
+                                add_product(sums[r][c][v], inputs[c * STRIDE_X + tap_x * DILATION_X][v], factors[v]);
                 }
                 UNROLL for (int i = 0; i < COLUMNS * VECTOR; ++i) settle(sums[r][i / VECTOR][i % VECTOR]);
             }

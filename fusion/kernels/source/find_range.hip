@@ -14,7 +14,8 @@ KERNEL find_range(const Arguments a) {
     Reach reach;
     ROLLED for (unsigned first = grid_index(); first < vectors; first += BATCH * threads) {
         Pack<float, VECTOR> loaded[BATCH];
-        UNROLL for (int b = 0; b < BATCH; ++b) loaded[b] = a.x.load<VECTOR>(lesser(first + b * threads, vectors - 1) * VECTOR);
+        UNROLL for (int b = 0; b < BATCH; ++b)
+            loaded[b] = a.x.load<VECTOR>(lesser(first + b * threads, vectors - 1) * VECTOR);
         UNROLL for (int i = 0; i < BATCH * VECTOR; ++i) reach.cover(loaded[i / VECTOR][i % VECTOR]);
     }
     if (grid_index() < a.count % VECTOR) reach.cover(a.x[vectors * VECTOR + grid_index()]);

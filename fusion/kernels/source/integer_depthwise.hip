@@ -33,8 +33,10 @@ DEVICE Reach compute_patch(const Arguments& a) {
         const int zero = is_present ? x.zero : 0;
         Factors factors;
         UNROLL for (int v = 0; v < VECTOR; ++v) {
-            if constexpr (QUANTIZES_INPUT) factors[v] = bit_cast<int>(x.quantizer(stored[v]).biased()) - bit_cast<int>(ROUNDER);
-            else factors[v] = stored[v] - zero;
+            if constexpr (QUANTIZES_INPUT)
+                factors[v] = bit_cast<int>(x.quantizer(stored[v]).biased()) - bit_cast<int>(ROUNDER);
+            else
+                factors[v] = stored[v] - zero;
         }
         return factors;
     };

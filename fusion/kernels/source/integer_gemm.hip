@@ -42,7 +42,8 @@ public:
         }
     }
     DEVICE void finish(void* destination) const {
-        if constexpr (COPIES_NEED_REGISTERS) *static_cast<Words<N>*>(destination) = flipped(bit_cast<Words<N>>(load.result()), flip);
+        if constexpr (COPIES_NEED_REGISTERS)
+            *static_cast<Words<N>*>(destination) = flipped(bit_cast<Words<N>>(load.result()), flip);
     }
 };
 

@@ -72,7 +72,8 @@ struct Matrix {
     }
     static DEVICE void multiply(Sums& sums, const Pixels& pixels, const Filters& filters) {
         UNROLL for (int run = 0; run < 2; ++run)
-            sums[run] = bit_cast<Pack<Sum, 8>>(add_products(filters.halves[run], pixels, bit_cast<Native<Sum, 8>>(sums[run])));
+            sums[run] =
+                bit_cast<Pack<Sum, 8>>(add_products(filters.halves[run], pixels, bit_cast<Native<Sum, 8>>(sums[run])));
     }
 };
 
@@ -107,7 +108,8 @@ struct Matrix {
     }
     static DEVICE void multiply(Sums& sums, const Pixels& pixels, const Filters& filters) {
         UNROLL for (int run = 0; run < 2; ++run)
-            sums[run] = bit_cast<Pack<Sum, 8>>(add_products(filters.chunks[run], pixels, bit_cast<Native<Sum, 8>>(sums[run])));
+            sums[run] =
+                bit_cast<Pack<Sum, 8>>(add_products(filters.chunks[run], pixels, bit_cast<Native<Sum, 8>>(sums[run])));
     }
 };
 

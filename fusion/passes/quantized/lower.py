@@ -6,13 +6,14 @@ from typing import TypeAlias
 import onnx_ir as ir
 
 from fusion.errors import ModelError, UnsupportedError
-from fusion.graph.editing import label, opset
+from fusion.graph.editing import is_op, label, opset
 from fusion.graph.emitter import Emitter
 from fusion.graph.reading import checking_attributes
 from fusion.graph.splicing import Splicer
 from fusion.passes.inference.shapes import infer_shapes
 from fusion.passes.quantized import layers, motion, operators, weights
 from fusion.passes.simplify.dead_code import remove_dead_code
+from fusion.passes.simplify.no_ops import remove_no_op
 from fusion.passes.unfuse.expansions import discard
 
 Rule: TypeAlias = Callable[[ir.Node, Emitter], Mapping[ir.Value, ir.Value] | None]
@@ -41,6 +42,8 @@ def lower_quantized(model: ir.Model) -> bool:
 
 def _walk(model: ir.Model, splicer: Splicer, *rules: Rule) -> None:
     def rewrite(node: ir.Node) -> bool:
+        if is_op(node, "Identity"):  # What a fold leaves must not hide its constant from the next.
+            return remove_no_op(node)
         for rule in rules if node.graph is model.graph and node.outputs else ():
             emit = Emitter(opset(model))
             try:

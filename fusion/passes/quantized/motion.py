@@ -11,7 +11,7 @@ from fusion.graph.reading import known_dims
 _Results = dict[ir.Value, ir.Value] | None
 
 _MOVERS = (
-    *("DepthToSpace", "Expand", "Flatten", "Gather", "GatherElements", "Identity", "Reshape", "Slice"),
+    *("DepthToSpace", "Expand", "Flatten", "Gather", "GatherElements", "Reshape", "Slice"),
     *("SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"),
 )
 _TAKING_LEVELS = ("Conv", "Gemm", "MatMul", "QuantizeLinear", "Shape", "Size")

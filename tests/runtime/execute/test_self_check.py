@@ -4,6 +4,7 @@ import logging
 
 import numpy as np
 import pytest
+import quantizing
 
 import fusion
 from fusion.errors import DeviceError
@@ -12,6 +13,7 @@ from fusion.runtime.disk_cache import DiskCache
 from fusion.runtime.execute import self_check
 from fusion.targets import Family, find_target
 from tests.runtime.models import assert_matches, noise, parse, two_convs
+from tests.support import run_on_onnxruntime
 
 FEED = {"x": noise(1, 8, 5, 6)}
 FIXED = two_convs("1, 8, 5, 6")
@@ -151,3 +153,24 @@ def test_a_nan_is_wrong(caplog):
     device = Faulty(uses_buffers, change=("finished(sums[i]", 'finished(__builtin_nanf("")'))
     assert np.isfinite(fusion.InferenceSession(two_convs(), device).run(None, FEED)[1]).all()
     assert warnings(caplog)
+
+
+@pytest.mark.parametrize("way", ["QOperator, unsigned weights", "dynamic"])
+@pytest.mark.parametrize("is_faulty", [False, True], ids=["sound", "with no range check"])
+def test_a_layer_of_integers_is_tried_and_has_a_plain_path(is_faulty, way, caplog):
+    body = (
+        "c = Conv<pads = [1, 1, 1, 1]>(x, W)  d = Conv<group = 8, pads = [1, 1, 1, 1]>(c, D)  y = Add(d, c)"
+    )
+    original = parse(
+        f"g (float[1, 8, 5, 6] x) => (float[1, 8, 5, 6] y) {{ {body} }}",
+        W=noise(8, 8, 3, 3),
+        D=noise(8, 1, 3, 3),
+    )
+    model = quantizing.quantized(original, way, [FEED])
+    device = Faulty(
+        lambda it: is_faulty and it.uses_buffers, change=("offset * SIZE : RANGE", "offset * SIZE : 0")
+    )
+    session = fusion.InferenceSession(model, device)
+    assert {each.name for each in device.launched} == {"integer_gemm", "integer_depthwise"}
+    np.testing.assert_array_equal(session.run(None, FEED)[0], run_on_onnxruntime(model, FEED)[0])
+    assert len(warnings(caplog)) == is_faulty

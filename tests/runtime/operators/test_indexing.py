@@ -119,8 +119,11 @@ def test_a_picture_in_float16_may_have_a_grid_in_float32():
 
 
 def test_one_hot_truncates_floats():
+    """As ONNX says. Older releases of ONNX Runtime count a negative one from the end first."""
     constants = {"depth": np.float32(3.7), "values": np.float32([2, 5])}
-    check("y = OneHot(i, depth, values)", {"i": np.float32([1.5, -0.5, -1.5, -4, 3])}, constants)
+    feed = {"i": np.float32([1.5, -0.5, -1.5, -4, 3])}
+    with open_session(build("y = OneHot(i, depth, values)", feed, constants)) as session:
+        assert session.run(None, feed)[0].tolist() == [[2, 5, 2], [5, 2, 2], [2, 2, 5], [2, 2, 2], [2, 2, 2]]
 
 
 def test_indexing_serves_shape_arithmetic():

@@ -191,3 +191,10 @@ def test_an_operator_that_runs_as_its_expansion(op_type, fewest, cases, caplog):
         except ModelError:
             assert "bf16" in case.name or re.search(limits, caplog.text), case.name
     assert ran >= fewest
+
+
+@pytest.mark.parametrize("op_type", ["QLinearConv", "QLinearMatMul"])
+def test_a_quantized_layer_runs_as_one_of_integers(op_type, cases):
+    assert cases[op_type]
+    for case, model, data_sets in cases[op_type]:
+        run_case(case, model, data_sets)
