@@ -24,7 +24,8 @@ class Patch {
     int image, first_y, first_x;
     Sum sums[ROWS][COLUMNS][VECTOR] = {};
 
-    static DEVICE float add_product(float sum, float x, float weight) { return sum + x * weight; }
+    // As a product and a sum, CDNA's compiler would pair the products, and widen their factors apart.
+    static DEVICE float add_product(float sum, float x, float weight) { return fmaf(x, weight, sum); }
     static DEVICE int add_product(int sum, int x, int weight) { return add_short_product(sum, x, weight); }
 
 public:
