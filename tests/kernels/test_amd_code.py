@@ -1,6 +1,7 @@
 """What can be checked of the AMD builds without the hardware: the real hipRTC's code objects."""
 
 import itertools
+import os
 import re
 from dataclasses import replace
 
@@ -73,7 +74,7 @@ def patches(target):
 
 
 def integer_layers():
-    """As the quantizer's forms come, and then with loads of one byte. Each with whether it is aligned."""
+    """As the quantizer's forms come, and then with loads of one byte."""
     of_activations = replace(
         integer_tails.requantizing(), weights="uint8", weights_are_known=False, has_weight_zeros=True
     )
@@ -85,21 +86,24 @@ def integer_layers():
         (1, 1, (3, 3), integer_tails.silu()),
     ):
         layer = ConvProblem("int8", 1, channels, (64, 64), filters, window(kernel))
-        yield IntegerConvProblem.like(layer, integers), channels > 1
+        yield IntegerConvProblem.like(layer, integers)
 
 
-def integer_companions(target):
-    """Depthwise layers, the plain path, and the kernels around a quantized model's layers."""
+def integer_patches():
     for each_window, integers in (
         (window((3, 3), 2), integer_tails.dynamic()),
         (window((5, 5)), integer_tails.residual()),
     ):
-        problem = IntegerConvProblem.like(ConvProblem("int8", 1, 64, (64, 64), 64, each_window, 64), integers)
-        yield from (each.kernel(problem, target) for each in depthwise.variants(problem, target))
-    for problem, _ in filter(lambda each: each[1], integer_layers()):
-        yield gemm.variants(problem, target)[0].plain(target).kernel(problem, target)
-    yield from (ranges.KERNEL, Pool(reductions.MAX, np.dtype("uint8"), window((3, 3), 2)).kernel)
-    yield peak.launch("int8", target, 1, 1).kernel
+        yield IntegerConvProblem.like(ConvProblem("int8", 1, 64, (64, 64), 64, each_window, 64), integers)
+
+
+def dealt(kernels, problems, target, turn):
+    """Each variant for one of the problems, in turn, and the first for all. Every pair would take minutes."""
+    for index, problem in enumerate(problems):
+        first, *others = kernels.variants(problem, target)
+        own = others[(index + turn) % len(problems) :: len(problems)]
+        for each in (first, *(others if os.environ.get("FUSE_TEST_EVERY_PAIR") else own)):
+            yield each.kernel(problem, target), problem
 
 
 def stand_ins(target):
@@ -189,6 +193,7 @@ def rocm(request, monkeypatch):
     if request.param == "ROCm 7.2":
         worker = [prefix_of(request.param), "python3", "-c", hiprtc.WORKER.read_text(), "libhiprtc.so.7"]
         monkeypatch.setattr(hiprtc.HipCompiler, "_command", worker)
+    return request.param
 
 
 @pytest.mark.parametrize("name", CHIPS)
@@ -208,18 +213,18 @@ def test_every_variant_is_fit_for_the_chip(name, rocm):
 
 @pytest.mark.parametrize("name", CHIPS)
 def test_every_integer_variant_is_fit_for_the_chip(name, rocm):
-    target, report = find_target(name), []
-    are_aligned = {
-        each.kernel(problem, target): is_aligned
-        for problem, is_aligned in integer_layers()
-        for each in gemm.variants(problem, target)
-    }
+    target, report, layers = find_target(name), [], [*integer_layers()]
+    turn = rocm == "ROCm 7.2"
+    products = dict(dealt(gemm, layers[:-1], target, turn)) | dict(dealt(gemm, layers[-1:], target, turn))
+    kernels = [*products, *dict(dealt(depthwise, [*integer_patches()], target, turn)), ranges.KERNEL]
+    kernels.append(gemm.variants(layers[2], target)[0].plain(target).kernel(layers[2], target))
+    kernels.append(Pool(reductions.MAX, np.dtype("uint8"), window((3, 3), 2)).kernel)
     for kernel, function in machine_code.compiled(
-        [*are_aligned, *integer_companions(target)], target
+        [*kernels, peak.launch("int8", target, 1, 1).kernel], target
     ).items():
         found = [*faults(function, target)]
-        if kernel in are_aligned:
-            found += loop_faults(function, "int8", are_aligned[kernel], target)
+        if kernel in products:
+            found += loop_faults(function, "int8", products[kernel].channels > 1, target)
         report += [f"{kernel}: {fault}" for fault in found]
     assert not report, "\n".join(report)
 

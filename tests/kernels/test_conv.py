@@ -1,5 +1,7 @@
 """The convolution kernels on the emulator, against float64 NumPy."""
 
+import random
+
 import numpy as np
 import pytest
 from onnx import helper, numpy_helper
@@ -64,11 +66,13 @@ def test_every_variant_passes_its_own_trial(chip, dtype, tuning_folder, caplog):
 
 @pytest.mark.parametrize("chip", [*FAMILIES, "gfx942"])
 def test_integer_sums_are_exact(chip):
-    engine = Engine(open_device(f"emulator:{chip}"))
-    errors = {
-        str(case): selftest.error_of(case, engine) for case in selftest.integer_cases(find_target(chip))
-    }
-    assert len(errors) > 30
+    """One case for each tile and patch. The shapes take the same code on every chip of a vendor."""
+    engine, cases = Engine(open_device(f"emulator:{chip}")), [*selftest.integer_cases(find_target(chip))]
+    random.Random(0).shuffle(cases)
+    chosen = [*{getattr(it.division, "tile", it.division): it for it in cases if it.division}.values()]
+    chosen += [each for each in cases if not each.division and chip in ("gfx1102", "sm_90")]
+    errors = {str(case): selftest.error_of(case, engine) for case in chosen}
+    assert len({case.problem.integers for case in chosen}) >= 4
     assert not {case: error for case, error in errors.items() if error != 0}
 
 
@@ -95,9 +99,9 @@ def test_a_tensor_of_2_gib_is_not_read_as_a_buffer(groups, channels, filters):
 @pytest.mark.parametrize("case", list(selftest.shape_cases("float32")), ids=str)
 def test_the_reference_agrees_with_onnx_runtime(case):
     problem, window = case.problem, case.problem.window
-    random = np.random.default_rng(1)
+    generator = np.random.default_rng(1)
     arrays = {
-        name: random.standard_normal(shape, np.float32) for name, shape in problem.operand_shapes.items()
+        name: generator.standard_normal(shape, np.float32) for name, shape in problem.operand_shapes.items()
     }
     padding = {"pads": window.pads} if window.auto_pad == "NOTSET" else {"auto_pad": window.auto_pad}
     if set(window.dilations) != {1}:  # ONNX Runtime has no dilation under auto_pad
