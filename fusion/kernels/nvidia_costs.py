@@ -49,9 +49,8 @@ _FITS = {
     "float16": _Fit(0.56, 119, math.inf, 86, 16.15, 7.73, 0.5, 380, 400, 234, 3430, 15.4, 32.4, 0.81, 1.42),
     "float32": _Fit(1, 500, 80, 55, 12, 1.25, 2 / 3, 1900, 960, 140, 3500, 9, 0),
 }
-_FITS["int8"] = _FITS[
-    "float16"
-]  # They differ in the instruction's rate, and a fit of its own gained nothing.
+# They differ in the instruction's rate, and a fit of its own gained nothing.
+_FITS["int8"] = _FITS["float16"]
 
 
 def gemm_cycles(work: GemmWork, target: Target) -> float:

@@ -4,10 +4,11 @@ import numpy as np
 
 from fusion.kernels.builder import Builder
 from fusion.kernels.kernel import THREADS, Argument, Kernel, Launch
+from fusion.kernels.reduce import BLOCKS_PER_UNIT
 from fusion.kernels.tensor import VECTOR_BYTES, Tensor, Tensors, ceil_div
 
 KERNEL = Kernel("find_range", "", "float32", lds_bytes=VECTOR_BYTES)
-_PER_THREAD, _BLOCKS_PER_UNIT = 16, 4
+_PER_THREAD = 16
 
 
 def new_range(*, is_empty: bool) -> Tensors:
@@ -26,7 +27,7 @@ def range_arguments(tensors: Tensors, blocks: int) -> Argument:
 
 def emit_range(builder: Builder, x: Tensor) -> Tensors:
     found = new_range(is_empty=not x.size)
-    blocks = min(ceil_div(x.size, THREADS * _PER_THREAD), _BLOCKS_PER_UNIT * builder.target.compute_units)
+    blocks = min(ceil_div(x.size, THREADS * _PER_THREAD), BLOCKS_PER_UNIT * builder.target.compute_units)
     arguments = {"range": range_arguments(found, blocks), "x": builder.dense(x, x.order), "count": x.size}
     builder.launch(Launch(KERNEL, (blocks, 1), arguments))
     return found

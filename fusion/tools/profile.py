@@ -86,10 +86,6 @@ def _type_at_peak(launch: Launch, result: Tensor) -> str:
     """Whatever is not on the matrix units is held to the rate of FMAs."""
     if launch.kernel.family is Family.FMA:
         return "float32"
-    return (
-        "int8"
-        if launch.kernel.name == "integer_gemm"
-        else "float16"
-        if result.dtype == np.float16
-        else "float32"
-    )
+    if launch.kernel.name == "integer_gemm":
+        return "int8"
+    return "float16" if result.dtype == np.float16 else "float32"
