@@ -1,8 +1,9 @@
-"""torchvision's architectures with seeded weights that keep every layer's values of order one."""
+"""torchvision's and timm's architectures, with seeded weights that keep every layer's values of order one."""
 
 import io
 import warnings
 
+import timm
 import torch
 import torchvision
 from torch import nn
@@ -12,7 +13,8 @@ SIZE = 224
 
 def seeded(name):
     torch.manual_seed(0)
-    net = torchvision.models.get_model(name, weights=None).eval()
+    is_torchvisions = name in torchvision.models.list_models()
+    net = (torchvision.models.get_model(name) if is_torchvisions else timm.create_model(name)).eval()
     norms = [module for module in net.modules() if isinstance(module, nn.BatchNorm2d)]
     with torch.no_grad():
         for module in net.modules():

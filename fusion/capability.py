@@ -128,9 +128,11 @@ class CapabilityTable:
 
     def _ours(self, problem: Problem) -> Verdict:
         """Every target has our kernels; only their names differ."""
+        fusion, target = FUSIONS[problem.kind], self.known_target or _ANY_CHIP
         try:
-            schedules = FUSIONS[problem.kind].schedules(problem, self.known_target or _ANY_CHIP)
-            kernel = next(iter(schedules)).kernel
+            kernel = next(iter(fusion.schedules(problem, target))).kernel
+            if why := fusion.why_apart(problem, target.nominal):
+                return Verdict(reason=why)
         except UnsupportedError as reason:
             return Verdict(reason=str(reason))
         return Verdict("hip", (kernel.title or kernel.name) if self.known_target else None)

@@ -120,6 +120,8 @@ class Epilogue:
     """Gemm's form, with no activation: the two parameters multiply x, and the shift or the residual."""
     is_gated: bool = False
     """Whether the channels come in pairs, of which the first is activated and multiplied by the second."""
+    activates_last: bool = False
+    """Whether the activation follows the scale and the shift. No file holds that."""
 
     @property
     def slope(self) -> bool:
@@ -142,13 +144,20 @@ class Epilogue:
         for name in ("bias", "z"):
             if getattr(self, name):
                 y = call("Add", y, Variable(name))
+        if not self.activates_last:
+            y = self._activated(y, parameters, activate)
+        for op, name in (("Mul", "scale"), ("Add", "shift"), ("Add", "residual")):
+            if getattr(self, name):
+                y = call(op, y, Variable(name))
+        return self._activated(y, parameters, activate) if self.activates_last else y
+
+    def _activated(
+        self, y: Term, parameters: tuple[Term, ...] | None, activate: Callable[..., Term] | None
+    ) -> Term:
         if self.activation is not None:
             slope = (Variable("slope"),) if self.slope else ()
             activate = activate or ACTIVATIONS[self.activation].formula
             y = activate(y, *slope, *(parameters or self.parameters))
-        for op, name in (("Mul", "scale"), ("Add", "shift"), ("Add", "residual")):
-            if getattr(self, name):
-                y = call(op, y, Variable(name))
         return y
 
     @property
@@ -157,7 +166,8 @@ class Epilogue:
         activation = "weights" if self.is_weighted else self.activation
         names = ("bias", "Z", activation, "scale", "shift", "residual", "gate")
         flags = (self.bias, self.z, activation, self.scale, self.shift, self.residual, self.is_gated)
-        return [name for name, is_present in zip(names, flags, strict=True) if name and is_present]
+        steps = [name for name, is_present in zip(names, flags, strict=True) if name and is_present]
+        return sorted(steps, key=lambda each: self.activates_last and each == activation)
 
     def after(self, operator: str) -> str:
         """Such as `Conv+bias+Clip(0, 6)`."""

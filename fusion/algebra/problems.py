@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, Self, TypeGuard
 
@@ -86,6 +86,21 @@ class Window:
             for axis, length in enumerate(size)
         )
 
+    def pooled_size(self, size: Sequence[int], rounds_up: bool) -> Iterator[int]:
+        """Of a pool's result."""
+        window = self.at(tuple(size))
+        for axis, length in enumerate(size):
+            (before, after), stride = window.pads[axis :: window.rank], window.strides[axis]
+            room = length + before + after - window.extents[axis]
+            # ONNX Runtime divides towards zero, so a window that overhangs by less than a stride counts.
+            count = (-(-room // stride) if rounds_up or room < 0 else room // stride) + 1
+            # One that ceil_mode would start in the padding after the input does not.
+            yield count - (rounds_up and (count - 1) * stride >= length + before)
+
+    @property
+    def spelled(self) -> str:
+        return f"{spell_shape(self.kernel)} stride {spell_shape(self.strides)}"
+
     def as_2d(self) -> Window:
         """A 1-D window as one over a single row."""
         if self.rank == 2:
@@ -137,6 +152,11 @@ class LayerProblem(Problem):
         """Of a static problem, channels first."""
         batch, _, *size = self.input_shape
         return (batch, self.filters, *self.window.output_size(tuple(size)))
+
+    @property
+    def result_shape(self) -> tuple[int, ...]:
+        """Of what is stored."""
+        return self.output_shape
 
     @property
     def tensor_operands(self) -> tuple[str, ...]:

@@ -23,7 +23,7 @@ from fusion.support import cpu_sessions
 from fusion.support.text import counted
 
 _Within: TypeAlias = Mapping[str | None, Decision]
-"""The fusions that a session makes, by the names of the values that they keep to themselves."""
+"""The fusions that a session makes, by the names of the results of the nodes that they stand for."""
 
 
 def count_nodes(model: ir.Model) -> int:
@@ -33,7 +33,7 @@ def count_nodes(model: ir.Model) -> int:
 def make_report(job: Job, nodes_before: int, kernels: str) -> Report:
     model, table = job.model, job.table
     assert table is not None
-    within = {_result(node): each for each in job.at_load if each.fused for node in each.nodes[:-1]}
+    within = {_result(node): each for each in job.at_load if each.fused for node in each.nodes}
     foreseen = forecast(model, table.known_target, kernels, job.options.skip)
     return Report(
         target=table.target.name if table.known_target else None,
@@ -64,7 +64,7 @@ def _fusions(job: Job, within: _Within) -> Iterator[FusionReport]:
         last = found.nodes[-1]
         decision = saved.get(_result(last), found) if found.fused and not found.absorbed else found
         fields, cause = _fields(decision), None
-        if outer := within.get(_result(last)):
+        if (outer := within.get(_result(last))) and outer is not found:
             cause = f"it is a part of the {outer.kind} {outer.node!r}"
         elif found.is_nested and job.table and job.table.runtime.runs_own_nodes:
             cause = "it is inside a body or a function, which runs on the CPU"

@@ -161,6 +161,10 @@ class Fusion(abc.ABC, Generic[P, S]):
         While sizes are open, one for each kernel to build. Raises `UnsupportedError` if there is none.
         """
 
+    def why_apart(self, problem: P, target: Target) -> str | None:
+        """Why its kernel is not worth having on this chip, if it is not. Asked once, and not for each size."""
+        return None
+
     def helpers(self, operation: Operation[P]) -> Iterable[Kernel]:
         """What `emit` may launch to lay out the operands, other than copies."""
         return ()

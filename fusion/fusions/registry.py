@@ -13,6 +13,8 @@ _KINDS = (
     "matmul:MatMul",
     "norm:Norm",  # After the layers, whose epilogue adds a residual with less traffic.
     "excite:Excite",
+    "separable:Separable",
+    "extended:Extended",
     "pointwise:Pointwise",  # Last, since it takes whatever is left.
 )
 FUSIONS: dict[str, AnyFusion] = {

@@ -74,14 +74,18 @@ def may_start_run(value: ir.Value) -> bool:
     return any(each is not None and each.is_initializer() for each in reader.inputs[:2])
 
 
-def affine_run(value: ir.Value, channels: Channels) -> list[tuple[ir.Node, Affine]]:
-    """The affine nodes that follow `value` in a row, each with the effect of the row up to it."""
+def affine_run(
+    value: ir.Value, channels: Channels, first: ir.Node | None = None
+) -> list[tuple[ir.Node, Affine]]:
+    """The affine nodes that follow `value` in a row, each with the effect of the row up to it.
+
+    The row starts at the value's sole reader, unless `first` names one of several.
+    """
     run: list[tuple[ir.Node, Affine]] = []
-    while (
-        len(run) < _MAX_RUN and (node := sole_reader(value)) and (step := _read_affine(node, value, channels))
-    ):
+    node = first or sole_reader(value)
+    while len(run) < _MAX_RUN and node and (step := _read_affine(node, value, channels)):
         run.append((node, run[-1][1].then(step) if run else step))
-        value = node.outputs[0]
+        node = sole_reader(value := node.outputs[0])
     return _before_rounding(run) if len(run) > 1 else run
 
 

@@ -10,18 +10,24 @@ import math
 import numpy as np
 
 from fusion.kernels.amd_loops import loop_of
-from fusion.kernels.architectures import SIMDS, architecture_of, instruction_for, memory_of
+from fusion.kernels.architectures import LDS_BYTES_PER_CYCLE, SIMDS, architecture_of, instruction_for, memory_of
 from fusion.kernels.tensor import VECTOR_BYTES, ceil_div
 from fusion.kernels.tiles import Tile
-from fusion.kernels.work import DepthwiseWork, GemmWork, Windowing
-from fusion.targets import Target
+from fusion.kernels.work import BlockWork, DepthwiseWork, GemmWork, Windowing
+from fusion.targets import Family, Target
 
 _CACHE_RATE = 32
 """Bytes that a compute unit takes from the second cache in a cycle."""
+_LANES = 64
+"""That a compute unit computes for in a cycle."""
 _TRIP, _BARRIER = 600, 100
 """Cycles that a wave waits: for a load that misses the first caches, and for its block and the LDS."""
+_LAUNCH = 5000
+"""Cycles from one launch's end to the next one's start, within a graph."""
 _TAP_INSTRUCTIONS = 17
 """With which a lane moves its own place in the window."""
+_PER_NUMBER, _PER_RESULT, _PER_COPY, _PER_THREAD = 4, 4, 8, 150
+"""Vector instructions: to change a number on its way, to finish a plain result, to load, and to start."""
 
 
 def gemm_cycles(work: GemmWork, target: Target) -> float:
@@ -32,6 +38,9 @@ def gemm_cycles(work: GemmWork, target: Target) -> float:
     resident = architecture.resident_blocks(threads, loop.registers, tile.lds_bytes)
 
     step = _step_cycles(tile, work.dtype, work.windowing, work.pieces, target)
+    if work.has_prologue:
+        terms = tile.pixels * tile.chunks * VECTOR_BYTES / np.dtype(work.dtype).itemsize / threads
+        step += terms * _PER_NUMBER * architecture.cycles_to_issue
     waves = ceil_div(blocks * threads, target.wave_size * SIMDS)
     issuing = waves * (work.steps * step + loop.outer_cycles / tile.waves[2])
     filling = blocks * work.steps * tile.stage_bytes / (_CACHE_RATE * architecture.units)
@@ -43,7 +52,7 @@ def gemm_cycles(work: GemmWork, target: Target) -> float:
     waits += 2 * _BARRIER * (tile.waves[2] > 1)
     if work.splits > 1:  # The stores, the count, and then each block's sums in turn.
         waits += _TRIP * (3 + work.splits / 2)
-    return math.hypot(max(issuing, filling), moving, ceil_div(blocks, resident) * waits)
+    return _LAUNCH + math.hypot(max(issuing, filling), moving, ceil_div(blocks, resident) * waits)
 
 
 @functools.cache
@@ -81,4 +90,25 @@ def depthwise_cycles(work: DepthwiseWork, target: Target) -> float:
     loading = work.threads / target.compute_units * work.loads * max(work.load_bytes, 4) / 64
     moving = work.memory_bytes / memory_of(target).bytes_per_cycle
     waits = math.ceil(waves / architecture.most_waves * 2) * (_TRIP * (1 + work.trips) + wave_cycles)
-    return math.hypot(waves * wave_cycles, loading, moving, waits)
+    return _LAUNCH + math.hypot(waves * wave_cycles, loading, moving, waits)
+
+
+def block_cycles(work: BlockWork, target: Target) -> float:
+    architecture, instruction = architecture_of(target), instruction_for(work.dtype, target)
+    blocks = ceil_div(work.blocks, ceil_div(target.compute_units, architecture.units))
+    resident = max(architecture.resident_blocks(work.threads, 2 * work.sums + 64, work.lds_bytes), 1)
+    # An FMA widens its own operands, so a depthwise layer pays only for their loads.
+    instructions = work.fmas + work.widenings * (0.25 if work.fmas else _PER_NUMBER)
+    instructions += _PER_RESULT * work.results + _PER_COPY * work.copies + _PER_THREAD * work.threads
+    others, products = instructions / _LANES, work.products / instruction.rate
+    issuing = max(others, products) if instruction.family is Family.MFMA else others + products
+    reading = work.operand_bytes / LDS_BYTES_PER_CYCLE
+    busy = max(issuing, reading, work.loaded_bytes / _CACHE_RATE) / architecture.units
+    alone = busy * max(SIMDS * target.wave_size / work.threads, 1)
+    waits = (1 + work.trips) * (_TRIP + _BARRIER) + alone + _TRIP * (3 + work.gathered / 2) * bool(work.gathered)
+    moving = work.memory_bytes / memory_of(target).bytes_per_cycle
+    return _LAUNCH + math.hypot(blocks * busy, moving, ceil_div(blocks, resident) * waits)
+
+
+def streaming_cycles(nbytes: int, target: Target) -> float:
+    return _LAUNCH + 2 * _TRIP + nbytes / memory_of(target).bytes_per_cycle

@@ -35,6 +35,11 @@ class Architecture:
     buffer_flags: int = 0
     """The last word of the descriptor of a plain, range-checked buffer. Zero if we know of none."""
 
+    @property
+    def spare_registers(self) -> int:
+        """For a lane's sums and the copies on their way, beside what a product and its addresses take."""
+        return 104 if self.registers > 256 else 56
+
     def resident_blocks(self, threads: int, registers: int, lds_bytes: int) -> int:
         """That one of AMD's processors holds at once."""
         waves = min(self.most_waves, self.registers // (ceil_div(registers, self.granule) * self.granule))

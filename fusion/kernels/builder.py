@@ -2,19 +2,21 @@
 
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
-from fusion.kernels import copy, lookups
+from fusion.kernels import copy, layout, lookups
 from fusion.kernels.elision import Elision
 from fusion.kernels.kernel import Launch
 from fusion.kernels.steps import Step
 from fusion.kernels.tensor import VECTOR_BYTES, Storage, Tensor, channels_last
 from fusion.targets import Target
 
+import os
+REVERSES = not os.environ.get('NOREV')
 _packed: weakref.WeakKeyDictionary[Storage, dict[Hashable, Tensor]] = weakref.WeakKeyDictionary()
 """The layouts made of each constant. They last as long as it does, so weights are packed once."""
 
@@ -43,12 +45,23 @@ class Builder:
         self.slot: Slot | None = None
         """Where a Concat wants that node's output."""
         self.elision = Elision()
+        self._written_backwards: set[Storage] = set()
         self._copies: dict[Hashable, Tensor] = {}
         self._joined: dict[Hashable, Tensor] = {}
 
     def launch(self, launch: Launch) -> None:
         if 0 not in launch.grid:
-            self.steps.append(Step.of(launch, self.node))
+            self.steps.append(self._in_order(Step.of(launch, self.node), launch))
+
+    def _in_order(self, step: Step, launch: Launch) -> Step:
+        """A kernel that can runs against its input's writer, so that it starts on what is still in the cache."""
+        x = launch.arguments.get("x")
+        is_reversible = "last_block" in layout.fields(launch.kernel.name) and REVERSES
+        if not is_reversible or not isinstance(x, Tensor) or x.storage in self._written_backwards:
+            self._written_backwards.difference_update(each.storage for each in step.writes)
+            return step
+        self._written_backwards.update(each.storage for each in step.writes)
+        return step._replace(work=replace(launch, arguments={**launch.arguments, "last_block": launch.grid[0] - 1}))
 
     def copy(self, source: Tensor, destination: Tensor) -> Tensor:
         if destination.size:

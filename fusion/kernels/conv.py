@@ -4,33 +4,44 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
+from fusion.algebra.blocks import ExtendedProblem
 from fusion.algebra.integers import IntegerConvProblem
 from fusion.algebra.problems import POINTWISE, ConvProblem, PhasedProblem
 from fusion.algebra.types import FLOATS
 from fusion.errors import UnsupportedError, UsageError
-from fusion.kernels import depthwise, gemm, integers, quads, ranges, reference
+from fusion.kernels import depthwise, gemm, halo, integers, quads, ranges, reference
 from fusion.kernels.arguments import INDEX_LIMIT
 from fusion.kernels.builder import Builder
 from fusion.kernels.kernel import Kernel, Launch, Trial
+from fusion.kernels.architectures import instruction_for
 from fusion.kernels.tensor import Tensor, Tensors, channels_last
-from fusion.targets import Target
+from fusion.kernels.trials import trial_of
+from fusion.targets import Family, Target
 
 _TYPICAL_SIDES = (8, 32, 256)
 """Output sizes that stand for small, middling and large when the real one is not known yet."""
+
+P = TypeVar("P", bound=ConvProblem)
+Division: TypeAlias = gemm.Tiling | halo.Halo | depthwise.Patch
 
 
 @dataclass(frozen=True, eq=False)
 class ConvSchedule:
     problem: ConvProblem
-    """As `_computed` gives it."""
+    """As its division computes it."""
     target: Target
-    division: gemm.Tiling | depthwise.Patch
+    division: Division
     built: ConvSchedule | None = None
     """The one whose kernel it uses, which may be for another size."""
+
+    @staticmethod
+    def of(problem: ConvProblem, target: Target, division: Division, built: ConvSchedule | None = None) -> ConvSchedule:
+        """For a static problem."""
+        return ConvSchedule(_computed(problem, isinstance(division, halo.Halo)), target, division, built)
 
     @functools.cached_property
     def kernel(self) -> Kernel:
@@ -40,13 +51,13 @@ class ConvSchedule:
             else self._with_trial(self.division.kernel(self.problem, self.target))
         )
 
-    @property
+    @functools.cached_property
     def cost(self) -> float:
         return self.division.cost(self.problem, self.target)
 
     def emit(self, builder: Builder, tensors: Tensors, y: Tensor) -> Tensor:
         """The tensors have ONNX's shapes, in any layout. `y` has its channels last, and is returned."""
-        types = {each.dtype.name for each in tensors.values()} - {self.problem.dtype}
+        types = {each.dtype.name for role, each in tensors.items() if not role.startswith("input_")} - {self.problem.dtype}
         if types and self.problem.dtype in FLOATS:
             raise UsageError(f"it mixes {self.problem.dtype} with {', '.join(sorted(types))}")
         if y.size:
@@ -59,15 +70,16 @@ class ConvSchedule:
         return self._launch(kernel if kernel is self.kernel else self._with_trial(kernel), operands, y)
 
     def on_constants(self, kernel: Kernel) -> Trial:
-        """Those are laid out on the host, so it needs no other kernel."""
-        problem, builder, order = self.problem, Builder(self.target), channels_last(4)
-        arrays = reference.random_operands(problem)
-        tensors = {name: Tensor.constant(array) for name, array in arrays.items()}
-        y = builder.result(reference.result_shape(problem), reference.result_type(problem))
-        if isinstance(problem, IntegerConvProblem) and problem.integers.finds_range:
-            tensors |= ranges.new_range(is_empty=False)
-        launch = self._launch(kernel, *self._laid_out(builder, tensors, y))
-        return Trial(launch, y.permute(order), reference.convolve(problem, arrays).transpose(order))
+        problem, builder, arrays = self.problem, Builder(self.target), reference.random_operands(self.problem)
+
+        def launch(tensors: Tensors, y: Tensor) -> Launch:
+            if isinstance(problem, IntegerConvProblem) and problem.integers.finds_range:
+                tensors = {**tensors, **ranges.new_range(is_empty=False)}
+            return self._launch(kernel, *self._laid_out(builder, tensors, y))
+
+        finds_means = isinstance(problem, ExtendedProblem) and problem.finds_means
+        expected = reference.convolve(problem, arrays)
+        return trial_of(launch, arrays, expected, reference.result_type(problem), finds_means)
 
     def __str__(self) -> str:
         return str(self.division)
@@ -87,17 +99,19 @@ class ConvSchedule:
     def _with_trial(self, kernel: Kernel) -> Kernel:
         if self.division.plain(self.target) == self.division:
             return kernel
-        return replace(kernel, trial=functools.partial(self._trial, kernel))
+        return replace(kernel, trial=functools.partial(self.trial, kernel))
 
-    def _trial(self, kernel: Kernel) -> Trial:
+    def trial(self, kernel: Kernel) -> Trial:
         division, problem = self.division.miniature(self._built_for)
         if isinstance(problem, IntegerConvProblem):
             problem = replace(problem, gives_sums=True, padding=0, quad_skips=())
         else:
-            own = problem.epilogue
-            parameters = reference.PARAMETERS.get(own.activation or "", (0.5, 1.5)[: len(own.parameters)])
+            own, parameters = problem.epilogue, reference.tried_parameters(problem.epilogue)
             seeds = not own.is_weighted  # Gemm's form has neither
             problem = replace(problem, epilogue=replace(own, bias=seeds, z=seeds, parameters=parameters))
+        if isinstance(problem, ExtendedProblem) and (own_prologue := problem.prologue):
+            prologue = replace(own_prologue, parameters=reference.tried_parameters(own_prologue))
+            problem = replace(problem, prologue=prologue)
         return ConvSchedule(problem, self.target, division).on_constants(kernel)
 
     def _laid_out(self, builder: Builder, tensors: Tensors, y: Tensor) -> tuple[Tensors, Tensor]:
@@ -110,23 +124,18 @@ class ConvSchedule:
         if isinstance(problem, IntegerConvProblem):
             is_gemm = isinstance(self.division, gemm.Tiling)
             operands = integers.packed(builder, problem, operands, wants_sums=is_gemm)
-        x, weights = operands.pop("x"), operands.pop("weights")
-        order, (input_vector, output_vector) = channels_last(x.rank), self.division.vectors(problem)
+        x, weights = operands["x"], operands["weights"]
         if weights.shape[2:] != problem.window.kernel[4 - x.rank :]:
             x, weights = _as_patches(builder, x, weights)
         elif problem.channels != x.shape[1]:
+            order = channels_last(x.rank)
             x, weights = (builder.dense(each, order, padded_to=problem.channels) for each in (x, weights))
-        if isinstance(self.division, depthwise.Patch):
-            weights = builder.dense(weights, (*range(1, x.rank), 0))
-        else:
-            shape = (problem.groups, problem.filters // problem.groups, weights.size // problem.filters)
-            weights = builder.dense(weights, order).permute(order).view(shape)
-        for name, each in operands.items():
+        factors = self.division.laid_out(builder, problem, operands | {"x": x, "weights": weights})
+        others = {name: each for name, each in operands.items() if name not in (*factors, "shortcut_weights")}
+        for name, each in others.items():
             is_whole = name in problem.tensor_operands
-            operands[name] = grouped(each, output_vector) if is_whole else builder.dense(each)
-        if isinstance(self.division, gemm.Tiling):
-            operands |= self.division.bundles(builder, weights)
-        return operands | {"x": grouped(x, input_vector), "weights": weights}, grouped(y)
+            others[name] = grouped(each, self.division.vectors(problem)[1]) if is_whole else builder.dense(each)
+        return {**others, **factors}, grouped(y)
 
 
 Schedules: TypeAlias = Iterable[ConvSchedule]
@@ -134,32 +143,37 @@ Schedules: TypeAlias = Iterable[ConvSchedule]
 
 def schedules(problem: ConvProblem, target: Target, among: Schedules = ()) -> Schedules:
     """As `Fusion.schedules`."""
-    _check(problem)
+    check(problem)
     if not problem.is_static:
         return _shortlist_for(problem, target)
-    return _with_splits(_computed(problem), target, among)
+    return _with_splits(problem, target, among)
 
 
 def shortlist(samples: Iterable[ConvProblem], target: Target) -> Schedules:
     """The likely fastest schedule of each static problem, once for each kernel."""
-    best = (min(_with_splits(_computed(each), target), key=lambda it: it.cost) for each in samples)
+    best = (min(_with_splits(each, target), key=lambda it: it.cost) for each in samples)
     return list({each.kernel: each for each in best}.values())
 
 
-def _computed(problem: ConvProblem) -> ConvProblem:
+@functools.lru_cache(maxsize=256)
+def _computed(problem: ConvProblem, reads_any_layout: bool) -> ConvProblem:
     """A static problem in 2-D, with a picture as the GEMM reads it best.
 
     Patches that lie side by side become pixels. Else it gains a fourth channel of zeros: a pixel is one load.
     """
     flat = problem.as_2d()
     can_be_padded = not isinstance(problem, IntegerConvProblem) or problem.integers.weights_are_known
-    if (flat.channels, flat.groups) != (3, 1) or not can_be_padded:
+    if (flat.channels, flat.groups) != (3, 1) or not can_be_padded or reads_any_layout or _has_additions(flat):
         return flat
     window, depth = flat.window, math.prod(flat.weight_shape[1:])
     are_patches = window.kernel == window.strides == window.extents and not any(window.pads)
     if are_patches and depth % 8 == 0 and problem.window.rank == 2 and not isinstance(problem, PhasedProblem):
         return replace(flat, channels=depth, size=flat.output_shape[2:], window=POINTWISE)
     return (isinstance(flat, IntegerConvProblem) and quads.in_quads(flat)) or replace(flat, channels=4)
+
+
+def _has_additions(problem: ConvProblem) -> bool:
+    return isinstance(problem, ExtendedProblem) and problem != ExtendedProblem.of(problem.layer)
 
 
 def _as_patches(builder: Builder, x: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
@@ -174,7 +188,8 @@ def _as_patches(builder: Builder, x: Tensor, weights: Tensor) -> tuple[Tensor, T
     return pixels.permute((0, 3, 1, 2)), builder.dense(weights).view((filters, depth, 1, 1))
 
 
-def _check(problem: ConvProblem) -> None:
+def check(problem: ConvProblem) -> None:
+    """Raises `UnsupportedError` if no kernel takes it."""
     if problem.dtype not in FLOATS and not isinstance(problem, IntegerConvProblem):
         raise UnsupportedError(f"no kernel computes in {problem.dtype}")
     if problem.window.rank > 2:
@@ -192,19 +207,41 @@ def _check(problem: ConvProblem) -> None:
         raise UnsupportedError("a tensor has 2^31 elements or more, beyond the kernels' 32-bit indices")
 
 
+def _variants(problem: ConvProblem, target: Target) -> Sequence[Division]:
+    """Those of one kernel, but that the GEMM has two."""
+    flat, padded = problem.as_2d(), _computed(problem, False)
+    if not _has_additions(flat) and depthwise.accepts(flat, target):
+        return depthwise.variants(flat, target)
+    tilings = gemm.variants(padded, target)
+    # With FMAs the products take all the time, and a halo spares none of them.
+    has_matrices = instruction_for(problem.dtype, target).family is not Family.FMA
+    may_gain = has_matrices and flat.window.kernel != (1, 1) and padded.window.kernel != (1, 1)
+    halos = halo.variants(flat, target) if type(flat) in (ConvProblem, ExtendedProblem) and (may_gain or not tilings) else []
+    if not tilings and not halos:
+        raise UnsupportedError(halo.refusal(flat) or "no tile of it fits the chip's registers and LDS")
+    return [*tilings, *halos]
+
+
 def _with_splits(problem: ConvProblem, target: Target, among: Schedules = ()) -> Schedules:
-    kernels = depthwise if depthwise.accepts(problem) else gemm
-    for variant in among or (ConvSchedule(problem, target, it) for it in kernels.variants(problem, target)):
-        for each in variant.division.schedules(problem, target):
-            yield ConvSchedule(problem, target, each, variant)
+    for variant in among or (ConvSchedule.of(problem, target, it) for it in _variants(problem, target)):
+        computed = _computed(problem, isinstance(variant.division, halo.Halo))
+        for each in variant.division.schedules(computed, target):
+            yield ConvSchedule(computed, target, each, variant)
 
 
 @functools.lru_cache(maxsize=1024)
 def _shortlist_for(problem: ConvProblem, target: Target) -> Schedules:
-    """By static problems that need the same kernels as this one, whose batch or size is open."""
-    if None not in problem.size:
-        return shortlist((replace(problem, batch=batch) for batch in (1, 8, 64)), target)
-    window = problem.window.as_2d()
-    axes = list(zip(window.strides, window.extents, strict=True))
-    sizes = (tuple((side - 1) * stride + extent for stride, extent in axes) for side in _TYPICAL_SIDES)
-    return shortlist((replace(problem, batch=1, size=size, window=window) for size in sizes), target)
+    return shortlist(samples(problem), target)
+
+
+def samples(problem: P) -> Iterator[P]:
+    """Itself if it is static, and else typical ones that need the same kernels."""
+    if problem.is_static:
+        yield problem
+    elif None not in problem.size:
+        yield from (replace(problem, batch=batch) for batch in (1, 8, 64))
+    else:
+        window = problem.window.as_2d()
+        axes = list(zip(window.strides, window.extents, strict=True))
+        sizes = (tuple((side - 1) * stride + extent for stride, extent in axes) for side in _TYPICAL_SIDES)
+        yield from (replace(problem, batch=1, size=size, window=window) for size in sizes)

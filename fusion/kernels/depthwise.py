@@ -1,4 +1,4 @@
-"""The depthwise convolution: its variants, what each costs, and its launches."""
+"""Depthwise convolutions, and groups too narrow for a product of matrices: their variants, costs and launches."""
 
 from __future__ import annotations
 
@@ -9,10 +9,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from fusion.algebra.types import FLOATS
 from fusion.algebra.problems import ConvProblem, PhasedProblem, Window
-from fusion.kernels import amd_costs, epilogue, nvidia_costs
-from fusion.kernels.architectures import architecture_of
-from fusion.kernels.kernel import Argument, Kernel, Launch, define
+from fusion.kernels import costs, epilogue
+from fusion.kernels.architectures import architecture_of, instruction_for
+from fusion.kernels.builder import Builder
+from fusion.kernels.kernel import Argument, Kernel, Launch, define, define_window
 from fusion.kernels.tensor import VECTOR_BYTES, Tensor, Tensors, ceil_div, widest_vector
 from fusion.kernels.work import DepthwiseWork
 from fusion.targets import Target
@@ -48,14 +50,20 @@ class Patch:
     def kernel(self, problem: ConvProblem, target: Target) -> Kernel:
         window = replace(problem.window, pads=())
         uses_buffers = bool(architecture_of(target).buffer_flags) and not self.is_plain
-        return _kernel(self, problem.dtype, window, epilogue.ending_of(problem, target), uses_buffers)
+        ending = epilogue.ending_of(problem, target)
+        return _kernel(self, problem.dtype, window, ending, uses_buffers, not is_depthwise(problem))
+
+    def constants(self) -> dict[str, int]:
+        """As patch.h names them."""
+        return {"ROWS": self.rows, "COLUMNS": self.columns, "VECTOR": self.channels, "IS_UNROLLED": self.is_unrolled}
 
     def miniature(self, problem: ConvProblem) -> tuple[Patch, ConvProblem]:
         """A small job for the same kernel: patches whole and cut off, and padding on every side."""
         window, (rows, columns) = replace(problem.window, pads=(1, 1, 1, 1)), self.span(problem.window)
-        size, count = (rows + 2 * window.strides[0], columns + 2 * window.strides[1]), 3 * self.channels
+        size, groups = (rows + 2 * window.strides[0], columns + 2 * window.strides[1]), 3 * self.channels
+        channels, filters = (each // problem.groups * groups for each in (problem.channels, problem.filters))
         return self, replace(
-            problem, batch=2, channels=count, size=size, filters=count, window=window, groups=count
+            problem, batch=2, channels=channels, size=size, filters=filters, window=window, groups=groups
         )
 
     def patches(self, problem: ConvProblem) -> tuple[int, int, int, int]:
@@ -70,9 +78,13 @@ class Patch:
         loads = (rows if self.is_unrolled else trips) * columns + taps
         itemsize, threads = np.dtype(problem.dtype).itemsize, math.prod(self.patches(problem))
         memory_bytes = (math.prod(problem.input_shape) + math.prod(problem.output_shape)) * itemsize
+        if not is_depthwise(problem):
+            width = problem.weight_shape[1]
+            rounds = width // self.channels
+            taps, loads, trips = taps * width, (loads - taps) * rounds + taps * width, trips * rounds
         each = outputs * self.channels, taps, loads, self.channels * itemsize, trips
-        work = DepthwiseWork(threads, *each, memory_bytes)
-        return (amd_costs.depthwise_cycles if target.is_amd else nvidia_costs.depthwise_cycles)(work, target)
+        work = DepthwiseWork(problem.dtype, threads, *each, memory_bytes, epilogue.effort(problem.epilogue))
+        return costs.depthwise_cycles(work, target)
 
     def span(self, window: Window) -> tuple[int, int]:
         """The input rows and columns under the patch."""
@@ -87,8 +99,12 @@ class Patch:
         loads = rows * columns if self.is_unrolled else columns
         return live * self.channels <= registers and loads <= _UNROLLED_LOADS
 
+    def laid_out(self, builder: Builder, problem: ConvProblem, tensors: Tensors) -> Tensors:
+        x, weights = tensors["x"], tensors["weights"]
+        return {"x": builder.pixels(x, self.channels), "weights": builder.dense(weights, (*range(1, x.rank), 0))}
+
     def launch(self, problem: ConvProblem, kernel: Kernel, tensors: Tensors, y: Tensor) -> Launch:
-        """`x`, `y`, Z and the residual are [pixel, channel, 1]; `weights` are [tap, channel]."""
+        """`x`, `y`, Z and the residual have the pixels as their first axis."""
         counts = _, patch_rows, patch_columns, vectors = self.patches(problem)
         arguments: dict[str, Argument] = {
             "epilogue": epilogue.arguments(problem, tensors, y, ceil_div(math.prod(counts), THREADS)),
@@ -99,9 +115,11 @@ class Patch:
             "vectors": vectors,
             "patch_columns": patch_columns,
             "patch_rows": patch_rows,
+            "group_channels": problem.weight_shape[1],
+            "group_filters": problem.filters // problem.groups,
             **epilogue.image_arguments(problem),
         }
-        operations = 2 * y.size * math.prod(problem.window.kernel)
+        operations = 2 * y.size * math.prod(problem.weight_shape[1:])
         return Launch.per_item(kernel, math.prod(counts), arguments, operations)
 
     def __str__(self) -> str:
@@ -133,10 +151,34 @@ _AMD_PATCHES = (
 )
 
 
-def accepts(problem: ConvProblem) -> bool:
+# A weight serves only the patch's pixels, so these have more of them for each load.
+_GROUP_PATCHES = (
+    Patch(1, 8, 4, is_unrolled=False),
+    Patch(1, 7, 4, is_unrolled=False),
+    Patch(1, 4, 4, is_unrolled=False),
+    Patch(1, 2, 4, is_unrolled=False),
+    Patch(1, 1, 2, is_unrolled=False),
+)
+_BLOCK_FILTERS = 32
+
+
+def is_depthwise(problem: ConvProblem) -> bool:
+    return problem.groups == problem.channels == problem.filters > 1
+
+
+def _is_narrow(problem: ConvProblem, target: Target) -> bool:
+    """Whether a product, which is filled up to a block of filters, takes over twice as long as FMAs would."""
+    if problem.groups == 1 or problem.dtype not in FLOATS or problem.window.kernel == (1, 1):
+        return False
+    fmas = 64 if target.is_amd else 128
+    filled = _BLOCK_FILTERS / (problem.filters // problem.groups) / instruction_for(problem.dtype, target).rate
+    return filled > 2 / fmas
+
+
+def accepts(problem: ConvProblem, target: Target) -> bool:
     window = problem.window
     return (
-        problem.groups == problem.channels == problem.filters > 1
+        (is_depthwise(problem) or _is_narrow(problem, target))
         and not isinstance(problem, PhasedProblem)
         and math.prod(window.kernel) <= MAX_TAPS
         and max(window.extents) <= MAX_EXTENT
@@ -145,29 +187,20 @@ def accepts(problem: ConvProblem) -> bool:
 
 
 def variants(problem: ConvProblem, target: Target) -> list[Patch]:
-    widest = widest_vector(problem.channels, problem.dtype)
-    listed = _AMD_PATCHES if target.is_amd else _NVIDIA_PATCHES
+    count, listed = problem.channels, _AMD_PATCHES if target.is_amd else _NVIDIA_PATCHES
+    if not is_depthwise(problem):
+        count, listed = math.gcd(problem.channels, problem.filters) // problem.groups, _GROUP_PATCHES
+    widest = widest_vector(count, problem.dtype)
     patches = dict.fromkeys(replace(patch, channels=min(patch.channels, widest)) for patch in listed)
     return [patch for patch in patches if patch.fits_registers(problem.window, target)]
 
 
 @functools.cache
-def _kernel(patch: Patch, dtype: str, window: Window, ending: epilogue.Ending, uses_buffers: bool) -> Kernel:
-    constants = define(
-        ROWS=patch.rows,
-        COLUMNS=patch.columns,
-        VECTOR=patch.channels,
-        IS_UNROLLED=patch.is_unrolled,
-        KERNEL_HEIGHT=window.kernel[0],
-        KERNEL_WIDTH=window.kernel[1],
-        STRIDE_Y=window.strides[0],
-        STRIDE_X=window.strides[1],
-        DILATION_Y=window.dilations[0],
-        DILATION_X=window.dilations[1],
-    )
-    shape = "{}x{} stride {}x{}".format(*window.kernel, *window.strides)
-    name, label = f"{ending.prefix}depthwise", f"{dtype} {patch} {shape} {ending.label}"
+def _kernel(
+    patch: Patch, dtype: str, window: Window, ending: epilogue.Ending, uses_buffers: bool, is_grouped: bool
+) -> Kernel:
+    parts = define(**patch.constants(), IS_GROUPED=is_grouped), define_window(window), ending.definitions
+    label = f"{dtype} {patch} {window.spelled}{' groups' * is_grouped} {ending.label}"
     lds_bytes = VECTOR_BYTES * bool(ending.prefix)  # for the flag of a range
-    return Kernel(
-        name, f"{constants}\n{ending.definitions}", label, THREADS, lds_bytes, uses_buffers=uses_buffers
-    )
+    name, title = f"{ending.prefix}depthwise", "narrow groups on FMA" * is_grouped
+    return Kernel(name, "\n".join(parts), label, THREADS, lds_bytes, title=title, uses_buffers=uses_buffers)

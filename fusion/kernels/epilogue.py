@@ -1,10 +1,12 @@
-"""What the convolution kernels share: how they end, for floats or integers, and the image's arguments."""
+"""What the convolution kernels share: how they begin and end, and the image's arguments."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import numpy as np
 
+from fusion.algebra.blocks import ExtendedProblem
 from fusion.algebra.elementwise import device_code
 from fusion.algebra.epilogue import TENSOR_OPERANDS, Epilogue
 from fusion.algebra.formula import Variable
@@ -20,6 +22,8 @@ _QUICK: dict[tuple[str | None, str], str] = {
     ("GeluTanh", "float16"): "quick_gelu_tanh",
 }
 """Functions of kernel.h that are exact enough for the type."""
+_LINEAR = (None, "Relu", "LeakyRelu", "PRelu", "Clip", "HardSigmoid", "HardSwish")
+"""The activations that need no exponential."""
 
 
 @dataclass(frozen=True)
@@ -37,10 +41,7 @@ class FloatEnding:
 
     @property
     def definitions(self) -> str:
-        variant, operands = self.variant, ("slope", "scale", "shift", "residual")
-        flags = {f"HAS_{name.upper()}": name in variant.operands for name in operands}
-        constants = define(Element=np.dtype(self.dtype), **flags, IS_GATED=variant.is_gated)
-        return f"{constants}\n{function('finished', variant, operands, self.dtype)}"
+        return f"{define(Element=np.dtype(self.dtype))}\n{form('Ending', self.variant, self.dtype)}"
 
 
 Ending: TypeAlias = FloatEnding | integers.IntegerEnding
@@ -58,6 +59,42 @@ def variant_of(epilogue: Epilogue) -> Epilogue:
     return replace(epilogue, bias=False, z=False, parameters=(0.0,) * len(epilogue.parameters))
 
 
+def label_of(problem: ConvProblem, ending: Ending) -> str:
+    if not isinstance(problem, ExtendedProblem):
+        return ending.label
+    prologue = problem.prologue and replace(problem.prologue, parameters=())
+    return replace(problem, prologue=prologue, epilogue=replace(variant_of(problem.epilogue), parameters=())).chain
+
+
+def effort(epilogue: Epilogue) -> float:
+    """Roughly the instructions that it takes to finish one result, over those of the plainest."""
+    return 1 + (epilogue.activation not in _LINEAR) * 1.5 + 0.25 * (bool(epilogue.activation) + epilogue.scale)
+
+
+def addends(problem: ConvProblem) -> int:
+    return problem.epilogue.z + problem.epilogue.residual
+
+
+def bytes_moved(problem: ConvProblem) -> int:
+    shapes = problem.input_shape, problem.weight_shape, problem.result_shape, *[problem.output_shape] * addends(problem)
+    return sum(map(math.prod, shapes)) * np.dtype(problem.dtype).itemsize
+
+
+def form(name: str, variant: Epilogue, dtype: str) -> str:
+    """The struct from which epilogue.h learns a layer's formula."""
+    operands = ("slope", "scale", "shift", "residual")
+    flags = define(**{f"HAS_{each.upper()}": each in variant.operands for each in operands}, IS_GATED=variant.is_gated)
+    members = (*flags.splitlines(), function("of", variant, operands, dtype))
+    return "\n".join((f"struct {name} {{", *(f"    static {each}" for each in members), "};"))
+
+
+def prologue_of(problem: ConvProblem) -> str:
+    """What prologue.h wants."""
+    prologue = problem.prologue if isinstance(problem, ExtendedProblem) else None
+    prepared = function("prepared", variant_of(prologue or Epilogue()), (), problem.dtype)
+    return f"{define(HAS_PROLOGUE=prologue is not None)}\n{prepared}"
+
+
 def function(name: str, variant: Epilogue, operands: tuple[str, ...], dtype: str = "float32") -> str:
     """The formula as a C++ function of x, the `operands`, and two parameters, for a result in `dtype`."""
     parameters, quick = ("parameter0", "parameter1"), _QUICK.get((variant.activation, dtype))
@@ -71,10 +108,20 @@ def arguments(problem: ConvProblem, tensors: Tensors, y: Tensor, blocks: int) ->
     """`y`, Z and the residual have the pixels as their first axis. `blocks` get as far as storing."""
     if isinstance(problem, IntegerConvProblem):
         return integers.arguments(problem, tensors, y, blocks)
-    epilogue = problem.epilogue
+    return float_arguments(problem.epilogue, tensors, y)
+
+
+def float_arguments(epilogue: Epilogue, tensors: Tensors, y: Tensor | None) -> dict[str, Argument]:
+    whole = {name: tensors[name] for name in TENSOR_OPERANDS if name in epilogue.operands} | ({"y": y} if y else {})
+    pitches = {f"{name}_pitch": each.strides[0] for name, each in whole.items()}
     operands = {name: tensors[name] for name in epilogue.operands}
-    pitches = {f"{name}_pitch": operands[name].strides[0] for name in TENSOR_OPERANDS if name in operands}
-    return {"y": y, "y_pitch": y.strides[0], "parameters": epilogue.parameters, **operands, **pitches}
+    return {"parameters": epilogue.parameters, **operands, **whole, **pitches}
+
+
+def prologue_arguments(problem: ConvProblem, tensors: Tensors) -> Argument:
+    if not isinstance(problem, ExtendedProblem) or problem.prologue is None:
+        return None
+    return {"scale": tensors["input_scale"], "shift": tensors["input_shift"], "parameters": problem.prologue.parameters}
 
 
 def image_arguments(problem: ConvProblem) -> dict[str, Argument]:

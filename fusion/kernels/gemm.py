@@ -4,28 +4,36 @@ from __future__ import annotations
 
 import functools
 import math
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
+from fusion.algebra.blocks import ExtendedProblem, Shortcut
 from fusion.algebra.integers import IntegerConvProblem
 from fusion.algebra.problems import POINTWISE, ConvProblem, PhasedProblem, Window
-from fusion.kernels import amd_costs, epilogue, nvidia_costs
+from fusion.kernels import costs, epilogue
 from fusion.kernels.architectures import architecture_of, instruction_for
 from fusion.kernels.builder import Builder
 from fusion.kernels.kernel import Argument, Kernel, Launch, define
-from fusion.kernels.tensor import VECTOR_BYTES, Tensor, Tensors, ceil_div, widest_vector
-from fusion.kernels.tiles import Tile, plain_tile, quantizing, takes_all_registers, tiles_for
+from fusion.kernels.tensor import VECTOR_BYTES, Tensor, Tensors, ceil_div, channels_last, widest_vector
+from fusion.kernels.tiles import Tile, plain_tile, quantizing, splits_for, takes_all_registers, tiles_for
 from fusion.kernels.work import GemmWork, Windowing
 from fusion.targets import Family, Target
 
-SPLITS = (2, 3, 4, 6, 8, 12, 16)
 _BUNDLE = 4
 """The neighbouring lanes whose loads AMD's chips merge."""
 _BLOCK, _RUN = 32, 8
 """The filters of one product, and the most neighbours among them that a lane has."""
 _Pair = tuple[int, int]
+
+
+class _Additions(NamedTuple):
+    prologue: str
+    has_shortcut: bool
+    label: str
 
 
 @dataclass(frozen=True)
@@ -42,11 +50,8 @@ class Tiling:
         """This tile with each split that gives every block work, and that the chip has room for."""
         pixel_tiles, filter_tiles, steps = self.blocks(problem)
         yield Tiling(self.tile)
-        for splits in SPLITS:
-            if pixel_tiles * filter_tiles * problem.groups * splits > 4 * target.compute_units:
-                break
-            if (splits - 1) * ceil_div(steps, splits) < steps:
-                yield Tiling(self.tile, splits)
+        blocks = pixel_tiles * filter_tiles * problem.groups
+        yield from (Tiling(self.tile, each) for each in splits_for(blocks, steps, target))
 
     def plain(self, target: Target) -> Tiling:
         return Tiling(plain_tile(target), is_plain=True)
@@ -68,7 +73,8 @@ class Tiling:
     def kernel(self, problem: ConvProblem, target: Target) -> Kernel:
         shape = self.vectors(problem), self.windowing(problem), isinstance(problem, PhasedProblem)
         ending = epilogue.ending_of(problem, target)
-        return _kernel(self.tile, problem.dtype, *shape, ending, self.is_plain, target)
+        additions = _Additions(epilogue.prologue_of(problem), bool(_shortcut_of(problem)), epilogue.label_of(problem, ending))
+        return _kernel(self.tile, problem.dtype, *shape, ending, additions, self.is_plain, target)
 
     def miniature(self, problem: ConvProblem) -> tuple[Tiling, ConvProblem]:
         """A small job for the same kernel: tiles whole and cut off, padding, nine steps, and a split."""
@@ -81,12 +87,14 @@ class Tiling:
         small = replace(problem, batch=2, channels=channels, size=(height, 5), window=window, groups=1)
         if isinstance(small, PhasedProblem):
             small, filters = replace(small, phases=(1, 2), crops=((0, height), (1, 8))), 2 * filters
+        if isinstance(small, ExtendedProblem) and small.shortcut:
+            small = replace(small, shortcut=Shortcut(self.step_depth(problem) + vector, (2, 1)))
         return replace(self, splits=2), replace(small, filters=filters)
 
     def blocks(self, problem: ConvProblem) -> tuple[int, int, int]:
         """The tiles along the pixels and the filters of a group, and the steps along the depth."""
-        pixels, filters, depth = gemm_shape(problem)
-        steps = ceil_div(depth, self.step_depth(problem))
+        pixels, filters, _ = gemm_shape(problem)
+        steps = ceil_div(self.depth(problem), self.step_depth(problem))
         return ceil_div(pixels, self.tile.pixels), ceil_div(filters, self.tile.filters), steps
 
     def cost(self, problem: ConvProblem, target: Target) -> float:
@@ -94,8 +102,34 @@ class Tiling:
         pieces = VECTOR_BYTES // np.dtype(problem.dtype).itemsize // self.vectors(problem)[0]
         loop = self.tile, problem.dtype, self.windowing(problem), pieces
         grid = problem.groups, pixel_tiles, filter_tiles, self.splits, ceil_div(steps, self.splits)
-        work = GemmWork(*loop, *grid, *_bytes_of(problem))
-        return (amd_costs.gemm_cycles if target.is_amd else nvidia_costs.gemm_cycles)(work, target)
+        has_prologue = isinstance(problem, ExtendedProblem) and problem.prologue is not None
+        work = GemmWork(*loop, *grid, *_bytes_of(problem), epilogue.effort(problem.epilogue), has_prologue)
+        return costs.gemm_cycles(work, target)
+
+    def laid_out(self, builder: Builder, problem: ConvProblem, tensors: Tensors) -> Tensors:
+        """`x` is [pixel, group, channel]; `weights` are [group, filter, depth]."""
+        x, weights, vector = tensors["x"], tensors["weights"], self.vectors(problem)[0]
+        order, groups, rows = channels_last(x.rank), problem.groups, builder.pixels(x, vector)
+        shape = (groups, problem.filters // groups, weights.size // problem.filters)
+        operands = {"x": rows.view((rows.shape[0], groups, rows.shape[1] // groups))}
+        if other := tensors.get("shortcut_x"):
+            batch, channels, *size = other.shape
+            operands["shortcut_x"] = builder.pixels(other, vector).view((batch, *size, channels))
+            weights = self._joined(builder, problem, weights, tensors["shortcut_weights"])
+        else:
+            weights = builder.dense(weights, order).permute(order).view(shape)
+        return operands | {"weights": weights, **self.bundles(builder, weights)}
+
+    def _joined(self, builder: Builder, problem: ConvProblem, weights: Tensor, others: Tensor) -> Tensor:
+        """Of two constants, with the shortcut's from a whole step on."""
+
+        def join() -> Tensor:
+            joined = np.zeros((1, problem.filters, self.depth(problem)), problem.dtype)
+            joined[0, :, : gemm_shape(problem)[2]] = np.moveaxis(weights.numpy(), 1, -1).reshape(problem.filters, -1)
+            joined[0, :, -others.shape[1] :] = others.numpy()[..., 0, 0]
+            return Tensor.constant(joined)
+
+        return builder.derived(weights, (weakref.ref(others.storage), self.depth(problem)), join)
 
     def bundles(self, builder: Builder, weights: Tensor) -> Tensors:
         """For a direct tile, constant weights in the order in which its lanes load them."""
@@ -106,18 +140,19 @@ class Tiling:
         return {"bundles": builder.dense(chunks, (0, 2, 1, 3))}
 
     def launch(self, problem: ConvProblem, kernel: Kernel, tensors: Tensors, y: Tensor) -> Launch:
-        """`x`, `y`, Z and the residual are [pixel, group, channel]; `weights` are [group, filter, depth]."""
+        """`y`, Z and the residual are [pixel, group, channel]."""
         x, weights = tensors["x"], tensors["weights"]
         pixels, filters, depth = gemm_shape(problem)
         pixel_tiles, filter_tiles, steps = self.blocks(problem)
         tiles = pixel_tiles * filter_tiles * problem.groups
         arguments: dict[str, Argument] = {
             "epilogue": epilogue.arguments(problem, tensors, y, tiles),
+            "prologue": epilogue.prologue_arguments(problem, tensors),
             "x": x,
             "weights": weights,
             "pixels": pixels,
             "filters": filters,
-            "depth": depth,
+            "depth": self.depth(problem),
             "x_pitch": x.strides[0],
             "x_group_pitch": x.strides[1],
             "weights_group_pitch": weights.strides[0],
@@ -140,6 +175,17 @@ class Tiling:
             arguments["phase_filters"] = _filters_per_phase(problem)
         if other := tensors.get("other_x"):
             arguments |= {"other_x": other, "first_other_group": problem.groups - other.shape[1]}
+        if shortcut := _shortcut_of(problem):
+            other, (down, across) = tensors["shortcut_x"], shortcut.strides
+            arguments["shortcut"] = {
+                "x": other,
+                "start": self.depth(problem) - shortcut.channels,
+                "end_of_main": depth,
+                "image_stride": other.strides[0],
+                "line_stride": other.strides[1] * down,
+                "pixel_stride": other.strides[2] * across,
+            }
+            depth += shortcut.channels
         if self.tile.is_direct and "bundles" in tensors:
             arguments |= {"weights": tensors["bundles"], "bundle_shift": _BUNDLE.bit_length() - 1}
         if self.splits > 1:
@@ -151,11 +197,29 @@ class Tiling:
     def __str__(self) -> str:
         return f"gemm {self.tile} splits {self.splits}" + " plain" * self.is_plain
 
+    def depth(self, problem: ConvProblem) -> int:
+        depth, step, shortcut = gemm_shape(problem)[2], self.step_depth(problem), _shortcut_of(problem)
+        return ceil_div(depth, step) * step + shortcut.channels if shortcut else depth
+
     def step_depth(self, problem: ConvProblem) -> int:
         return self.tile.chunks * VECTOR_BYTES // np.dtype(problem.dtype).itemsize
 
 
+def refusal(problem: ExtendedProblem) -> str | None:
+    terms, window = VECTOR_BYTES // np.dtype(problem.dtype).itemsize, problem.window
+    if problem.pool or problem.finds_means:
+        return "it has a pool or a mean"
+    if problem.prologue and (window != POINTWISE or problem.shortcut):
+        return "it has a prologue, and a window or a shortcut"
+    counts = problem.channels, problem.shortcut.channels if problem.shortcut else 0
+    if (problem.prologue or problem.shortcut) and (problem.groups > 1 or any(each % terms for each in counts)):
+        return f"it is in groups, or its channels are no multiple of {terms}"
+    return None
+
+
 def variants(problem: ConvProblem, target: Target) -> list[Tiling]:
+    if isinstance(problem, ExtendedProblem) and refusal(problem):
+        return []
     vector = widest_vector(problem.channels // problem.groups, problem.dtype)
     load_bytes = vector * np.dtype(problem.dtype).itemsize
     tiles = tiles_for(problem.dtype, load_bytes, target)
@@ -171,6 +235,10 @@ def gemm_shape(problem: ConvProblem) -> tuple[int, int, int]:
     return batch * math.prod(size), filters // problem.groups, math.prod(problem.weight_shape[1:])
 
 
+def _shortcut_of(problem: ConvProblem) -> Shortcut | None:
+    return problem.shortcut if isinstance(problem, ExtendedProblem) else None
+
+
 def _filters_per_phase(problem: ConvProblem) -> int:
     phases = math.prod(problem.phases) if isinstance(problem, PhasedProblem) else 1
     return problem.filters // problem.groups // phases
@@ -180,7 +248,10 @@ def _filters_per_phase(problem: ConvProblem) -> int:
 def _bytes_of(problem: ConvProblem) -> tuple[int, int, int]:
     shapes = problem.input_shape, problem.weight_shape, problem.output_shape
     x, weights, y = (math.prod(shape) * np.dtype(problem.dtype).itemsize for shape in shapes)
-    return x, weights, y
+    if shortcut := _shortcut_of(problem):
+        x += y // problem.filters * shortcut.channels
+        weights += problem.filters * shortcut.channels * np.dtype(problem.dtype).itemsize
+    return x, weights, y * (1 + epilogue.addends(problem))
 
 
 @functools.cache
@@ -191,17 +262,12 @@ def _kernel(
     windowing: Windowing,
     phased: bool,
     ending: epilogue.Ending,
+    additions: _Additions,
     is_plain: bool,
     target: Target,
 ) -> Kernel:
     constants = define(
-        TILE_PIXELS=tile.pixels,
-        TILE_FILTERS=tile.filters,
-        TILE_CHUNKS=tile.chunks,
-        PIXEL_WAVES=tile.waves[0],
-        FILTER_WAVES=tile.waves[1],
-        DEPTH_WAVES=tile.waves[2],
-        STAGES=tile.stages,
+        **tile.constants(),
         DIRECT=tile.is_direct,
         READS_AHEAD=tile.reads_ahead,
         VECTOR=vectors[0],
@@ -209,11 +275,12 @@ def _kernel(
         POINTWISE=windowing is Windowing.POINTWISE,
         STEP_IN_ONE_TAP=windowing is Windowing.ONE_TAP,
         PHASED=phased,
+        SHORTCUT=additions.has_shortcut,
     )
     family = Family.FMA if is_plain else instruction_for(dtype, target).family
     kind = windowing.value + " in phases" * phased
-    label = f"{dtype} {tile} {kind} x{vectors[0]} to x{vectors[1]} {ending.label}" + " plain" * is_plain
-    definitions = f"{constants}\n{ending.definitions}"
+    label = f"{dtype} {tile} {kind} x{vectors[0]} to x{vectors[1]} {additions.label}" + " plain" * is_plain
+    definitions = f"{constants}\n{ending.definitions}\n{additions.prologue}"
     title = f"implicit GEMM on {family.value}"
     if ending.prefix:
         title = "integer " + title.replace(Family.FMA.value, "plain integers")

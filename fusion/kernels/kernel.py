@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
+from fusion.algebra.problems import Window
 from fusion.kernels import layout
 from fusion.kernels.architectures import architecture_of, instruction_for
 from fusion.kernels.sources import flattened
@@ -121,6 +122,11 @@ class Trial(NamedTuple):
     result: Tensor
     """Contiguous."""
     expected: npt.NDArray[np.float64]
+
+
+def define_window(window: Window) -> str:
+    names = ("KERNEL_HEIGHT", "KERNEL_WIDTH", "STRIDE_Y", "STRIDE_X", "DILATION_Y", "DILATION_X")
+    return define(**dict(zip(names, window.kernel + window.strides + window.dilations, strict=True)))
 
 
 def define(**constants: bool | int | np.dtype[Any]) -> str:

@@ -13,7 +13,7 @@ import numpy as np
 from fusion.kernels.architectures import instruction_for
 from fusion.kernels.tensor import VECTOR_BYTES, ceil_div
 from fusion.kernels.tiles import Tile
-from fusion.kernels.work import DepthwiseWork, GemmWork, Windowing
+from fusion.kernels.work import BlockWork, DepthwiseWork, GemmWork, Windowing
 from fusion.targets import Target
 
 _REGISTERS_PER_UNIT = 2**16
@@ -89,3 +89,14 @@ def depthwise_cycles(work: DepthwiseWork, target: Target) -> float:
     instructions = 20 + work.outputs * (work.taps + 5) + work.loads * (8.5 + work.load_bytes / 3)
     busy = work.threads / target.compute_units * instructions / 72
     return math.hypot(busy, 1200 + 400 * work.trips + 3 * instructions)
+
+
+def block_cycles(work: BlockWork, target: Target) -> float:
+    blocks = ceil_div(work.blocks, target.compute_units)
+    resident = max(min(target.lds_per_unit // (work.lds_bytes+1024), int(_REGISTERS_PER_UNIT // (work.threads*min(1.5*work.sums+60,255)))),1)
+    busy = work.products/instruction_for(work.dtype, target).rate*.6+work.operand_bytes/200+(work.fmas+work.widenings+4*work.results+6*work.copies+100*work.threads)/110+work.loaded_bytes/100
+    return math.hypot(blocks*busy, ceil_div(blocks,resident)*(600*work.trips+busy*.5+3000*bool(work.gathered)))
+
+
+def streaming_cycles(nbytes: int, target: Target) -> float:
+    return 3000 + nbytes / 1500

@@ -8,6 +8,7 @@ import numpy as np
 import numpy.typing as npt
 
 from fusion.algebra.attention import SCORES, AttentionProblem
+from fusion.algebra.blocks import ExtendedProblem, SeparableProblem, operands_of
 from fusion.algebra.elementwise import evaluate, formula
 from fusion.algebra.epilogue import TENSOR_OPERANDS, Epilogue
 from fusion.algebra.formula import Variable
@@ -21,13 +22,17 @@ PARAMETERS["QuickGelu"] = (1.702,)
 """With which `random_operands` reach every piece of these activations."""
 
 
+def tried_parameters(epilogue: Epilogue) -> tuple[float, ...]:
+    return PARAMETERS.get(epilogue.activation or "", (0.5, 1.5)[: len(epilogue.parameters)])
+
+
 def relative_error(actual: npt.NDArray[Any], expected: npt.NDArray[np.float64]) -> float:
     return float(np.linalg.norm(actual - expected) / np.linalg.norm(expected))
 
 
 def result_shape(problem: ConvProblem) -> tuple[int, ...]:
     if not isinstance(problem, PhasedProblem):
-        batch, filters, *size = problem.output_shape
+        batch, filters, *size = problem.result_shape
         return (batch, filters // (1 + problem.epilogue.is_gated), *size)
     (batch, filters, *_), (down, across) = problem.output_shape, problem.phases
     return (batch, filters // down // across, *(length for _, length in problem.crops))
@@ -43,12 +48,30 @@ def random_operands(problem: ConvProblem) -> dict[str, npt.NDArray[Any]]:
         return _random_integers(problem)
     result, random = result_shape(problem), np.random.default_rng(0)
     shapes = {"x": problem.input_shape, "weights": problem.weight_shape}
-    if problem.epilogue.is_gated:
+    if not isinstance(problem, PhasedProblem):
         result = problem.output_shape
     shapes |= {name: result if name in TENSOR_OPERANDS else result[1:2] for name in problem.epilogue.operands}
     arrays = {name: random.standard_normal(shape) for name, shape in shapes.items()}
     arrays["weights"] /= np.sqrt(arrays["weights"][0].size)
-    return {name: array.astype(problem.dtype) for name, array in arrays.items()}
+    arrays = {name: array.astype(problem.dtype) for name, array in arrays.items()}
+    if isinstance(problem, ExtendedProblem) and problem.prologue:
+        arrays |= {f"input_{it}": random.standard_normal(problem.channels, np.float32) for it in ("scale", "shift")}
+    if isinstance(problem, ExtendedProblem) and problem.shortcut:
+        arrays |= {f"shortcut_{role}": it for role, it in random_operands(problem.shortcut_layer).items()}
+    return arrays
+
+
+def random_separable(problem: SeparableProblem) -> dict[str, npt.NDArray[Any]]:
+    layers = {name: random_operands(layer) for name, layer in problem.layers.items()}
+    arrays = {f"{name}_{role}": it for name, own in layers.items() for role, it in own.items() if role != "x"}
+    return {"x": next(iter(layers.values()))["x"], **arrays}
+
+
+def separate(problem: SeparableProblem, arrays: Mapping[str, npt.NDArray[Any]]) -> npt.NDArray[np.float64]:
+    y = arrays["x"]
+    for name, layer in problem.layers.items():
+        y = convolve(layer, {"x": y, **dict(operands_of(name, arrays))})
+    return y
 
 
 def _random_integers(problem: IntegerConvProblem) -> dict[str, npt.NDArray[Any]]:
@@ -85,6 +108,8 @@ def _centred(
 
 def convolve(problem: ConvProblem, arrays: Mapping[str, npt.NDArray[Any]]) -> npt.NDArray[np.float64]:
     """With its epilogue. `arrays` are named as in `operand_shapes`."""
+    if isinstance(problem, ExtendedProblem):
+        return _convolve_extended(problem, dict(arrays))
     if isinstance(problem, IntegerConvProblem):
         arrays = {**_centred(problem, arrays), "bias": arrays["bias"]}
         problem = replace(problem, epilogue=Epilogue(bias=True))
@@ -108,6 +133,25 @@ def convolve(problem: ConvProblem, arrays: Mapping[str, npt.NDArray[Any]]) -> np
     if own.is_gated:
         finished = finished[:, ::2] * evaluate(Epilogue(own.bias, own.z).formula(), variables)[:, 1::2]
     return finished
+
+
+def _convolve_extended(problem: ExtendedProblem, arrays: dict[str, npt.NDArray[Any]]) -> npt.NDArray[np.float64]:
+    layer = problem.layer
+    if problem.prologue:
+        scale, shift = (arrays.pop(name).reshape(-1, 1, 1) for name in ("input_scale", "input_shift"))
+        arrays["x"] = evaluate(problem.prologue.formula(), {"x": arrays["x"].astype(np.float64) * scale + shift})
+    if problem.shortcut:
+        own = {role: arrays.pop(f"shortcut_{role}") for role in ("x", "weights")}
+        arrays["z"] = convolve(problem.shortcut_layer, own) + arrays.get("z", 0)
+        layer = replace(layer, epilogue=replace(layer.epilogue, z=True))
+    y = convolve(layer, arrays)
+    if problem.pool:
+        window, (height, width) = problem.pool.window.at(y.shape[2:]), problem.result_shape[2:]
+        pads = [(0, 0), (0, 0), *zip(window.pads[:2], np.add(window.kernel, window.strides), strict=True)]
+        padded = np.pad(y, pads, constant_values=-np.inf)
+        views = np.lib.stride_tricks.sliding_window_view(padded, window.kernel, (2, 3))  # type: ignore[call-overload]
+        y = views[:, :, :: window.strides[0], :: window.strides[1]][:, :, :height, :width].max((4, 5))
+    return y
 
 
 def _interleaved(problem: PhasedProblem, y: npt.NDArray[np.float64]) -> npt.NDArray[np.float64]:

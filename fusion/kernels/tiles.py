@@ -1,11 +1,14 @@
 """The tiles of the implicit GEMM, and which of them a chip can hold."""
 
 import functools
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from fusion.kernels.architectures import architecture_of, instruction_for, most_lds_bytes
-from fusion.kernels.tensor import VECTOR_BYTES
+from fusion.kernels.tensor import VECTOR_BYTES, ceil_div
 from fusion.targets import Family, Target
+
+SPLITS = (2, 3, 4, 6, 8, 12, 16)
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,12 @@ class Tile:
         wave_sums = (self.waves[2] - 1) * self.pixels * self.filters * 4
         rows = self.pixels + self.filters * (not self.is_direct)
         return max(self.stages * rows * self.chunks * VECTOR_BYTES, wave_sums)
+
+    def constants(self) -> dict[str, int]:
+        """As the kernels name them."""
+        waves = zip(("PIXEL_WAVES", "FILTER_WAVES", "DEPTH_WAVES"), self.waves, strict=True)
+        size = {"TILE_PIXELS": self.pixels, "TILE_FILTERS": self.filters, "TILE_CHUNKS": self.chunks}
+        return {**size, **dict(waves), "STAGES": self.stages}
 
     def __str__(self) -> str:
         waves = "x".join(map(str, self.waves))
@@ -166,6 +175,13 @@ def tiles_for(dtype: str, load_bytes: int, target: Target) -> tuple[Tile, ...]:
         and (load_bytes >= 8 or (tile.sums(target) <= 16 and tile.copies(target) <= 3))
         and (tile.threads(target) <= 128 or not takes_all_registers(dtype, load_bytes, target))
     )
+
+
+def splits_for(blocks: int, steps: int, target: Target) -> Iterator[int]:
+    """The ways to share each block's steps that give every share work, and that the chip has room for."""
+    for splits in SPLITS:
+        if blocks * splits <= 4 * target.compute_units and (splits - 1) * ceil_div(steps, splits) < steps:
+            yield splits
 
 
 def quantizing(tiles: tuple[Tile, ...], target: Target) -> tuple[Tile, ...]:

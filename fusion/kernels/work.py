@@ -29,6 +29,10 @@ class GemmWork(NamedTuple):
     input_bytes: int
     weight_bytes: int
     output_bytes: int
+    """With Z and the residual."""
+    effort: float = 1
+    """Of finishing one result, as `epilogue.effort` has it."""
+    has_prologue: bool = False
 
     @property
     def tiles(self) -> int:
@@ -38,6 +42,7 @@ class GemmWork(NamedTuple):
 class DepthwiseWork(NamedTuple):
     """Each thread makes its `loads` in `trips` to memory, one after another."""
 
+    dtype: str
     threads: int
     outputs: int
     taps: int
@@ -46,3 +51,35 @@ class DepthwiseWork(NamedTuple):
     trips: int
     memory_bytes: int
     """Of the whole input and output."""
+    effort: float = 1
+
+
+class BlockWork(NamedTuple):
+    """Of a kernel that works from a halo in the LDS. From `products` to `gathered`, the counts are of a block."""
+
+    kernel: str
+    dtype: str
+    blocks: int
+    threads: int
+    lds_bytes: int
+    sums: int
+    """That a thread holds."""
+    products: float
+    """Multiply-adds on the chip's instruction for the type."""
+    operand_bytes: float
+    """From the LDS."""
+    fmas: float
+    widenings: float
+    """Numbers that pass through a lane besides."""
+    copies: float
+    """Loads, each with an address to work out."""
+    results: float
+    """Each weighted by its effort."""
+    loaded_bytes: float
+    stored_bytes: float
+    trips: float
+    """To memory, one after another."""
+    gathered: int
+    """Blocks' worth of partial results that the last to arrive adds up."""
+    memory_bytes: int
+    """Of all operands and results."""

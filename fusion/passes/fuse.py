@@ -129,9 +129,12 @@ class _Round:
             self._scope.taken.update(dict.fromkeys(operation.nodes, f"another {anchor.op_type}"))
         return [self._explain(anchor, match, table) for anchor, match in self._matches.items()]
 
+    def _came_fused(self, node: ir.Node) -> bool:
+        return bool(node.domain) and not self._fusion.takes_fused_nodes
+
     def _match(self, node: ir.Node) -> Match[Any] | None:
         try:
-            if node.domain:
+            if self._came_fused(node):
                 return Match("it was fused already", alone=read_fused(node))
             with checking_attributes():
                 return self._fusion.match(node, self._scope)
@@ -167,7 +170,7 @@ class _Round:
 
     def _explain(self, anchor: ir.Node, match: Match[Any], table: CapabilityTable) -> Decision:
         chosen, is_nested = self._chosen.get(anchor), anchor.graph is not self._scope.model.graph
-        nodes, fused = chosen.nodes if chosen else (anchor,), bool(chosen or anchor.domain)
+        nodes, fused = chosen.nodes if chosen else (anchor,), bool(chosen) or self._came_fused(anchor)
         kind = self._fusion.reported_as or self._fusion.kind
         decision = Decision(kind, label(anchor), nodes, match.reason, fused, is_nested)
         if standing := chosen or match.alone:

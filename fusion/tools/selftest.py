@@ -183,7 +183,7 @@ def trace(case: Case | AttentionCase, target: Target) -> Trace:
         shapes = case.problem.operand_shapes
         tensors = fed = {name: Tensor.empty(shape, case.problem.dtype) for name, shape in shapes.items()}
     builder, schedule = Builder(target), min(conv.schedules(case.problem, target), key=lambda it: it.cost)
-    schedule = ConvSchedule(schedule.problem, target, case.division or schedule.division)
+    schedule = ConvSchedule.of(case.problem, target, case.division or schedule.division)
     y = schedule.emit(
         builder, tensors | fed, builder.result(result_shape(case.problem), result_type(case.problem))
     )

@@ -13,6 +13,11 @@ DEVICE f16 narrow(float x) { return bit_cast<f16>(static_cast<_Float16>(x)); }
 DEVICE Pack<f16, 2> narrow(float x, float y) { return {{narrow(x), narrow(y)}}; }
 DEVICE float quick_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 DEVICE float quick_reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
+// Comparisons, since the packed maximum would swallow a NaN.
+DEVICE Pack<f16, 2> pair_maxima(Pack<f16, 2> first, Pack<f16, 2> second) {
+    const auto x = bit_cast<Native<f16, 2>>(first), y = bit_cast<Native<f16, 2>>(second);
+    return bit_cast<Pack<f16, 2>>(y > x || y != y ? y : x);
+}
 // Each wave waits for its own stores. On CDNA 2 and later a barrier does not, nor does another wave's atomic.
 DEVICE void publish_stores() { __builtin_amdgcn_fence(__ATOMIC_RELEASE, "agent"); }
 DEVICE int count_arrival(int* counter) {
@@ -64,6 +69,9 @@ DEVICE bool any_lane(bool holds) { return __builtin_amdgcn_uicmp(holds, 0, 33 /*
 // No instruction is scheduled across this.
 DEVICE void keep_order() { __builtin_amdgcn_sched_barrier(0); }
 template <class T> DEVICE T load_unchanging(const T* address) { return *address; }
+template <class T> DEVICE void store_where(bool is_wanted, void* address, T words) {
+    if (is_wanted) *static_cast<T*>(address) = words;
+}
 
 DEVICE char* lds_start() {
     __shared__ Words<16> lds[LDS_BYTES / 16 + (LDS_BYTES == 0)];
@@ -167,6 +175,7 @@ template <class T, int N, bool READ_AGAIN> struct TileCopy {
         load.start(source, start, offset, is_present);
     }
     DEVICE void finish(void* destination) const { *static_cast<Words<N * sizeof(T)>*>(destination) = load.result(); }
+    DEVICE auto arrived(const void*) const { return load.result(); }
 };
 
 DEVICE void commit_copies() {}

@@ -7,6 +7,16 @@ DEVICE float infinity() { return bit_cast<float>(0x7f800000u); }
 // A NaN on either side wins.
 template <class T> DEVICE T maximum(T a, T b) { return b > a || b != b ? b : a; }
 template <class T> DEVICE T minimum(T a, T b) { return b < a || b != b ? b : a; }
+template <class T, int N> DEVICE Pack<T, N> maxima(Pack<T, N> a, const Pack<T, N>& b) {
+    if constexpr (SAME<T, f16> && N % 2 == 0) {
+        auto pairs = bit_cast<Pack<Pack<f16, 2>, N / 2>>(a);
+        UNROLL for (int i = 0; i < N / 2; ++i) pairs[i] = pair_maxima(pairs[i], bit_cast<decltype(pairs)>(b)[i]);
+        return bit_cast<Pack<T, N>>(pairs);
+    } else {
+        UNROLL for (int i = 0; i < N; ++i) a[i] = convert<T>(maximum(convert<float>(a[i]), convert<float>(b[i])));
+        return a;
+    }
+}
 template <class T> DEVICE T relu(T x) { return x < 0 ? 0 : x; }
 template <class T> DEVICE T magnitude(T x) { return x < 0 ? -x : x; }
 DEVICE float magnitude(float x) { return fabsf(x); }

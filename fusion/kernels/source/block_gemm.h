@@ -4,32 +4,53 @@
 #include "matrix.h"
 
 // One step's rows on their way to LDS. A thread moves the same chunk of several rows, in pieces of VECTOR elements.
-template <int ROWS, int CHUNKS, int VECTOR, class Copy = TileCopy<Element, VECTOR, false>> class TileLoader {
-    static constexpr int ROW_STEP = THREADS / CHUNKS;
-    static_assert(ROW_STEP % 8 == 0 && ROWS % ROW_STEP == 0);
-    Copy copies[ROWS / ROW_STEP][TERMS / VECTOR];
-
-    static DEVICE int chunk() { return thread_index() % CHUNKS; }
-    static DEVICE void* slot(Swizzled<CHUNKS> tile, int i, int piece) {
-        return reinterpret_cast<Element*>(&tile.at(i * ROW_STEP, row(0), chunk())) + piece * VECTOR;
-    }
-
+template <int ROWS, int CHUNKS, int VECTOR, class Copy = TileCopy<Element, VECTOR, false>, class Tile = Swizzled<CHUNKS>>
+class TileLoader {
 public:
-    static constexpr int OWN_ROWS = ROWS / ROW_STEP, PIECES = TERMS / VECTOR;
+    static constexpr int ROW_STEP = THREADS / CHUNKS, OWN_ROWS = (ROWS + ROW_STEP - 1) / ROW_STEP, PIECES = TERMS / VECTOR;
+    static_assert(ROW_STEP % 8 == 0);
     static DEVICE int row(int i) { return i * ROW_STEP + thread_index() / CHUNKS; }
     // Within a step.
     static DEVICE int depth(int piece) { return chunk() * TERMS + piece * VECTOR; }
 
     // From `source[start + offset]`, or zeros. `start` must lie in the tensor even then.
     template <class Source>
-    DEVICE void start(Swizzled<CHUNKS> tile, int i, int piece, const Source& source, int start, int offset, bool is_present) {
+    DEVICE void start(Tile tile, int i, int piece, const Source& source, int start, int offset, bool is_present) {
+        if constexpr (COPIES_NEED_REGISTERS) is_present &= has(i);
+        else if (!has(i)) return;
         copies[i][piece].start(slot(tile, i, piece), source, start, offset, is_present);
     }
-    DEVICE void finish(Swizzled<CHUNKS> tile) const {
+    DEVICE void finish(Tile tile) const {
         UNROLL for (int i = 0; i < OWN_ROWS; ++i)
-            UNROLL for (int piece = 0; piece < PIECES; ++piece) copies[i][piece].finish(slot(tile, i, piece));
+            UNROLL for (int piece = 0; piece < PIECES; ++piece)
+                if (has(i)) copies[i][piece].finish(slot(tile, i, piece));
+    }
+    // With `change(chunk, i)` in the place of each chunk.
+    template <class Change> DEVICE void finish(Tile tile, Change change) const {
+        static_assert(PIECES == 1);
+        UNROLL for (int i = 0; i < OWN_ROWS; ++i)
+            if (has(i)) *static_cast<Chunk*>(slot(tile, i, 0)) = change(copies[i][0].arrived(slot(tile, i, 0)), i);
+    }
+
+private:
+    Copy copies[OWN_ROWS][PIECES];
+
+    static DEVICE bool has(int i) { return (i + 1) * ROW_STEP <= ROWS || row(i) < ROWS; }
+    static DEVICE int chunk() { return thread_index() % CHUNKS; }
+    static DEVICE void* slot(Tile tile, int i, int piece) {
+        return reinterpret_cast<Element*>(&tile.at(i * ROW_STEP, row(0), chunk())) + piece * VECTOR;
     }
 };
+
+// The row that is read for one that may be past the end, and whose sums are then never stored. Copies that bypass the
+// first cache would queue for a single row at its bank of the second, so they are spread over the first rows.
+DEVICE int real_row(int row, int rows) {
+    if constexpr (COPIES_NEED_REGISTERS) return lesser(row, rows - 1);
+    else return row < rows ? row : row & ((1 << (31 - __clz(rows))) - 1);
+}
+
+// The filter that belongs in a row of a tile, counted from the tile's first.
+DEVICE int dealt_filter(int row) { return row - row % MATRIX_FILTERS + Matrix::filter_in_row(row % MATRIX_FILTERS); }
 
 // One step's filters, where waves differ only in depth. No other wave wants them, so they skip the LDS: a lane
 // loads the very chunks that it gives to an MFMA, which are those of row `lane % 16`.
@@ -62,6 +83,7 @@ public:
 
 // One step's operands, in LDS. FILTERS is 0 if they skip it.
 template <int PIXELS, int FILTERS, int CHUNKS> struct TileStage {
+    static constexpr bool HAS_FILTERS = FILTERS > 0;
     Chunk chunks[(PIXELS + FILTERS) * CHUNKS];
     DEVICE Swizzled<CHUNKS> pixels(int first = 0) { return {chunks + first * CHUNKS}; }
     DEVICE Swizzled<CHUNKS> filters(int first = 0) { return pixels(PIXELS + first); }
@@ -98,7 +120,6 @@ class TileSums : public Products<PIXELS / PIXEL_WAVES / MATRIX_PIXELS, FILTERS /
     Sums sums[PIXEL_BLOCKS][FILTER_BLOCKS] = {};
 
     static DEVICE int first_filter() { return wave_index() % FILTER_WAVES * WAVE_FILTERS; }
-    static DEVICE int first_pixel() { return wave_index() / FILTER_WAVES % PIXEL_WAVES * WAVE_PIXELS; }
     static DEVICE int depth_wave() { return DEPTH_WAVES == 1 ? 0 : thread_index() / OWNERS; }
 
     // Calls `visit(sums, index)` on each four sums; `index` places them in a tile's worth of such quads.
@@ -113,6 +134,7 @@ class TileSums : public Products<PIXELS / PIXEL_WAVES / MATRIX_PIXELS, FILTERS /
 
 public:
     static constexpr int COUNT = QUADS * 4;  // of a lane's sums
+    static DEVICE int first_pixel() { return wave_index() / FILTER_WAVES % PIXEL_WAVES * WAVE_PIXELS; }
     static DEVICE bool is_owner() { return depth_wave() == 0; }
 
     // Calls `visit(sums, pixel, filter, slot)` on each N sums, for a tile that starts at these.
@@ -134,9 +156,8 @@ public:
 
     // `copies` are the step's own, and needed only if its filters skip the LDS.
     // `meanwhile()` runs while the first operands come from there.
-    template <int STAGED_FILTERS, class Copies = bool, class Meanwhile = Idle>
-    DEVICE void multiply(
-        TileStage<PIXELS, STAGED_FILTERS, CHUNKS>& stage, const Copies& copies = {}, Meanwhile meanwhile = {}) {
+    template <class Stage, class Copies = bool, class Meanwhile = Idle>
+    DEVICE void multiply(Stage& stage, const Copies& copies = {}, Meanwhile meanwhile = {}) {
         UNROLL for (int offset = 0; offset < WAVE_CHUNKS; offset += MATRIX_CHUNKS) {
             int chunk = depth_wave() * WAVE_CHUNKS + offset;
             // GCN has too few registers to keep each chunk's addresses from step to step.
@@ -144,7 +165,7 @@ public:
             Matrix::Filters filters[FILTER_BLOCKS];
             UNROLL for (int j = 0; j < FILTER_BLOCKS; ++j) {
                 const int first = j * MATRIX_FILTERS;
-                if constexpr (STAGED_FILTERS) filters[j] = Matrix::load_filters(stage.filters(first_filter()), first, chunk);
+                if constexpr (Stage::HAS_FILTERS) filters[j] = Matrix::load_filters(stage.filters(first_filter()), first, chunk);
                 else filters[j] = copies.filters.filters(first, offset / MATRIX_CHUNKS);
             }
             UNROLL for (int i = 0; i < PIXEL_BLOCKS; ++i) {
@@ -181,8 +202,11 @@ public:
                 this->add(sums[i][j], i, j, operands.pixels[i], operands.filters[j]);
     }
 
-    // `wave_sums` is LDS for the sums of all waves but the owners. As chunks they move whole, and meet no conflict.
-    DEVICE void gather_waves(Chunk* wave_sums) {
+    // LDS for the sums of all waves but the owners. As chunks they move whole, and meet no conflict.
+    using WaveSums = Chunk[DEPTH_WAVES > 1 ? (DEPTH_WAVES - 1) * PIXELS * FILTERS / 4 : 1];
+
+    DEVICE void gather_waves(WaveSums& wave_sums) {
+        if constexpr (DEPTH_WAVES == 1) return;
         const auto slot = [&](int wave, int q) -> Chunk& { return wave_sums[(wave - 1) * QUADS * OWNERS + q]; };
         lds_barrier();
         if (!is_owner()) each_quad([&](Sum* own, int q) { slot(depth_wave(), q) = bit_cast<Chunk>(quad(own)); });
@@ -192,11 +216,14 @@ public:
                 each_quad([&](Sum* own, int q) { add_to(own, bit_cast<Pack<Sum, 4>>(Chunk(slot(wave, q)))); });
     }
 
-    // True in the one block that is left with the whole sums.
-    DEVICE bool gather_blocks(Output<Sum> partial_sums, Output<int> arrivals, int splits, int& flag) {
+    // True in the one block of a tile whose owners are left with the whole sums.
+    template <class Arguments> DEVICE bool gather_blocks(const Arguments& a, int& flag) {
+        const Output<Sum> partial_sums = a.partial_sums;
+        const int splits = a.splits;
+        if (splits == 1) return true;
         const auto index = [&](int split, int q) { return ((block_index() * splits + split) * QUADS * OWNERS + q) * 4; };
         if (is_owner()) each_quad([&](Sum* own, int q) { partial_sums.store(index(blockIdx.y, q), quad(own)); });
-        if (!arrives_last(arrivals, block_index(), splits, flag)) return false;
+        if (!arrives_last(a.arrivals, block_index(), splits, flag)) return false;
         if (is_owner()) {
             *this = {};
             for (int split = 0; split < splits; ++split)
@@ -205,6 +232,33 @@ public:
         return true;
     }
 };
+
+// Rows that change what they copy have a `finish` of their own, which gets each step in turn once it has arrived.
+template <class Rows, class Stage>
+constexpr bool CHANGES = requires(Rows& rows, Stage& stage) { rows.finish(rows.load_next(stage), stage); };
+
+template <class Rows, class Copies, class Stage> DEVICE void finish_step(Rows& rows, const Copies& copies, Stage& stage) {
+    if constexpr (CHANGES<Rows, Stage>) rows.finish(copies, stage);
+    else copies.finish(stage);
+}
+// Where copies bypass the registers, there is nothing to remember of them.
+template <int NEWER, class Rows, class Stage> DEVICE void await_step(Rows& rows, Stage& stage) {
+    await_copies_except<NEWER>();
+    if constexpr (CHANGES<Rows, Stage>) rows.finish({}, stage);
+    lds_barrier();
+}
+
+// As `multiply_steps`, where the whole depth is one step.
+template <class Stage, class Rows, class Sums, class Meanwhile>
+DEVICE void multiply_once(Stage& stage, Rows& rows, Sums& sums, Meanwhile meanwhile) {
+    const auto copies = rows.load_next(stage);
+    commit_copies();
+    meanwhile();
+    await_copies_except<0>();
+    finish_step(rows, copies, stage);
+    lds_barrier();
+    sums.multiply(stage);
+}
 
 // The main loop: `sums.multiply` for each of `steps` steps, at least one, while later ones are loaded.
 //
@@ -218,7 +272,7 @@ DEVICE void multiply_steps(Stage (&stages)[STAGES], int steps, Rows& rows, Sums&
         meanwhile();
         ROLLED do {
             const auto current = next;
-            current.finish(stages[0]);
+            finish_step(rows, current, stages[0]);
             lds_barrier();
             next = rows.load_next(stages[0]);
             keep_order();
@@ -234,11 +288,11 @@ DEVICE void multiply_steps(Stage (&stages)[STAGES], int steps, Rows& rows, Sums&
         if constexpr (!IS_ROOMY) meanwhile();
         auto next = rows.load_next(stages[1]);
         if constexpr (IS_ROOMY) meanwhile();
-        first.finish(stages[0]);
+        finish_step(rows, first, stages[0]);
         int current = 0;
         ROLLED do {
             lds_barrier();
-            next.finish(stages[current ^ 1]);
+            finish_step(rows, next, stages[current ^ 1]);
             next = rows.load_next(stages[current]);
             keep_order();  // or the products sink below the wait for these loads
             sums.multiply(stages[current]);
@@ -253,8 +307,7 @@ DEVICE void multiply_steps(Stage (&stages)[STAGES], int steps, Rows& rows, Sums&
         meanwhile();
         int current = 0, vacant = STAGES - 1;
         ROLLED for (; steps > 0; --steps) {
-            await_copies_except<STAGES - 2>();
-            lds_barrier();
+            await_step<STAGES - 2>(rows, stages[current]);
             sums.multiply(stages[current], false, [&]() INLINED {
                 if (steps >= STAGES) rows.load_next(stages[vacant]);
                 commit_copies();
@@ -263,6 +316,12 @@ DEVICE void multiply_steps(Stage (&stages)[STAGES], int steps, Rows& rows, Sums&
             current = current + 1 == STAGES ? 0 : current + 1;
         }
     }
+}
+
+template <bool IS_ONE_STEP, class Stage, int STAGES, class Rows, class Sums, class Meanwhile>
+DEVICE void multiply_all(Stage (&stages)[STAGES], int steps, Rows& rows, Sums& sums, Meanwhile meanwhile) {
+    if constexpr (IS_ONE_STEP) multiply_once(stages[0], rows, sums, meanwhile);
+    else multiply_steps(stages, steps, rows, sums, meanwhile);
 }
 
 // As `multiply_steps`, where copies bypass the registers. Those then have room for the next round's operands, so
@@ -274,8 +333,7 @@ DEVICE void multiply_steps_ahead(Stage (&stages)[STAGES], int steps, Rows& rows,
         commit_copies();
     }
     meanwhile();
-    await_copies_except<STAGES - 2>();
-    lds_barrier();
+    await_step<STAGES - 2>(rows, stages[0]);
     auto next = Sums::operands_of(stages[0], 0);
     int current = 0, vacant = STAGES - 1;
     ROLLED for (; steps > 0; --steps) {
@@ -287,10 +345,9 @@ DEVICE void multiply_steps_ahead(Stage (&stages)[STAGES], int steps, Rows& rows,
                 commit_copies();
             }
             if (round + 1 == Sums::ROUNDS) {
-                await_copies_except<STAGES - 2>();
-                lds_barrier();
                 vacant = current;
                 current = current + 1 == STAGES ? 0 : current + 1;
+                await_step<STAGES - 2>(rows, stages[current]);
                 next = Sums::operands_of(stages[current], 0);
             }
             sums.add_product(operands);

@@ -1,4 +1,4 @@
-// The depthwise convolution, on floats.
+// Depthwise convolutions and narrow groups, on floats.
 #include "kernel.h"
 #include "generated.h"
 #include "epilogue.h"

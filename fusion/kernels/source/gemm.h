@@ -4,9 +4,19 @@
 // When tiles alone cannot fill the chip, the depth is split too: among the block's waves, and among
 // the blocks along the grid's y.
 //
+// With a SHORTCUT, the depth goes on into a strided 1x1 layer on another input, so the sums are those of both.
+//
 // A kernel first declares its `Epilogue`, and the type in which x is `Stored`.
 #pragma once
 #include "block_gemm.h"
+#include "prologue.h"
+
+struct alignas(8) Shortcut {
+    Input<Stored> x;
+    int start;          // along the depth, at the first whole step after the main layer's
+    int end_of_main;
+    int image_stride, line_stride, pixel_stride;  // from one result to the next
+};
 
 struct Arguments {
     Epilogue epilogue;
@@ -18,7 +28,7 @@ struct Arguments {
     int x_pitch, weights_pitch;
     int bundle_shift;  // if DIRECT: each 2^bundle_shift filters are interleaved, a chunk at a time
     int x_group_pitch, weights_group_pitch, y_group_pitch;
-    int splits, steps_per_split;
+    int splits, steps_per_split, last_block;
     Divisor filter_tiles, pixel_tiles;
     // Unused if POINTWISE, but for the output's size if PHASED.
     int height, width, stride_y, stride_x, dilation_y, dilation_x, pad_top, pad_left;
@@ -29,6 +39,8 @@ struct Arguments {
     // Unused unless PHASED.
     int phases_down, kept_top, kept_left, kept_height, kept_width;
     Divisor phases_across, phase_filters;
+    Prologue prologue;
+    Shortcut shortcut;
 };
 
 constexpr int TILE_DEPTH = TILE_CHUNKS * TERMS, JOINED = OUTPUT_VECTOR > RUN ? OUTPUT_VECTOR / RUN : 1;
@@ -39,7 +51,7 @@ using Accumulator = TileSums<TILE_PIXELS, TILE_FILTERS, TILE_CHUNKS, PIXEL_WAVES
 
 union Shared {
     Stage stages[STAGES];
-    Chunk wave_sums[DEPTH_WAVES > 1 ? (DEPTH_WAVES - 1) * TILE_PIXELS * TILE_FILTERS / 4 : 1];
+    Accumulator<PlainProducts>::WaveSums wave_sums;
     int is_last;
 };
 
@@ -49,7 +61,7 @@ struct Job {
 
     DEVICE explicit Job(const Arguments& a) {
         // Filter tiles vary fastest, so that blocks which read the same pixels run together.
-        const auto [rest, filter_tile] = divide(block_index(), a.filter_tiles);
+        const auto [rest, filter_tile] = divide(block_in_order(a.last_block), a.filter_tiles);
         const auto [own_group, pixel_tile] = divide(rest, a.pixel_tiles);
         group = own_group;
         pixel = pixel_tile * TILE_PIXELS;
@@ -92,13 +104,6 @@ using FilterLoader =
     Either<DIRECT, DirectLoader<TILE_FILTERS, TILE_CHUNKS, VECTOR>, TileLoader<TILE_FILTERS, TILE_CHUNKS, VECTOR>>;
 static_assert(!DIRECT || (STAGES == 1 && PIXEL_WAVES * FILTER_WAVES == 1));
 
-// The row that is read for one that may be past the end, and whose sums are then never stored. Copies that bypass the
-// first cache would queue for a single row at its bank of the second, so they are spread over the first rows.
-DEVICE int real_row(int row, int rows) {
-    if constexpr (COPIES_NEED_REGISTERS) return lesser(row, rows - 1);
-    else return row < rows ? row : row & ((1 << (31 - __clz(rows))) - 1);
-}
-
 // Where a thread's rows come from. `Copy` takes pixels from the `Source` to the LDS.
 template <class Source, class Copy> class Rows {
     using PixelLoader = TileLoader<TILE_PIXELS, TILE_CHUNKS, VECTOR, Copy>;
@@ -106,13 +111,14 @@ template <class Source, class Copy> class Rows {
     static constexpr int PIECES = PixelLoader::PIECES;
     const Arguments& a;
     const Source x;
-    int pixel_start[PIXEL_ROWS], top[PIXEL_ROWS], left[PIXEL_ROWS], filter_start[FILTER_ROWS];
+    int pixel_start[PIXEL_ROWS], top[PIXEL_ROWS], left[PIXEL_ROWS], shortcut_start[PIXEL_ROWS], filter_start[FILTER_ROWS];
     unsigned depth, end;
     // If STEP_IN_ONE_TAP the whole block has the same, so AMD's scalar unit moves it.
     Tap tap;
+    Preparation preparation;
 
     DEVICE int bundle_shift() const { return DIRECT ? a.bundle_shift : 0; }
-    DEVICE bool is_in_depth(unsigned own) const { return (STEP_IN_ONE_TAP ? depth : own) < end; }
+    DEVICE bool is_in_depth(unsigned own) const { return (STEP_IN_ONE_TAP && !SHORTCUT ? depth : own) < end; }
 
 public:
     struct Copies {
@@ -129,9 +135,11 @@ public:
         : a(a), x(x), depth(job.first_depth), end(job.first_depth + job.depth) {
         UNROLL for (int i = 0; i < PIXEL_ROWS; ++i) {
             int pixel = real_row(job.pixel + PixelLoader::row(i), a.pixels);
+            const auto [line, across] = divide(pixel, a.output_width);
+            const auto [image, down] = divide(line, a.output_height);
+            shortcut_start[i] =
+                image * a.shortcut.image_stride + down * a.shortcut.line_stride + across * a.shortcut.pixel_stride;
             if constexpr (!POINTWISE) {
-                const auto [line, across] = divide(pixel, a.output_width);
-                const auto [image, down] = divide(line, a.output_height);
                 top[i] = down * a.stride_y - a.pad_top;
                 left[i] = across * a.stride_x - a.pad_left;
                 pixel = (image * a.height + top[i]) * a.width + left[i];
@@ -140,29 +148,43 @@ public:
             if constexpr (STEP_IN_ONE_TAP) pixel_start[i] += PixelLoader::depth(0);
         }
         UNROLL for (int i = 0; i < FILTER_ROWS; ++i) {
-            const int own = FilterLoader::row(i), within = own % MATRIX_FILTERS;
-            const int dealt = Matrix::filter_in_row(within), in_run = dealt % RUN;
+            const int own = FilterLoader::row(i), dealt = Matrix::filter_in_row(own % MATRIX_FILTERS), in_run = dealt % RUN;
             const int joined = joined_run<JOINED>(own / MATRIX_FILTERS, dealt - in_run) + in_run;
-            const int filter = real_row(job.filter + (JOINED > 1 ? joined : own - within + dealt), a.filters);
+            const int filter = real_row(job.filter + (JOINED > 1 ? joined : dealt_filter(own)), a.filters);
             const int rank = filter & ((1 << bundle_shift()) - 1);
             filter_start[i] = job.group * a.weights_group_pitch + (filter - rank) * a.weights_pitch + rank * TERMS;
         }
         if constexpr (!POINTWISE) tap = Tap(a, depth + (STEP_IN_ONE_TAP ? 0 : PixelLoader::depth(0)));
+        if constexpr (HAS_PROLOGUE) preparation.start(a.prologue, depth + PixelLoader::depth(0), end);
+    }
+
+    // There is no padding, and what lies past the depth's end meets weights of zero.
+    DEVICE void finish(const Copies& copies, Stage& stage) requires HAS_PROLOGUE {
+        static_assert(POINTWISE || !HAS_PROLOGUE);
+        copies.pixels.finish(stage.pixels(), [&](Chunk chunk, int) { return preparation(a.prologue, chunk); });
+        copies.filters.finish(stage.filters());
+        preparation.advance(a.prologue, TILE_DEPTH, end);
     }
 
     DEVICE Copies load_next(Stage& stage) {
         Copies copies;
+        const bool in_shortcut = SHORTCUT && depth >= a.shortcut.start;
         UNROLL for (int piece = 0; piece < PIECES; ++piece) {
             const unsigned k = depth + PixelLoader::depth(piece);
-            const bool in_depth = is_in_depth(k);
+            const bool in_depth = is_in_depth(k) && (!SHORTCUT || in_shortcut || k < a.shortcut.end_of_main);
             UNROLL for (int i = 0; i < PIXEL_ROWS; ++i) {
-                if constexpr (POINTWISE) {
-                    copies.pixels.start(stage.pixels(), i, piece, x, pixel_start[i], k, in_depth);
-                } else {
-                    const bool is_present =
-                        inside(top[i] + tap.down, in_depth ? a.height : 0) & inside(left[i] + tap.across, a.width);
-                    copies.pixels.start(stage.pixels(), i, piece, x, 0, pixel_start[i] + tap.offset, is_present);
+                int start = pixel_start[i], offset = k;
+                bool is_present = in_depth;
+                if constexpr (!POINTWISE) {
+                    offset = start + tap.offset;
+                    start = 0;
+                    is_present = inside(top[i] + tap.down, in_depth ? a.height : 0) & inside(left[i] + tap.across, a.width);
                 }
+                if constexpr (SHORTCUT)
+                    copies.pixels.start(stage.pixels(), i, piece, in_shortcut ? a.shortcut.x : x,
+                                        in_shortcut ? shortcut_start[i] : start, in_shortcut ? k - a.shortcut.start : offset,
+                                        in_shortcut ? in_depth : is_present);
+                else copies.pixels.start(stage.pixels(), i, piece, x, start, offset, is_present);
             }
             if constexpr (!POINTWISE) tap.advance(a, piece + 1 < PIECES ? VECTOR : TILE_DEPTH - piece * VECTOR);
         }
@@ -206,11 +228,4 @@ template <class Rows, class Tile, class Meanwhile>
 DEVICE void multiply(Shared& shared, const Job& job, Rows& rows, Tile& tile, Meanwhile meanwhile) {
     if constexpr (READS_AHEAD) multiply_steps_ahead(shared.stages, job.steps, rows, tile, meanwhile);
     else multiply_steps(shared.stages, job.steps, rows, tile, meanwhile);
-}
-
-// True in the one block of a tile whose owners are left with the whole sums.
-template <class Tile> DEVICE bool gather(const Arguments& a, Shared& shared, Tile& tile) {
-    if constexpr (DEPTH_WAVES > 1) tile.gather_waves(shared.wave_sums);
-    if (a.splits > 1 && !tile.gather_blocks(a.partial_sums, a.arrivals, a.splits, shared.is_last)) return false;
-    return true;
 }

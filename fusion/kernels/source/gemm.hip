@@ -18,7 +18,8 @@ KERNEL gemm(const Arguments a) {
         if (e.bias) each_place(a, job, tile, bias);
         if (e.z) each_place(a, job, tile, z);
     });
-    if (!gather(a, shared, tile)) return;
+    tile.gather_waves(shared.wave_sums);
+    if (!tile.gather_blocks(a, shared.is_last)) return;
     if (tile.is_owner())
         each_place(a, job, tile, [&](float* sums, Place at, bool is_real) {
             if (is_real || !COPIES_NEED_REGISTERS) finish_and_store<OUTPUT_VECTOR>(e, at, sums, is_real);

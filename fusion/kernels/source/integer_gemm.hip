@@ -135,7 +135,8 @@ KERNEL integer_gemm(const Arguments a) {
             });
     });
     subtract_zeros(a, job, x, tile);
-    if (!gather(a, shared, tile)) return;
+    tile.gather_waves(shared.wave_sums);
+    if (!tile.gather_blocks(a, shared.is_last)) return;
     if (tile.is_owner()) tail.finish(places);
     if constexpr (FINDS_RANGE) tail.reach.report(e.range, shared.is_last);
 }

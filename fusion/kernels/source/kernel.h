@@ -10,6 +10,8 @@ template <bool FIRST, class A, class B> struct EitherOf { using type = A; };
 template <class A, class B> struct EitherOf<false, A, B> { using type = B; };
 template <bool FIRST, class A, class B> using Either = typename EitherOf<FIRST, A, B>::type;
 
+template <class T> DEVICE constexpr T greater(T a, T b) { return b > a ? b : a; }
+
 template <class Element> using SumOf = Either<sizeof(Element) == 1, int, float>;
 
 template <class To, class From> DEVICE To convert(From x) {
@@ -74,6 +76,10 @@ template <class T> struct Output {
     template <class From, int N> DEVICE void store(int index, const Pack<From, N>& values) const {
         words<N>(index) = bit_cast<Words<N * sizeof(T)>>(convert<T>(values));
     }
+    template <class From, int N> DEVICE void store_if(bool is_wanted, int index, const Pack<From, N>& values) const {
+        if (is_wanted) CHECK_ACCESS(data, element_at(data, index), N * sizeof(T));
+        store_where(is_wanted, element_at(data, index), bit_cast<Words<N * sizeof(T)>>(convert<T>(values)));
+    }
     template <class From> DEVICE void store(int index, From value) const { store(index, Pack<From, 1>{{value}}); }
 };
 
@@ -108,6 +114,9 @@ DEVICE Division divide(int number, const Divisor& by) {
     const int quotient = (__umulhi(number, by.multiplier) + number) >> by.shift;
     return {quotient, number - quotient * by.value};
 }
+
+// Backwards from `last`, unless that is 0. A launch then starts on what the one before has just left in the cache.
+DEVICE int block_in_order(int last) { return last ? last - block_index() : block_index(); }
 
 DEVICE bool inside(int index, int length) { return static_cast<unsigned>(index) < static_cast<unsigned>(length); }
 

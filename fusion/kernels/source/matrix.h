@@ -5,6 +5,8 @@
 // documents. Filters are dealt to rows (`filter_in_row`) so that a lane's sums come out as runs of
 // neighbouring filters of one pixel: the epilogue stores 16 bytes at a time, straight from registers.
 //
+// A lane reads its pixels from `pixel_row()` of a block, or of each half of it, so those rows may lie anywhere.
+//
 // Such runs can be the pixels of a second product (`as_pixels`), whose depth is the filters of the first.
 // A lane has a part in LANE_PIXELS pixels, and shares them with the lanes that differ from it in PIXEL_LANES.
 //
@@ -33,6 +35,14 @@ template <int CHUNKS> struct Swizzled {
     }
 };
 
+// A plane for each chunk of the rows. Any row is then a constant away from any other.
+template <int PLANE> struct Planes {
+    Chunk* chunks;
+    DEVICE Chunk& at(int first, int row, int chunk) const { return (chunks + (row + chunk * PLANE))[first]; }
+};
+// The size of a plane, such that the chunks of one row lie in different banks.
+DEVICE constexpr int staggered(int rows, int chunks) { return rows + (chunks < 8 ? 8 / chunks : 1); }
+
 template <int N> struct Fragment { Chunk chunks[N]; };
 
 #if defined(MATRIX_WMMA_GFX11)
@@ -43,11 +53,12 @@ struct Matrix {
     static constexpr int LANE_PIXELS = 1, PIXEL_LANES = 16;
 
     static DEVICE int filter_in_row(int row) { return row / 16 * 16 + row % 2 * 8 + row % 16 / 2; }
-    static DEVICE int pixel_of(int) { return lane_index() % 16; }
+    static DEVICE int pixel_row() { return lane_index() % 16; }
+    static DEVICE int pixel_of(int) { return pixel_row(); }
     static DEVICE int filter_of(int run) { return run * 16 + lane_index() / 16 * 8; }
 
     template <class Tile> static DEVICE Pixels load_pixels(Tile tile, int first, int chunk) {
-        return {{tile.at(first, lane_index() % 16, chunk), tile.at(first, lane_index() % 16, chunk + 1)}};
+        return {{tile.at(first, pixel_row(), chunk), tile.at(first, pixel_row(), chunk + 1)}};
     }
     template <class Tile> static DEVICE Filters load_filters(Tile tile, int first, int chunk) {
         return {{load_pixels(tile, first, chunk), load_pixels(tile, first + 16, chunk)}};
@@ -85,11 +96,12 @@ struct Matrix {
     static constexpr int LANE_PIXELS = 1, PIXEL_LANES = 16;
 
     static DEVICE int filter_in_row(int row) { return row; }
-    static DEVICE int pixel_of(int) { return lane_index() % 16; }
+    static DEVICE int pixel_row() { return lane_index() % 16; }
+    static DEVICE int pixel_of(int) { return pixel_row(); }
     static DEVICE int filter_of(int run) { return run * 16 + lane_index() / 16 * 8; }
 
     template <class Tile> static DEVICE Pixels load_pixels(Tile tile, int first, int chunk) {
-        return tile.at(first, lane_index() % 16, chunk + lane_index() / 16);
+        return tile.at(first, pixel_row(), chunk + lane_index() / 16);
     }
     template <class Tile> static DEVICE Filters load_filters(Tile tile, int first, int chunk) {
         return {{load_pixels(tile, first, chunk), load_pixels(tile, first + 16, chunk)}};
@@ -121,11 +133,12 @@ struct Matrix {
     static constexpr int LANE_PIXELS = 1, PIXEL_LANES = 48;
 
     static DEVICE int filter_in_row(int row) { return RUNS == 2 ? row : row % 16 / 4 * 8 + row / 16 * 4 + row % 4; }
-    static DEVICE int pixel_of(int) { return lane_index() % 16; }
+    static DEVICE int pixel_row() { return lane_index() % 16; }
+    static DEVICE int pixel_of(int) { return pixel_row(); }
     static DEVICE int filter_of(int run) { return run * 16 + lane_index() / 16 * RUN; }
 
     template <class Tile> static DEVICE Pixels load_pixels(Tile tile, int first, int chunk) {
-        return tile.at(first, lane_index() % 16, chunk + lane_index() / 16);
+        return tile.at(first, pixel_row(), chunk + lane_index() / 16);
     }
     template <class Tile> static DEVICE Filters load_filters(Tile tile, int first, int chunk) {
         return {{load_pixels(tile, first, chunk), load_pixels(tile, first + 16, chunk)}};
@@ -170,11 +183,12 @@ struct Matrix {
     static constexpr int LANE_PIXELS = 2, PIXEL_LANES = 3;
 
     static DEVICE int filter_in_row(int row) { return row % 8 / 2 * 8 + row / 8 * 2 + row % 2; }
+    static DEVICE int pixel_row() { return lane_index() % 16; }
     static DEVICE int pixel_of(int run) { return run * 8 + lane_index() / 4; }
     static DEVICE int filter_of(int) { return lane_index() % 4 * 8; }
 
     template <class Tile> static DEVICE Pixels load_pixels(Tile tile, int first, int chunk) {
-        return ldmatrix_x4(&tile.at(first, lane_index() % 16, chunk + lane_index() / 16));
+        return ldmatrix_x4(&tile.at(first, pixel_row(), chunk + lane_index() / 16));
     }
     template <class Tile> static DEVICE Filters load_filters(Tile tile, int first, int chunk) {
         const int row = lane_index() / 16 * 8 + lane_index() % 8, own = chunk + lane_index() / 8 % 2;
@@ -225,16 +239,16 @@ struct Matrix {
     using Filters = Fragment<8>;
 
     // Lanes i and i^1 read the same filters, i and i^2 the same pixels: LDS serves such pairs at once.
-    static DEVICE int lane_pixel() { return lane_index() % 2 + lane_index() / 4 % 4 * 2 + lane_index() / 32 * 8; }
+    static DEVICE int pixel_row() { return lane_index() % 2 + lane_index() / 4 % 4 * 2 + lane_index() / 32 * 8; }
     static DEVICE int lane_filter() { return lane_index() / 2 % 2 + lane_index() / 16 % 2 * 2; }
 
     static DEVICE int filter_in_row(int row) { return row / (4 * RUN) * 4 * RUN + row % 4 * RUN + row / 4 % RUN; }
-    static DEVICE int pixel_of(int run) { return run / PIXEL_RUNS * 8 + lane_pixel(); }
+    static DEVICE int pixel_of(int run) { return run / PIXEL_RUNS * 8 + pixel_row(); }
     static DEVICE int filter_of(int run) { return (run % PIXEL_RUNS * 4 + lane_filter()) * RUN; }
 
     template <class Tile> static DEVICE Pixels load_pixels(Tile tile, int first, int chunk) {
         Pixels pixels;
-        UNROLL for (int i = 0; i < LANE_PIXELS; ++i) pixels.chunks[i] = tile.at(first + i * 8, lane_pixel(), chunk);
+        UNROLL for (int i = 0; i < LANE_PIXELS; ++i) pixels.chunks[i] = tile.at(first + i * 8, pixel_row(), chunk);
         return pixels;
     }
     template <class Tile> static DEVICE Filters load_filters(Tile tile, int first, int chunk) {

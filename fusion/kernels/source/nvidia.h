@@ -35,6 +35,11 @@ DEVICE float at_most(float x, float high) {
     asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(high));
     return x;
 }
+DEVICE Pack<f16, 2> pair_maxima(Pack<f16, 2> x, Pack<f16, 2> y) {
+    unsigned pair;
+    asm("max.NaN.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(bit_cast<unsigned>(x)), "r"(bit_cast<unsigned>(y)));
+    return bit_cast<Pack<f16, 2>>(pair);
+}
 // The barrier orders a block's stores before one thread's release, which then publishes them all.
 DEVICE void publish_stores() {}
 DEVICE int count_arrival(int* counter) {
@@ -81,6 +86,16 @@ template <class T> DEVICE T load_unchanging(const T* address) {
     else if constexpr (sizeof(T) == 8) return bit_cast<T>(__ldg(reinterpret_cast<const uint2*>(address)));
     else if constexpr (sizeof(T) == 4) return bit_cast<T>(__ldg(reinterpret_cast<const unsigned*>(address)));
     else return *address;
+}
+
+// The compiler would branch around each store, and work its address out anew in there.
+#define STORE_WHERE(form, ...) \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global" form "; }" :: "r"(int(is_wanted)), "l"(address), __VA_ARGS__)
+template <class T> DEVICE void store_where(bool is_wanted, void* address, T w) {
+    if constexpr (sizeof w == 16) STORE_WHERE(".v4.b32 [%1], {%2, %3, %4, %5}", "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]));
+    else if constexpr (sizeof w == 8) STORE_WHERE(".v2.b32 [%1], {%2, %3}", "r"(w[0]), "r"(w[1]));
+    else if constexpr (sizeof w == 4) STORE_WHERE(".b32 [%1], %2", "r"(w[0]));
+    else STORE_WHERE(".b16 [%1], %2", "h"(w));
 }
 
 DEVICE char* lds_start() {
@@ -175,6 +190,8 @@ template <class T, int N, bool READ_AGAIN> struct TileCopy {
             *static_cast<Pack<T, N>*>(destination) = is_present ? source.template load<N>(index) : Pack<T, N>{};
     }
     DEVICE void finish(void*) const {}
+    // Once it is awaited. A thread needs no barrier to see its own.
+    DEVICE auto arrived(const void* destination) const { return *static_cast<const Words<N * sizeof(T)>*>(destination); }
 };
 
 DEVICE void commit_copies() { cp_async_commit(); }

@@ -1,6 +1,6 @@
 """MaxPool, AveragePool and LpPool."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 import onnx_ir as ir
 
@@ -12,7 +12,7 @@ from fusion.kernels import reductions
 from fusion.kernels.builder import Builder
 from fusion.kernels.kernel import Kernel
 from fusion.kernels.pool import SPATIAL_AXES, Pool
-from fusion.kernels.tensor import Tensor, ceil_div
+from fusion.kernels.tensor import Tensor
 from fusion.runtime.operators.base import Operator, required
 from fusion.targets import Target
 
@@ -58,20 +58,10 @@ class WindowedPool(Operator):
         [x], window = required(inputs, 1), self._pool.window
         if x.rank != window.rank + 2:
             raise UsageError(f"an input of shape {x.shape} does not fit the window {window.kernel}")
-        size = tuple(self._output_size(x.shape[2:]))
+        size = tuple(window.pooled_size(x.shape[2:], self._rounds_up))
         if min(size) < 0 or 0 in x.shape[2:]:
             raise UsageError(f"an input of shape {x.shape} is smaller than the window {window.extents}")
         y = builder.result((*x.shape[:2], *size), x.dtype)
         if y.size:
             builder.launch(self._pool.launch(x, y))
         return [y]
-
-    def _output_size(self, size: tuple[int, ...]) -> Iterator[int]:
-        window = self._pool.window.at(size)
-        for axis, length in enumerate(size):
-            (before, after), stride = window.pads[axis :: window.rank], window.strides[axis]
-            room = length + before + after - window.extents[axis]
-            # ONNX Runtime divides towards zero, so a window that overhangs by less than a stride counts.
-            count = (ceil_div(room, stride) if self._rounds_up or room < 0 else room // stride) + 1
-            # One that ceil_mode would start in the padding after the input does not.
-            yield count - (self._rounds_up and (count - 1) * stride >= length + before)

@@ -34,6 +34,10 @@ inline unsigned __umulhi(unsigned a, unsigned b) { return static_cast<unsigned l
 inline float widen(f16 x) { return fuse_widened[x.bits]; }
 inline f16 narrow(float x) { return {fuse_narrow(x)}; }
 inline Pack<f16, 2> narrow(float x, float y) { return {{narrow(x), narrow(y)}}; }
+inline Pack<f16, 2> pair_maxima(Pack<f16, 2> x, Pack<f16, 2> y) {
+    for (int i = 0; i < 2; ++i) x[i] = widen(y[i]) > widen(x[i]) || widen(y[i]) != widen(y[i]) ? y[i] : x[i];
+    return x;
+}
 inline float quick_exp2(float x) { return exp2f(x); }
 inline float rsqrtf(float x) { return 1.0f / sqrtf(x); }
 inline float quick_reciprocal(float x) { return 1.0f / x; }
@@ -49,6 +53,9 @@ inline float at_most(float x, float high) { return x > high || high != high ? hi
 #endif
 template <class T> void settle(T&) {}
 template <class T> T load_unchanging(const T* address) { return *address; }
+template <class T> void store_where(bool is_wanted, void* address, T words) {
+    if (is_wanted) *static_cast<T*>(address) = words;
+}
 inline char* lds_start() { return fuse_position.lds; }
 
 template <class T, int N> using Native = Pack<T, N>;

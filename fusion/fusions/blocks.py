@@ -1,0 +1,96 @@
+"""What the kinds of conv-block share: their layers as they are fused already, and the mean after one."""
+
+import functools
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from fusion.algebra.problems import POINTWISE, ConvProblem, Window
+from fusion.algebra.types import FLOATS
+from fusion.errors import FusionError, UnsupportedError
+from fusion.fusions import conv_nodes
+from fusion.fusions.epilogues import write_epilogue
+from fusion.fusions.protocol import Operation, Scope
+from fusion.graph.domains import is_conv
+from fusion.graph.editing import constant, input_at, is_op
+from fusion.graph.eligibility import why_left_alone
+from fusion.graph.emitter import Emitter
+from fusion.kernels import conv
+from fusion.kernels.builder import Builder
+from fusion.kernels.tensor import Tensor, channels_last
+from fusion.targets import Target
+
+Layer = Operation[ConvProblem]
+
+
+def layer_at(node: ir.Node | None, scope: Scope) -> Layer | None:
+    """If it is a free 2-D convolution of floats, which our kernels run as it is."""
+    if node is None or not is_conv(node) or node in scope.taken or (not node.domain and why_left_alone(node)):
+        return None
+    try:
+        layer = conv_nodes.read_conv(node)
+        conv_nodes.check_addends(layer)
+        conv.check(layer.problem)
+    except FusionError:
+        return None
+    return layer if layer.problem.window.rank == 2 and layer.problem.dtype in FLOATS else None
+
+
+def is_pointwise(problem: ConvProblem, *, may_stride: bool = False) -> bool:
+    strides = problem.window.strides if may_stride else (1, 1)
+    return problem.groups == 1 and replace(problem.window, auto_pad="NOTSET") == replace(POINTWISE, strides=strides)
+
+
+def mean_of(value: ir.Value, scope: Scope) -> ir.Node | None:
+    """The node that takes the mean of each of its planes, and keeps their axes."""
+    for node in value.consumers():
+        if not scope.is_free(node, "GlobalAveragePool", "ReduceMean") or node.graph is not value.graph:
+            continue
+        if is_op(node, "GlobalAveragePool"):
+            return node
+        given = constant(input_at(node, 1))
+        axes = node.attributes.get_ints("axes", ()) if given is None else given.reshape(-1).tolist()
+        if sorted(axis + 4 * (axis < 0) for axis in axes) == [2, 3] and node.attributes.get_int("keepdims", 1):
+            return node
+    return None
+
+
+def results_of(builder: Builder, shape: tuple[int, ...], dtype: str, finds_means: bool) -> list[Tensor]:
+    """Memory for the means, if there are any, and then for the result."""
+    y = Tensor.empty(shape, dtype, channels_last(len(shape)))
+    return [Tensor.empty((*shape[:2], 1, 1), dtype), y] if finds_means else [builder.result(shape, y.dtype)]
+
+
+def with_means(emitter: Emitter, y: ir.Value, finds_means: bool) -> list[ir.Value]:
+    return [emitter.op("GlobalAveragePool", [y]), y] if finds_means else [y]
+
+
+def window_attributes(window: Window) -> list[ir.Attr]:
+    sizes = {"kernel_shape": window.kernel, "strides": window.strides}
+    sizes |= {"dilations": window.dilations} if window.extents != window.kernel else {}
+    padding = {"pads": window.pads} if window.auto_pad == "NOTSET" else {"auto_pad": window.auto_pad}
+    return list(ir.convenience.convert_attributes({**sizes, **padding}))
+
+
+def write_layer(emitter: Emitter, problem: ConvProblem, operands: Mapping[str, ir.Value]) -> ir.Value:
+    attributes = [*window_attributes(problem.window), ir.AttrInt64("group", problem.groups)]
+    y = emitter.op("Conv", [operands["x"], operands["weights"]], attributes)
+    return write_epilogue(emitter, y, problem.epilogue, operands, problem.dtype, 2)
+
+
+@functools.lru_cache(maxsize=1024)
+def least_cost(problem: ConvProblem, target: Target) -> float:
+    """Of a static layer. Infinite if it has no kernel."""
+    try:
+        return min(each.cost for each in conv.schedules(problem, target))
+    except UnsupportedError:
+        return math.inf
+
+
+def why_no_gain(costs: Iterable[tuple[float, float]]) -> str | None:
+    """From those of one launch and of the best alternative, at each typical size."""
+    ratios = [together / apart for together, apart in costs]
+    ratio = math.prod(ratios) ** (1 / len(ratios))
+    return None if ratio < 1 else f"on this chip it is expected to take {ratio:.2f} times as long as its parts"

@@ -1,0 +1,200 @@
+"""A convolution with what its epilogue cannot say: a prologue, a shortcut, a late activation, a pool or a mean."""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+import numpy as np
+import onnx_ir as ir
+
+from fusion.algebra.blocks import CONV_BLOCK, ExtendedProblem, MaxPool, Shortcut, operands_of
+from fusion.algebra.epilogue import Epilogue
+from fusion.algebra.problems import POINTWISE
+from fusion.errors import FusionError
+from fusion.fusions import blocks
+from fusion.fusions.activations import match_activation
+from fusion.fusions.blocks import Layer
+from fusion.fusions.epilogues import write_epilogue
+from fusion.fusions.prologues import match_prologue
+from fusion.fusions.protocol import Fusion, Match, Operation, Scope
+from fusion.graph.affine import Channels, narrowed
+from fusion.graph.domains import is_conv
+from fusion.graph.editing import constant, constant_tensor, loose_constant, sole_reader
+from fusion.graph.emitter import Emitter
+from fusion.graph.windows import read_pool
+from fusion.kernels import conv, costs
+from fusion.kernels.builder import Builder
+from fusion.kernels.conv import ConvSchedule, Schedules
+from fusion.kernels.tensor import Tensor, Tensors
+from fusion.targets import Target
+
+_Block: TypeAlias = Operation[ExtendedProblem]
+
+
+class Extended(Fusion[ExtendedProblem, ConvSchedule]):
+    kind = ExtendedProblem.kind
+    reported_as = CONV_BLOCK
+    anchors = ("Conv",)
+    takes_fused_nodes = True
+    examples = (
+        """(float[2, 16, 5, 4] x, float[16] G, float[16] B, float[16] M, float[8, 16, 3, 3] W) => (y)
+            <float[16] v = {1, 2, 3, 4, 1, 2, 3, 4, 1, 2, 3, 4, 1, 2, 3, 4}> {
+            b = BatchNormalization(x, G, B, M, v)  r = Relu(b)  y = Conv<pads = [1, 1, 1, 1]>(r, W) }""",
+        """(float[n, 8, 4, 3] x, float[n, 16, 7, 6] u, float[24, 8, 1, 1] W, float[24] B, float[24, 16, 1, 1] V,
+            float[24] C) => (y) {
+            c = Conv(x, W, B)  p = Conv<strides = [2, 2]>(u, V, C)  s = Add(c, p)  y = Relu(s) }""",
+        """(float[1, 3, 19, 16] x, float[16, 3, 3, 3] W, float[16] B) => (y) {
+            c = Conv<strides = [2, 2], pads = [1, 1, 1, 1]>(x, W, B)  r = Relu(c)
+            y = MaxPool<kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1]>(r) }""",
+    )
+
+    def is_anchor(self, node: ir.Node) -> bool:
+        return is_conv(node)
+
+    def match(self, node: ir.Node, scope: Scope) -> Match[ExtendedProblem] | None:
+        """Every choice among the extensions that it has. A late activation costs nothing, so all have that."""
+        if (layer := blocks.layer_at(node, scope)) is None:
+            return None
+        alone = _Block(_extended(layer.problem), layer.operands, node, (node,))
+        found = [_with_late_activation(alone, scope) or alone]
+        for extend in (_with_shortcut, _with_prologue, _with_pool, _with_means):
+            found = [each for block in found for each in (extend(block, scope), block) if each]
+        candidates = [replace(each, nodes=scope.in_order(each.nodes)) for each in found if each is not alone]
+        candidates.sort(key=lambda each: -len(each.nodes))
+        return Match("the block ends there", candidates) if candidates else None
+
+    def reference(self, emitter: Emitter, operation: _Block) -> list[ir.Value]:
+        problem, operands = operation.problem, dict(operation.operands)
+        layer, own, single = problem.layer, np.dtype(problem.dtype), np.dtype(np.float32)
+        if problem.prologue:
+            factors = dict(operands_of("input", operands))
+            steps = replace(problem.prologue, scale=True, shift=True, activates_last=True)
+            x = write_epilogue(emitter, emitter.cast(operands["x"], own, single), steps, factors, single.name, 2)
+            operands["x"] = emitter.cast(x, single, own)
+        if problem.shortcut:
+            window = blocks.window_attributes(replace(POINTWISE, strides=problem.shortcut.strides))
+            operands["z"] = emitter.op("Conv", [operands["shortcut_x"], operands["shortcut_weights"]], window)
+            layer = replace(layer, epilogue=replace(layer.epilogue, z=True))
+        y = blocks.write_layer(emitter, layer, operands)
+        if problem.pool:
+            rounding = [ir.AttrInt64("ceil_mode", 1)] * problem.pool.rounds_up
+            y = emitter.op("MaxPool", [y], [*blocks.window_attributes(problem.pool.window), *rounding])
+        return blocks.with_means(emitter, y, problem.finds_means)
+
+    def schedules(self, problem: ExtendedProblem, target: Target, among: Schedules = ()) -> Schedules:
+        return conv.schedules(problem, target, among)
+
+    def why_apart(self, problem: ExtendedProblem, target: Target) -> str | None:
+        return blocks.why_no_gain(
+            (blocks.least_cost(each, target), min(_costs_apart(each, target), default=math.inf))
+            for each in conv.samples(problem)
+        )
+
+    def emit(
+        self, builder: Builder, problem: ExtendedProblem, schedule: ConvSchedule, tensors: Tensors
+    ) -> list[Tensor]:
+        *means, y = results = blocks.results_of(builder, problem.result_shape, problem.dtype, problem.finds_means)
+        schedule.emit(builder, {**tensors, **dict(zip(["means"], means, strict=False))}, y)
+        return results
+
+
+_extended = functools.lru_cache(maxsize=1024)(ExtendedProblem.of)
+
+
+def _grown(block: _Block, nodes: Sequence[ir.Node], operands: dict[str, ir.Value], **changes: Any) -> _Block:
+    """The nodes come before its own."""
+    return _Block(replace(block.problem, **changes), operands, block.anchor, (*nodes, *block.nodes))
+
+
+def _result(block: _Block) -> ir.Value:
+    return block.nodes[-1].outputs[0]
+
+
+def _with_late_activation(block: _Block, scope: Scope) -> _Block | None:
+    problem, own = block.problem, block.problem.epilogue
+    if own.activation or own.residual or not (own.scale or own.shift):
+        return None
+    dtype = ir.DataType.from_numpy(np.dtype(problem.dtype))
+    found = match_activation(_result(block), Channels(problem.filters, 4), dtype)
+    if found is None or found.slope is not None:
+        return None
+    epilogue = replace(own, activation=found.name, parameters=found.parameters, activates_last=True)
+    return replace(block, problem=replace(problem, epilogue=epilogue), nodes=(*block.nodes, *found.nodes))
+
+
+def _with_shortcut(block: _Block, scope: Scope) -> _Block | None:
+    """Where Z is a bare convolution's result, and either of the two is 1x1."""
+    z = block.operands.get("z")
+    other = blocks.layer_at(z.producer(), scope) if z and sole_reader(z) is block.anchor else None
+    if other is None or replace(other.problem.epilogue, bias=False) != Epilogue():
+        return None
+    own: Layer = Operation(block.problem.layer, block.operands, block.anchor, ())
+    main, short = (own, other) if blocks.is_pointwise(other.problem, may_stride=True) else (other, own)
+    given = [it.operands[role] for it in (main, short) for role in ("weights", "bias") if role in it.operands]
+    if not blocks.is_pointwise(short.problem, may_stride=True) or not all(map(constant_tensor, given)):
+        return None
+    operands = {role: value for role, value in block.operands.items() if role != "z"}
+    for role in ("x", "weights"):
+        operands |= {role: main.operands[role], f"shortcut_{role}": short.operands[role]}
+    if biases := [it for each in (main, short) if (it := constant(each.operands.get("bias"))) is not None]:
+        dtype = ir.DataType.from_numpy(biases[0].dtype)
+        if (bias := narrowed(np.sum(biases, 0, np.float64), dtype)) is None:
+            return None
+        operands["bias"] = loose_constant(bias)
+    epilogue = replace(block.problem.epilogue, bias=bool(biases), z=False)
+    shortcut = Shortcut(short.problem.channels, short.problem.window.strides)
+    problem = replace(_extended(main.problem), epilogue=epilogue, shortcut=shortcut)
+    return _Block(problem, operands, block.anchor, (other.anchor, *block.nodes))
+
+
+def _with_prologue(block: _Block, scope: Scope) -> _Block | None:
+    problem, x = block.problem, block.operands["x"]
+    if problem.shortcut or sole_reader(x) is not block.anchor:
+        return None
+    if (found := match_prologue(x, Channels(problem.channels, 4))) is None:
+        return None
+    operands = {"x": found.x, "input_scale": loose_constant(found.scale), "input_shift": loose_constant(found.shift)}
+    return _grown(block, found.nodes, {**block.operands, **operands}, prologue=found.activation)
+
+
+def _with_pool(block: _Block, scope: Scope) -> _Block | None:
+    node = sole_reader(_result(block))
+    if block.problem.shortcut or not scope.is_free(node, "MaxPool") or node.graph is not block.anchor.graph:
+        return None
+    try:
+        window = read_pool(node)
+    except FusionError:
+        return None
+    if len(node.outputs) > 1 or window.rank != 2 or window.may_skip_start((None, None)):
+        return None
+    pool = MaxPool(window, bool(node.attributes.get_int("ceil_mode")))
+    return replace(block, problem=replace(block.problem, pool=pool), nodes=(*block.nodes, node))
+
+
+def _with_means(block: _Block, scope: Scope) -> _Block | None:
+    problem, y = block.problem, _result(block)
+    if problem.shortcut or problem.pool or (node := blocks.mean_of(y, scope)) is None:
+        return None
+    return _Block(replace(problem, finds_means=True), block.operands, block.anchor, (*block.nodes, node), (y,))
+
+
+def _costs_apart(problem: ExtendedProblem, target: Target) -> Iterator[float]:
+    """With each extension in turn as a launch of its own."""
+
+    def streaming(*shapes: tuple[int, ...]) -> float:
+        return costs.streaming_cycles(sum(map(math.prod, shapes)) * np.dtype(problem.dtype).itemsize, target)
+
+    def without(**changes: Any) -> float:
+        return blocks.least_cost(replace(problem, **changes), target)
+
+    if problem.prologue:
+        yield without(prologue=None) + streaming(problem.input_shape, problem.input_shape)
+    if problem.shortcut:
+        shortcut = blocks.least_cost(problem.shortcut_layer, target)
+        yield without(shortcut=None, epilogue=replace(problem.epilogue, z=True)) + shortcut
+    if problem.pool:
+        yield without(pool=None) + streaming(problem.output_shape, problem.result_shape)
+    if problem.finds_means:
+        yield without(finds_means=False) + streaming(problem.output_shape)

@@ -1,0 +1,136 @@
+"""A depthwise convolution with the 1x1 layer before it, the one after it, or both; or with its mean."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+
+from fusion.algebra.blocks import CONV_BLOCK, SeparableProblem, operands_of
+from fusion.algebra.problems import ConvProblem
+from fusion.errors import UnsupportedError
+from fusion.fusions import blocks
+from fusion.fusions.blocks import Layer
+from fusion.fusions.protocol import Fusion, Match, Operation, Scope
+from fusion.graph.domains import is_conv
+from fusion.graph.editing import sole_reader
+from fusion.graph.emitter import Emitter
+from fusion.kernels import conv, costs, separable
+from fusion.kernels.builder import Builder
+from fusion.kernels.depthwise import is_depthwise
+from fusion.kernels.separable import SeparableSchedule
+from fusion.kernels.tensor import Tensor, Tensors
+from fusion.targets import Target
+
+_Schedules = Iterable[SeparableSchedule]
+
+
+class Separable(Fusion[SeparableProblem, SeparableSchedule]):
+    kind = SeparableProblem.kind
+    reported_as = CONV_BLOCK
+    anchors = ("Conv",)
+    takes_fused_nodes = True
+    examples = (
+        """(float[1, 8, 7, 6] x, float[24, 8, 1, 1] E, float[24] B, float[24, 1, 3, 3] D, float[8, 24, 1, 1] P) => (y) {
+            e = Conv(x, E, B)  a = Relu(e)  d = Conv<group = 24, pads = [1, 1, 1, 1]>(a, D)  r = Relu(d)
+            p = Conv(r, P)  y = Add(p, x) }""",
+        """(float[2, 8, 9, 9] x, float[16, 8, 1, 1] E, float[16, 1, 5, 5] D, float[16] B) => (y, m) {
+            e = Conv(x, E)  d = Conv<group = 16, strides = [2, 2], auto_pad = "SAME_UPPER">(e, D, B)
+            s = Sigmoid(d)  y = Mul(d, s)  m = GlobalAveragePool(y) }""",
+    )
+
+    def is_anchor(self, node: ir.Node) -> bool:
+        return is_conv(node) and getattr(node.attributes.data.get("group"), "value", 1) != 1
+
+    def match(self, node: ir.Node, scope: Scope) -> Match[SeparableProblem] | None:
+        depthwise = blocks.layer_at(node, scope)
+        if depthwise is None or not is_depthwise(depthwise.problem) or _has_addends(depthwise.problem):
+            return None
+        x, result = depthwise.operands["x"], node.outputs[0]
+        before = blocks.layer_at(x.producer(), scope) if sole_reader(x) is node else None
+        after = blocks.layer_at(reader, scope) if (reader := sole_reader(result)) and reader.graph is node.graph else None
+        if before and (not blocks.is_pointwise(before.problem) or _has_addends(before.problem)):
+            before = None
+        if after and (not blocks.is_pointwise(after.problem) or after.operands["x"] is not result):
+            after = None
+        ending = after or blocks.mean_of(result, scope)
+        pairs = dict.fromkeys([(before, ending), (before, None), (None, ending)])
+        candidates = [_operation(depthwise, *each) for each in pairs if any(each)]
+        return Match("the block ends there", candidates) if candidates else None
+
+    def reference(self, emitter: Emitter, operation: Operation[SeparableProblem]) -> list[ir.Value]:
+        y = operation.operands["x"]
+        for name, layer in operation.problem.layers.items():
+            y = blocks.write_layer(emitter, layer, {"x": y, **dict(operands_of(name, operation.operands))})
+        return blocks.with_means(emitter, y, operation.problem.finds_means)
+
+    def schedules(self, problem: SeparableProblem, target: Target, among: _Schedules = ()) -> _Schedules:
+        if problem.is_static:
+            return separable.schedules(problem, target, among)
+        return list({each.kernel: each for each in (_best(it, target) for it in _samples(problem))}.values())
+
+    def why_apart(self, problem: SeparableProblem, target: Target) -> str | None:
+        pairs = ((_best(each, target).cost, _cost_apart(each, target)) for each in _samples(problem))
+        return blocks.why_no_gain(pairs)
+
+    def emit(
+        self, builder: Builder, problem: SeparableProblem, schedule: SeparableSchedule, tensors: Tensors
+    ) -> list[Tensor]:
+        *means, y = results = blocks.results_of(builder, problem.result_shape, problem.dtype, problem.finds_means)
+        schedule.emit(builder, {**tensors, **dict(zip(["means"], means, strict=False))}, y)
+        return results
+
+
+def _has_addends(problem: ConvProblem) -> bool:
+    return problem.epilogue.z or problem.epilogue.residual
+
+
+def _operation(depthwise: Layer, before: Layer | None, ending: Layer | ir.Node | None) -> Operation[SeparableProblem]:
+    after, mean = (None, ending) if isinstance(ending, ir.Node) else (ending, None)
+    named = {"expansion": before, "depthwise": depthwise, "projection": after}
+    layers = {name: layer for name, layer in named.items() if layer}
+    operands = {"x": (before or depthwise).operands["x"]}
+    for name, layer in layers.items():
+        operands |= {f"{name}_{role}": value for role, value in layer.operands.items() if role != "x"}
+    problems = depthwise.problem, before and before.problem, after and after.problem
+    problem = SeparableProblem(depthwise.problem.dtype, *problems, finds_means=bool(mean))
+    if problem.depthwise.is_static:
+        problem = problem.at(problem.depthwise.input_shape[0], problem.depthwise.input_shape[2:])
+    nodes = (*(layer.anchor for layer in layers.values()), *filter(None, [mean]))
+    return Operation(problem, operands, depthwise.anchor, nodes, (depthwise.anchor.outputs[0],) * bool(mean))
+
+
+def _samples(problem: SeparableProblem) -> Iterator[SeparableProblem]:
+    return (problem.at(each.input_shape[0], each.input_shape[2:]) for each in conv.samples(problem.depthwise))
+
+
+@functools.lru_cache(maxsize=1024)
+def _best(problem: SeparableProblem, target: Target) -> SeparableSchedule:
+    return min(separable.schedules(problem, target), key=lambda each: each.cost)
+
+
+def _cost_apart(problem: SeparableProblem, target: Target) -> float:
+    """The least of all ways to take more than one launch."""
+    first, last = problem.expansion, problem.projection
+    nbytes = math.prod(problem.result_shape) * np.dtype(problem.dtype).itemsize
+    starts = [(problem, 0.0)] + ([(replace(problem, expansion=None), blocks.least_cost(first, target))] if first else [])
+    ends = [0.0]
+    if last or problem.finds_means:
+        ends.append(blocks.least_cost(last, target) if last else costs.streaming_cycles(nbytes, target))
+    return min(
+        before + after + _least_cost(replace(rest, projection=None, finds_means=False) if after else rest, target)
+        for (rest, before), after in itertools.product(starts, ends)
+        if before or after
+    )
+
+
+def _least_cost(problem: SeparableProblem, target: Target) -> float:
+    if len(problem.layers) == 1 and not problem.finds_means:
+        return blocks.least_cost(problem.depthwise, target)
+    try:
+        return _best(problem, target).cost
+    except UnsupportedError:
+        return math.inf

@@ -1,0 +1,265 @@
+"""A depthwise layer with its 1x1 neighbours: its schedules, what each costs, and its launches."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from fusion.algebra.blocks import SeparableProblem, operands_of
+from fusion.algebra.epilogue import Epilogue
+from fusion.algebra.problems import ConvProblem
+from fusion.errors import UnsupportedError, UsageError
+from fusion.kernels import costs, epilogue, means, reference
+from fusion.kernels.architectures import architecture_of, instruction_for
+from fusion.kernels.builder import Builder
+from fusion.kernels.kernel import Argument, Kernel, Launch, Trial, define, define_window
+from fusion.kernels.separable_tiles import Form, Layout, Placement, layouts, place
+from fusion.kernels.tensor import VECTOR_BYTES, Tensor, Tensors, ceil_div, widest_vector
+from fusion.kernels.tiles import splits_for
+from fusion.kernels.trials import trial_of
+from fusion.kernels.work import BlockWork
+from fusion.targets import Family, Target
+
+MAX_EXTENT, MAX_STRIDE = 7, 2
+_FORMS = {"expansion": "ExpansionEnding", "depthwise": "DepthwiseEnding", "projection": "Ending"}
+_SLABS_PER_BLOCK = (1, 2, 3, 5)
+
+
+@dataclass(frozen=True, eq=False)
+class SeparableSchedule:
+    problem: SeparableProblem
+    target: Target
+    layout: Layout
+    slabs_per_block: int = 1
+    is_plain: bool = False
+
+    @functools.cached_property
+    def kernel(self) -> Kernel:
+        return self._with_trial(self._kernel())
+
+    @functools.cached_property
+    def placement(self) -> Placement:
+        layer = self.problem.depthwise
+        return place(self.layout, layer.input_shape[2:], layer.output_shape[2:], form_of(self.problem))
+
+    @property
+    def slabs(self) -> int:
+        return ceil_div(self.problem.depthwise.channels, self.layout.tile.slab)
+
+    @property
+    def division(self) -> tuple[int, int, int]:
+        """The tiles in all images, the parts of each, and the blocks that share a part's depth."""
+        tiles = self.problem.input_shape[0] * math.prod(self.placement.counts)
+        shares, projection = ceil_div(self.slabs, self.slabs_per_block), self.problem.projection
+        if projection is None:
+            return tiles, shares, 1
+        return tiles, ceil_div(projection.filters, self.layout.projection.filters), shares
+
+    @functools.cached_property
+    def cost(self) -> float:
+        problem, layout, placement, target = self.problem, self.layout, self.placement, self.target
+        itemsize, slab, patch = np.dtype(problem.dtype).itemsize, layout.tile.slab, layout.tile.patch
+        rounds = ceil_div(math.prod(placement.patches), layout.patches_at_once) * layout.patches_at_once
+        taps, mixed = math.prod(layout.window.kernel), rounds * patch.rows * patch.columns * slab
+        pixels, halo, splits = math.prod(placement.size), math.prod(placement.halo), self.division[2]
+        widenings = rounds * (math.prod(patch.span(layout.window)) + taps) * slab
+        products, operands, trips = 0, widenings * 1.0, 1.0
+        results = mixed * epilogue.effort(problem.depthwise.epilogue)
+        copies, loaded, stored, last = layout.cells * slab * itemsize / VECTOR_BYTES, halo * slab, pixels * slab, 0
+        if problem.expansion:
+            tile, inputs = layout.expansion, problem.expansion.channels
+            steps = ceil_div(inputs * itemsize, tile.chunks * VECTOR_BYTES)
+            depth = steps * tile.chunks * VECTOR_BYTES // itemsize
+            products += tile.pixels * slab * depth
+            operands += (tile.pixels * tile.waves[1] + slab * tile.waves[0]) * depth + tile.pixels * slab
+            results += tile.pixels * slab * epilogue.effort(problem.expansion.epilogue)
+            copies = steps * tile.stage_bytes / VECTOR_BYTES
+            loaded = (math.prod(placement.expanded) + slab) * inputs
+            trips += (steps - 1) / max(tile.stages - 1, 1)
+        if problem.projection:
+            tile = layout.projection
+            products += tile.pixels * tile.filters * slab
+            operands += (tile.pixels * tile.waves[1] + tile.filters * tile.waves[0] + pixels) * slab
+            loaded, stored, last = loaded + tile.filters * slab, 0, tile.pixels * tile.filters
+        count = ceil_div(self.slabs, ceil_div(self.slabs, self.slabs_per_block))
+        work = BlockWork(
+            "separable",
+            problem.dtype,
+            blocks=math.prod(self.division),
+            threads=layout.threads,
+            lds_bytes=layout.lds_bytes,
+            sums=layout.expansion.sums(target) * bool(problem.expansion) + last // layout.threads,
+            products=count * products,
+            operand_bytes=count * operands * itemsize,
+            fmas=count * mixed * taps,
+            widenings=count * widenings,
+            copies=count * copies,
+            results=count * results + 2 * last,
+            loaded_bytes=count * loaded * itemsize,
+            stored_bytes=(count * stored + last) * itemsize + 4 * last * (splits > 1),
+            trips=count * trips,
+            gathered=splits * (splits > 1) or problem.finds_means * (placement.counts != (1, 1)),
+            memory_bytes=(math.prod(problem.input_shape) + math.prod(problem.result_shape)) * itemsize,
+        )
+        return costs.block_cycles(work, target)
+
+    def emit(self, builder: Builder, tensors: Tensors, y: Tensor) -> None:
+        """The tensors have ONNX's shapes, in any layout, and `means` is dense. `y` has its channels last."""
+        if types := {each.dtype.name for each in tensors.values()} - {self.problem.dtype}:
+            raise UsageError(f"it mixes {self.problem.dtype} with {', '.join(sorted(types))}")
+        if y.size:
+            operands, rows = self._laid_out(builder, tensors), builder.pixels(y)
+            kernel = self.kernel.reaching((*operands.values(), rows))
+            builder.launch(self._launch(kernel if kernel is self.kernel else self._with_trial(kernel), operands, rows))
+
+    def __str__(self) -> str:
+        return f"separable {self.layout.tile} slabs {self.slabs_per_block}" + " plain" * self.is_plain
+
+    def _kernel(self) -> Kernel:
+        problem, layout, target = self.problem, self.layout, self.target
+        last = problem.projection or problem.depthwise
+        constants = define(
+            Element=np.dtype(problem.dtype),
+            **layout.expansion.constants(),
+            **layout.tile.patch.constants(),
+            SLAB=layout.tile.slab,
+            CELLS=layout.cells,
+            CELL_PITCH=layout.cell_chunks,
+            IS_ONE_STEP=layout.is_one_step,
+            IS_GROUPED=False,
+            EXPANDS=bool(problem.expansion),
+            PROJECTS=bool(problem.projection),
+            FINDS_MEANS=problem.finds_means,
+            MIXED_PIXELS=layout.projection.pixels,
+            MIXED_WAVES=layout.projection.waves[0],
+            PROJECTED_FILTERS=layout.projection.filters,
+            OUTPUT_VECTOR=widest_vector(last.filters, problem.dtype),
+        )
+        variants = {name: epilogue.variant_of(layer.epilogue) for name, layer in problem.layers.items()}
+        forms = (epilogue.form(each, variants.get(name, Epilogue()), problem.dtype) for name, each in _FORMS.items())
+        family = Family.FMA if self.is_plain else instruction_for(problem.dtype, target).family
+        steps = ["+".join([name, *variant.steps]) for name, variant in variants.items()]
+        chain = "+".join(steps + ["mean"] * problem.finds_means)
+        return Kernel(
+            "separable",
+            "\n".join((constants, define_window(layout.window), *forms)),
+            f"{problem.dtype} {layout.tile} {layout.window.spelled} {chain}" + " plain" * self.is_plain,
+            layout.threads,
+            layout.lds_bytes,
+            family,
+            f"separable block on {family.value}",
+            bool(architecture_of(target).buffer_flags) and not self.is_plain,
+            min(target.lds_per_unit // layout.lds_bytes, 2),
+        )
+
+    def _with_trial(self, kernel: Kernel) -> Kernel:
+        is_plain = kernel.family is Family.FMA and not kernel.uses_buffers
+        return kernel if is_plain else replace(kernel, trial=functools.partial(self.trial, kernel))
+
+    def trial(self, kernel: Kernel) -> Trial:
+        """Tiles and slabs whole and cut off, padding on every side, two images, and a split."""
+        problem, slab, window = self.problem, self.layout.tile.slab, self.layout.window
+        count = 2 * slab + VECTOR_BYTES // np.dtype(problem.dtype).itemsize
+        window = replace(window, pads=tuple(extent // 2 for extent in window.extents) * 2)
+        depthwise = replace(_tried(problem.depthwise), channels=count, filters=count, groups=count, window=window)
+        expansion = problem.expansion and replace(_tried(problem.expansion), filters=count)
+        projection = problem.projection and replace(_tried(problem.projection), channels=count)
+        side = math.isqrt(self.layout.tile.pixels)
+        small = SeparableProblem(problem.dtype, depthwise, expansion, projection, problem.finds_means)
+        return replace(self, problem=small.at(2, (side + 3, side + 6)), slabs_per_block=2).on_constants(kernel)
+
+    def on_constants(self, kernel: Kernel) -> Trial:
+        builder, arrays = Builder(self.target), reference.random_separable(self.problem)
+
+        def launch(tensors: Tensors, y: Tensor) -> Launch:
+            return self._launch(kernel, self._laid_out(builder, tensors), builder.pixels(y))
+
+        expected = reference.separate(self.problem, arrays)
+        return trial_of(launch, arrays, expected, np.dtype(self.problem.dtype), self.problem.finds_means)
+
+    def _laid_out(self, builder: Builder, tensors: Tensors) -> Tensors:
+        def laid_out(role: str, tensor: Tensor) -> Tensor:
+            if role in ("x", "projection_z", "projection_residual"):
+                return builder.pixels(tensor, widest_vector(tensor.shape[1], tensor.dtype))
+            return builder.dense(tensor, (1, 2, 3, 0) if role == "depthwise_weights" else None)
+
+        return {role: laid_out(role, each) for role, each in tensors.items()}
+
+    def _launch(self, kernel: Kernel, tensors: Tensors, y: Tensor) -> Launch:
+        problem, placement, layer = self.problem, self.placement, self.problem.depthwise.as_2d()
+        tiles, parts, splits = self.division
+        arguments: dict[str, Argument] = {
+            "x": tensors["x"],
+            "x_pitch": tensors["x"].strides[0],
+            "inputs": problem.input_shape[1],
+            "channels": layer.channels,
+            "filters": problem.result_shape[1],
+            **epilogue.image_arguments(layer),
+            **dict(zip(("tiles_down", "tiles_across"), placement.counts, strict=True)),
+            **dict(zip(("tile_lines", "tile_width"), placement.size, strict=True)),
+            **dict(zip(("halo_lines", "halo_width"), placement.halo, strict=True)),
+            **dict(zip(("expanded_lines", "expanded_width"), placement.expanded, strict=True)),
+            "patches": math.prod(placement.patches),
+            "patch_columns": placement.patches[1],
+            "mixed_width": placement.patches[1] * self.layout.tile.patch.columns,
+            "parts": parts,
+            "splits": splits,
+            "slabs_per_block": self.slabs_per_block,
+        }
+        for name, each in problem.layers.items():
+            own, is_last = dict(operands_of(name, tensors)), each is (problem.projection or problem.depthwise)
+            arguments |= {name: epilogue.float_arguments(each.epilogue, own, y if is_last else None)}
+            arguments[f"{name}_weights"] = own["weights"]
+        if problem.finds_means:
+            pixels = math.prod(layer.output_shape[2:])
+            arguments["means"] = means.arguments(tensors["means"], pixels, math.prod(placement.counts), parts)
+        if splits > 1:
+            shape = (tiles * parts, splits, self.layout.projection.pixels, self.layout.projection.filters)
+            arguments |= {"partial_sums": Tensor.empty(shape, np.float32), "arrivals": Tensor.counters(tiles * parts)}
+        operations = sum(2 * math.prod((*it.output_shape, *it.weight_shape[1:])) for it in problem.layers.values())
+        plain = replace(self, is_plain=True)
+        return Launch(
+            kernel, (tiles * parts, splits), arguments, operations, lambda: plain._launch(plain.kernel, tensors, y)
+        )
+
+
+def form_of(problem: SeparableProblem) -> Form:
+    window = problem.depthwise.window
+    return Form(
+        problem.dtype,
+        replace(window, pads=(), auto_pad="NOTSET"),
+        problem.expansion.channels if problem.expansion else 0,
+        problem.projection.filters if problem.projection else 0,
+        problem.finds_means,
+    )
+
+
+def schedules(
+    problem: SeparableProblem, target: Target, among: Iterable[SeparableSchedule] = ()
+) -> Iterator[SeparableSchedule]:
+    """Of a static problem. Raises `UnsupportedError` if there is none."""
+    window, terms = problem.depthwise.window, VECTOR_BYTES // np.dtype(problem.dtype).itemsize
+    if max(window.extents) > MAX_EXTENT or max(window.strides) > MAX_STRIDE:
+        raise UnsupportedError(f"its window spans more than {MAX_EXTENT} pixels, or its stride is over {MAX_STRIDE}")
+    if any(layer.channels % terms for layer in problem.layers.values()):
+        raise UnsupportedError(f"its channels are no multiple of {terms}")
+    if not (found := [each.layout for each in among] or layouts(form_of(problem), target)):
+        raise UnsupportedError("no tile of it fits the chip's registers and LDS")
+    for layout in found:
+        slabs = ceil_div(problem.depthwise.channels, layout.tile.slab)
+        whole = SeparableSchedule(problem, target, layout, slabs)
+        if problem.projection:
+            counts = [ceil_div(slabs, each) for each in splits_for(math.prod(whole.division), slabs, target)]
+        else:
+            counts = [each for each in _SLABS_PER_BLOCK if each < slabs]
+        yield whole
+        yield from (SeparableSchedule(problem, target, layout, each) for each in counts)
+
+
+def _tried(layer: ConvProblem) -> ConvProblem:
+    own = layer.epilogue
+    return replace(layer, epilogue=replace(own, bias=True, parameters=reference.tried_parameters(own)))
