@@ -143,6 +143,8 @@ _MEMORIES = {
     "gfx1151": Memory(256, 2.9, 32),
     "gfx1200": Memory(320, 3.1, 32),
     "gfx1201": Memory(640, 3.0, 64),
+    "sm_80": Memory(2039, 1.4, 40),
+    "sm_90": Memory(3350, 2.0, 50),
 }
 """Of each chip's largest product; of an integrated one, with the memory that it commonly has."""
 _ANY_CARD, _ANY_INTEGRATED = Memory(400, 2.0, 4), Memory(80, 2.2, 1)

@@ -33,6 +33,7 @@ from fusion.runtime.signature import ModelMetadata, NodeArg, Signature
 from fusion.support.cpu_sessions import is_set
 from fusion.support.progress import Progress, silent
 
+_USUAL = Assumptions()
 _log = logging.getLogger(__name__)
 
 
@@ -190,7 +191,7 @@ class InferenceSession:
         self._miopen = open_miopen(self._engine, self._tuner, kernels, tune=self._tune)
         if self._miopen:
             self._cleanup.callback(self._miopen.close)
-        self._runner(Assumptions())
+        self._runner(_USUAL)
 
     def _runner(self, assumptions: Assumptions) -> Runner:
         if assumptions in self._runners:
@@ -224,33 +225,37 @@ class InferenceSession:
         self, names: Iterable[str] | None, input_feed: Mapping[str, Any], *, on_device: bool
     ) -> list[Any]:
         chosen = self._signature.chosen_outputs(names)
-        runner, feed = self._admit(input_feed)
-        results, self._launches = runner.run(feed, chosen, on_device=on_device)
+        with self._shared.turn():
+            runner, feed = self._admit(input_feed)
+            if piece := (route := runner.route(chosen)).piece:
+                results, self._launches = runner.run_piece(piece, feed, on_device=on_device)
+                return results
+        results, self._launches = runner.run(route, feed, on_device=on_device)
         return results
 
     def _admit(self, input_feed: Mapping[str, Any]) -> tuple[Runner, dict[str, Any]]:
-        """The checked inputs, and the load of the model that holds for them."""
-        signature, feed = self._signature, {}
+        """In a turn: the checked inputs, and the load of the model that holds for them."""
+        signature, device, feed = self._signature, self._shared.device, {}
         signature.check_names(input_feed)
-        with self._shared.turn() as device:
-            if self._source is None:
-                raise UsageError(CLOSED)
-            for name, given in input_feed.items():
-                try:
-                    tensor = dlpack.borrow(given, device) if dlpack.is_on_a_gpu(given) else given
-                    feed[name] = signature.checked(name, tensor)
-                except UsageError as error:
-                    raise UsageError(f"input {name!r}: {error}") from error
-            overrides = any(each.name in feed for each in signature.overridable)
-            return self._runner(Assumptions(not overrides, signature.symbols_agree(feed))), feed
+        if self._source is None:
+            raise UsageError(CLOSED)
+        for name, given in input_feed.items():
+            try:
+                feed[name] = signature.checked(name, dlpack.borrow(given, device) or given)
+            except UsageError as error:
+                raise UsageError(f"input {name!r}: {error}") from error
+        if not signature.allows_exceptions:
+            return self._runners[_USUAL], feed
+        overrides = any(each.name in feed for each in signature.overridable)
+        return self._runner(Assumptions(not overrides, signature.symbols_agree(feed))), feed
 
 
 def loaded_plan(session: InferenceSession, input_feed: Mapping[str, Any]) -> tuple[Engine, Plan] | None:
     """For benchmarks: the plan, with these inputs uploaded. None unless the model is one device partition."""
-    runner, feed = session._admit(input_feed)
-    if len(runner.stages) != 1 or not runner.programs:
-        return None
-    [(part, _)], values = runner.stages, runner.known_values(feed)
     with session._shared.turn():
+        runner, feed = session._admit(input_feed)
+        if len(runner.stages) != 1 or not runner.programs:
+            return None
+        [(part, _)], values = runner.stages, runner.known_values(feed)
         arrays = [values[each] for each in part.inputs]
         return session._engine, runner.programs[0].load_inputs(arrays, with_steps=True)

@@ -53,21 +53,29 @@ class Signature:
         self.overridable = [_describe(value) for value in graph.inputs if value.is_initializer()]
         self.outputs = [_describe(value) for value in graph.outputs]
         self._declared = {str(value.name): (value.type, value.shape) for value in graph.inputs}
+        self._output_names = tuple(each.name for each in self.outputs)
+        self._input_names = {each.name for each in self.inputs}
+        self._last_fit: dict[str, tuple[tuple[int, ...], np.dtype[Any]]] = {}
+        """By input, the shape and type that passed its check last."""
         symbols = [symbol for value in graph.inputs for symbol in map(symbol_of, value.shape or ()) if symbol]
         self.allows_exceptions = bool(self.overridable) or len(set(symbols)) < len(symbols)
         """Whether a run may override an initializer, or give one symbol two lengths."""
 
-    def chosen_outputs(self, names: Iterable[str] | None) -> list[str]:
-        known = [each.name for each in self.outputs]
-        if isinstance(names, str | Mapping) or not isinstance(names, Iterable | None):
+    def chosen_outputs(self, names: Iterable[str] | None) -> tuple[str, ...]:
+        known = self._output_names
+        if names is None:
+            return known
+        if isinstance(names, str | Mapping) or not isinstance(names, Iterable):
             raise UsageError(f"the output names must be a list or None, not {type(names).__name__}")
-        chosen = list(() if names is None else names)
+        chosen = tuple(names)
         for name in chosen:
             if name not in known:
                 raise UsageError(f"the model has no output {name!r}; its outputs are {_listed(self.outputs)}")
         return chosen or known
 
     def check_names(self, feed: object) -> None:
+        if type(feed) is dict and feed.keys() == self._input_names:
+            return
         if not isinstance(feed, Mapping):
             raise UsageError(f"the inputs must be a dict of arrays by name, not {type(feed).__name__}")
         for name in feed:
@@ -79,6 +87,8 @@ class Signature:
 
     def checked(self, name: str, given: Any) -> Any:
         """`given` as an array that fits the input. Sequences and maps are for ONNX Runtime to check."""
+        if type(given) in (np.ndarray, Borrowed) and self._last_fit.get(name) == (given.shape, given.dtype):
+            return given
         kind, shape = self._declared[name]
         if not isinstance(kind, ir.TensorType):
             return given
@@ -88,6 +98,7 @@ class Signature:
         if shape is not None and not fits(array.shape, shape):
             wanted = ", ".join("?" if dim is None else str(dim) for dim in _dims(shape))
             raise UsageError(f"its shape must be [{wanted}], not {list(array.shape)}")
+        self._last_fit[name] = array.shape, array.dtype
         return array
 
     def symbols_agree(self, feed: Mapping[str, Any]) -> bool:

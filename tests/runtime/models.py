@@ -37,6 +37,21 @@ def two_convs(shape="n, 8, h, w", extra_inputs="", seed=1):
     )
 
 
+def branches():
+    """Three pairs of convolutions, which fill the channels of one tensor."""
+    pairs = (
+        f"{name}1 = Conv<pads = [1, 1, 1, 1]>(x, {first}, B)  {name}2 = Relu({name}1)"
+        f"  {name}3 = Conv<pads = [1, 1, 1, 1]>({name}2, {second})  {name} = Relu({name}3)"
+        for name, first, second in ("aWV", "bVU", "cUW")
+    )
+    body = " ".join([*pairs, "y = Concat<axis = 1>(a, b, c)"])
+    return parse(
+        f"g (float[n, 8, h, w] x) => (float[n, 24, h, w] y) {{ {body} }}",
+        U=noise(8, 8, 3, 3, seed=9) / 8,
+        **weights(),
+    )
+
+
 def assert_matches(results, model, feed, precision="float32"):
     expected = run_on_onnxruntime(model, feed)
     assert len(results) == len(expected)

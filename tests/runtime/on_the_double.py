@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,13 +10,13 @@ import pytest
 
 import fusion
 from fusion.errors import DeviceError, UsageError
-from fusion.runtime.devices import open_device, present_target
+from fusion.runtime.devices import open_device, present_target, staging
 from fusion.runtime.devices.protocol import Call
 from fusion.runtime.execute import dlpack
 from tests.devices import Logged
 from tests.runtime.hip_double import plugged_in
-from tests.runtime.hip_double.foreign import ForeignTensor
-from tests.runtime.models import assert_matches, noise, parse, two_convs
+from tests.runtime.hip_double.foreign import ExchangedTensor, ForeignTensor
+from tests.runtime.models import assert_matches, branches, noise, parse, two_convs
 
 X = noise(2, 8, 5, 6)
 
@@ -37,7 +38,7 @@ def session(gpu):
 def foreign(gpu):
     with contextlib.ExitStack() as stack:
         device = stack.enter_context(contextlib.closing(open_device("hip")))
-        yield lambda *given: stack.enter_context(contextlib.closing(ForeignTensor(device, *given)))
+        yield lambda *given, kind=ForeignTensor: stack.enter_context(contextlib.closing(kind(device, *given)))
 
 
 def check(session, x=X):
@@ -88,6 +89,95 @@ def test_a_run_is_one_graph_and_weights_are_uploaded_once(gpu, session):
     check(session, -X)
     assert (gpu.graph_launches - before[0], gpu.uploaded_bytes - before[1]) == (1, X.nbytes)
     assert session.stats.device_bytes == gpu.used_bytes
+
+
+def test_a_repeated_call_allocates_nothing_and_copies_through_pinned_memory(gpu, session):
+    pageable = gpu.pageable_copies
+    session.run_on_device(None, {"x": X})
+    mallocs = gpu.mallocs
+    for x in (-X, X):
+        assert_matches([*map(peek, session.run_on_device(None, {"x": x}))], two_convs(), {"x": x})
+        check(session, x)
+    assert (gpu.mallocs, gpu.pageable_copies) == (mallocs, pageable)
+    assert session.stats.device_bytes == gpu.used_bytes
+
+
+def test_a_dropped_results_memory_serves_again_only_after_its_readers_work(gpu, session):
+    [y] = session.run_on_device(["y"], {"x": X})
+    expected, seen = y.numpy(), np.empty(y.shape, y.dtype)
+    with contextlib.closing(open_device("hip")) as reader:
+        capsule, address = y.__dlpack__(), reader.allocate(seen.nbytes)
+        reader.copy(address, dlpack.description_in(capsule).data, seen.nbytes)
+        del y, capsule
+        session.run_on_device(["y"], {"x": -X})
+        reader.download(seen, address)
+        reader.free(address)
+    np.testing.assert_array_equal(seen, expected)
+
+
+def test_few_dropped_results_are_kept(gpu, session):
+    check(session)
+    held = gpu.used_bytes
+    results = [session.run_on_device(None, {"x": X}) for _ in range(12)]
+    results.clear()
+    assert held < gpu.used_bytes < 2 * held
+
+
+def test_a_graph_has_branches_only_if_they_shorten_it_much(gpu):
+    little = two_convs()  # whose outputs change their layout side by side
+    for model, has_forks in ((branches(), True), (little, False)):
+        forks = gpu.forks
+        with fusion.InferenceSession(model, "hip") as session:
+            assert_matches(session.run(None, {"x": X}), model, {"x": X})
+        assert (gpu.forks > forks) == has_forks
+
+
+@pytest.fixture
+def small_chunks(monkeypatch):
+    monkeypatch.setattr(staging, "MIN_CHUNK_BYTES", 2**10)
+    monkeypatch.setattr(staging, "MAX_PINNED_BYTES", 2**16)
+
+
+@pytest.mark.parametrize(("cores", "pinned_limit"), [(1, 2**30), (2, 2**30), (8, 2**30), (8, 2**12), (8, 0)])
+def test_arrays_of_any_size_go_up_and_down(gpu, small_chunks, monkeypatch, cores, pinned_limit):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(cores)))
+    gpu.pinned_limit, chance = pinned_limit, np.random.default_rng(0)
+    arrays = [chance.integers(0, 256, size, np.uint8) for size in (1, 700, 700, 2049, 2**16, 200_001, 3)]
+    with contextlib.closing(open_device("hip")) as device:
+        addresses = [device.allocate(each.nbytes) for each in arrays]
+        for address, array in zip(addresses, arrays, strict=True):
+            device.upload(address, changed := array.copy())
+            changed[:] = 0
+        for address, array in zip(addresses, arrays, strict=True):
+            device.download(back := np.empty_like(array), address)
+            np.testing.assert_array_equal(back, array)
+        for address in addresses:
+            device.free(address)
+    for thread in threading.enumerate():
+        if thread.name == "fuse-copy":
+            thread.join(60)
+            assert not thread.is_alive()
+
+
+@pytest.mark.parametrize("in_helper", [False, True])
+def test_a_copy_that_is_cut_short_leaves_nothing_under_way(gpu, small_chunks, monkeypatch, in_helper):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: {0, 1})
+    x, both_copy, finished = noise(1, 8, 8, 8), threading.Barrier(2, timeout=60), []
+    error = DeviceError if in_helper else KeyboardInterrupt
+
+    def memmove(*_):
+        both_copy.wait()
+        if in_helper == (threading.current_thread().name == "fuse-copy"):
+            raise error("cut short")
+        finished.append(True)
+
+    with fusion.InferenceSession(two_convs(), "hip") as session:
+        check(session, x)
+        with monkeypatch.context() as patch, pytest.raises(error, match="cut short"):
+            patch.setattr(ctypes, "memmove", memmove)
+            session.run(None, {"x": -x})
+        assert finished
+        check(session, x)
 
 
 @pytest.mark.parametrize("chip", ["gfx1030", "gfx1102", "gfx90a"])
@@ -196,9 +286,10 @@ def test_sessions_in_threads(gpu):
     ],
     ids=["dense", "channels last", "cropped", "off by one", "reversed", "broadcast", "empty"],
 )
-def test_gpu_tensors_go_in_and_out_with_no_copy_to_the_host(gpu, session, foreign, view):
-    tensor = foreign(X, view)
-    session.run(None, {"x": np.zeros(tensor.values.shape, np.float32)})
+@pytest.mark.parametrize("kind", [ForeignTensor, ExchangedTensor])
+def test_gpu_tensors_go_in_and_out_with_no_copy_to_the_host(gpu, session, foreign, view, kind):
+    session.run(None, {"x": np.zeros(view(X).shape, np.float32)})
+    tensor = foreign(X, view, kind=kind)
     traffic, loaded = (gpu.uploaded_bytes, gpu.downloaded_bytes), len(session._engine.functions)
     results = session.run_on_device(None, {"x": tensor})
     assert (gpu.uploaded_bytes, gpu.downloaded_bytes) == traffic
@@ -209,7 +300,7 @@ def test_gpu_tensors_go_in_and_out_with_no_copy_to_the_host(gpu, session, foreig
 def peek(result):
     """What a consumer that waits for no stream would read."""
     capsule = result.__dlpack__(stream=-1, max_version=(1, 0))
-    found = dlpack._description(capsule)
+    found = dlpack.description_in(capsule)
     assert (found.memory, found.index) == result.__dlpack_device__() == (10, 0)
     shape = found.shape[: found.rank]
     return np.frombuffer(ctypes.string_at(found.data, 4 * int(np.prod(shape))), np.float32).reshape(shape)
@@ -237,6 +328,9 @@ def test_a_gpu_tensor_reaches_the_cpu_and_the_shape_arithmetic(gpu, foreign):
 def test_a_wrong_gpu_tensor_is_refused(session, foreign):
     with pytest.raises(UsageError, match="must be float32, not float16"):
         session.run(None, {"x": foreign(X.astype(np.float16))})
+    (learning := foreign(X, kind=ExchangedTensor)).requires_grad = True
+    with pytest.raises(UsageError, match="does not hand it over: not by a capsule"):
+        session.run(None, {"x": learning})
     with pytest.raises(UsageError, match="input 'x': it is on hip:0, and the session is on the host"):
         fusion.InferenceSession(two_convs(), "emulator").run(None, {"x": foreign(X)})
     check(session)
@@ -255,5 +349,5 @@ def test_the_double_is_as_strict_as_hip(gpu):
 
 
 def test_the_double_notices_a_leak():
-    with pytest.raises(AssertionError, match="3 HIP objects leaked"), plugged_in():
+    with pytest.raises(AssertionError, match="4 HIP objects leaked"), plugged_in():
         open_device("hip")

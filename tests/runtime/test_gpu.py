@@ -11,7 +11,7 @@ import pytest
 import fusion
 from fusion.errors import DeviceError, UsageError
 from fusion.runtime.devices import open_device
-from tests.runtime.models import assert_matches, noise, two_convs
+from tests.runtime.models import assert_matches, branches, noise, two_convs
 
 pytestmark = pytest.mark.gpu
 
@@ -79,6 +79,25 @@ def test_a_run_waits_for_the_stream_that_makes_its_input(torch, session, on_side
         torch.cuda._sleep(BUSY_CYCLES)
         x.copy_(values)
         assert_matches(session.run(None, {"x": x}), two_convs(), {"x": X})
+
+
+def test_a_dropped_result_is_not_overwritten_while_torch_still_reads_it(torch, session):
+    results = [torch.from_dlpack(each) for each in session.run_on_device(None, {"x": X})]
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(BUSY_CYCLES)
+        results = [each.clone() for each in results]
+    session.run_on_device(None, {"x": -X})
+    torch.cuda.synchronize()
+    assert_matches([each.cpu().numpy() for each in results], two_convs(), {"x": X})
+
+
+def test_branches_and_large_copies_repeat_bit_for_bit(device):
+    feed = {"x": noise(2, 8, 200, 200)}
+    with fusion.InferenceSession(branches(), device) as session:
+        assert_matches(first := session.run(None, feed), branches(), feed)
+        for _ in range(20):
+            session.run(None, {"x": -feed["x"]})
+            np.testing.assert_array_equal(session.run(None, feed), first)
 
 
 def test_outputs_outlive_later_runs_and_the_session(torch):

@@ -1,5 +1,6 @@
 """An NVIDIA GPU, through cuda-bindings: where the same kernels can be run and timed without an AMD GPU."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,6 +15,9 @@ from fusion.targets import find_target
 _RENAMED = {
     "Malloc": "MemAlloc",
     "Free": "MemFree",
+    "HostMalloc": "MemHostAlloc",
+    "HostFree": "MemFreeHost",
+    "DeviceSynchronize": "CtxSynchronize",
     "StreamCreateWithFlags": "StreamCreate",
     "EventCreateWithFlags": "EventCreate",
     "GraphInstantiateWithFlags": "GraphInstantiate",
@@ -23,6 +27,7 @@ _RENAMED = {
 
 class CudaDevice(Gpu):
     end_of_launch_options = 0
+    least_overlap = 0.0
 
     def __init__(self, index: int) -> None:
         self._driver = driver = require("cuda.bindings.driver", "the cuda device")
@@ -52,6 +57,7 @@ class CudaDevice(Gpu):
         # Shared with every other library in the process, and kept for its lifetime as theirs is.
         self._context = checked(driver.cuDevicePrimaryCtxRetain, device)
         name = checked(driver.cuDeviceGetName, 256, device).partition(b"\0")[0].decode()
+        self._pointer = functools.lru_cache(driver.CUdeviceptr)  # The bindings convert an int slowly.
         super().__init__(name, replace(target, compute_units=units))
 
     def _function(self, name: str) -> Callable[..., tuple[Any, ...]]:
@@ -67,6 +73,9 @@ class CudaDevice(Gpu):
 
     def select(self) -> None:
         checked(self._driver.cuCtxSetCurrent, self._context)
+
+    def copy(self, destination: int, source: int, nbytes: int) -> None:
+        super().copy(self._pointer(destination), self._pointer(source), nbytes)
 
     def load(self, kernel: Kernel, code: bytes) -> Any:
         function = super().load(kernel, code)

@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import ctypes
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,9 +14,11 @@ from fusion.kernels.kernel import Kernel
 from fusion.runtime.compilers import compiler_for
 from fusion.runtime.devices import forks
 from fusion.runtime.devices.protocol import Call, Memory, Recording
+from fusion.runtime.devices.staging import Staging
 from fusion.targets import Target
 
 _NON_BLOCKING_STREAM = 1
+_UNTIMED_EVENT = 2
 _BUFFER_POINTER, _BUFFER_SIZE = 1, 2
 
 
@@ -42,10 +45,14 @@ class Gpu(abc.ABC):
         self.name, self.target = name, target
         self.compiler = compiler_for(target)
         self._functions: dict[bytes, Any] = {}
+        self._bound = functools.cache(self._function)
         self._is_closed = False
         with contextlib.ExitStack() as self._cleanup:
             self.stream = self._own("StreamCreateWithFlags", "StreamDestroy", _NON_BLOCKING_STREAM)
             self._events = [self._own("EventCreateWithFlags", "EventDestroy", 0) for _ in range(2)]
+            self._handover = self._own("EventCreateWithFlags", "EventDestroy", _UNTIMED_EVENT)
+            self._staging = Staging(self)
+            self._cleanup.callback(self._staging.close)
             self._cleanup = self._cleanup.pop_all()
 
     @abc.abstractmethod
@@ -64,7 +71,7 @@ class Gpu(abc.ABC):
         if self._is_closed:
             raise DeviceError(f"{self.name} is closed")
         self.select()
-        return checked(self._function(name), *arguments)
+        return checked(self._bound(name), *arguments)
 
     def _own(self, create: str, destroy: str, *arguments: Any) -> Any:
         handle = self.call(create, *arguments)
@@ -82,6 +89,16 @@ class Gpu(abc.ABC):
         self.select()
         return int(self.stream)
 
+    def wait_for_stream(self, stream: int) -> None:
+        try:
+            self.call("StreamQuery", stream)
+        except DeviceError:  # It has work left.
+            self.call("EventRecord", self._handover, stream)
+            self.call("StreamWaitEvent", self.stream, self._handover, 0)
+
+    def synchronize_all(self) -> None:
+        self.call("DeviceSynchronize")
+
     def allocate(self, nbytes: int) -> int:
         return int(self.call("Malloc", nbytes))
 
@@ -92,18 +109,16 @@ class Gpu(abc.ABC):
             self.call("Free", address)
 
     def upload(self, address: int, array: npt.NDArray[Any]) -> None:
-        self.call("MemcpyHtoDAsync", address, array.ctypes.data, array.nbytes, self.stream)
-        self.synchronize()
+        self._staging.upload(address, array)
 
     def download(self, array: npt.NDArray[Any], address: int) -> None:
-        self.call("MemcpyDtoHAsync", array.ctypes.data, address, array.nbytes, self.stream)
-        self.synchronize()
+        self._staging.download(array, address)
 
     def copy(self, destination: int, source: int, nbytes: int) -> None:
         self.call("MemcpyDtoDAsync", destination, source, nbytes, self.stream)
 
     def synchronize(self) -> None:
-        self.call("StreamSynchronize", self.stream)
+        self._staging.wait()
 
     def dynamic_lds(self, kernel: Kernel) -> int:
         """The LDS that a launch must ask for, beyond what the code object declares."""
@@ -119,10 +134,11 @@ class Gpu(abc.ABC):
         with contextlib.ExitStack() as cleanup:
             graph = self.call("GraphCreate", 0)
             cleanup.callback(self.call, "GraphDestroy", graph)
-            previous: list[Any] = []
+            nodes: list[Any] = []
             for call in calls:
+                after = nodes[-1:] if call.after is None else [nodes[each] for each in call.after]
                 arguments = _Arguments(call.arguments, self.end_of_launch_options)
-                previous = [self._add_node(graph, previous, call, arguments.address)]
+                nodes.append(self._add_node(graph, after, call, arguments.address))
             executable = self.call("GraphInstantiateWithFlags", graph, 0)
             cleanup.callback(self.call, "GraphExecDestroy", executable)
             return Graph(self, executable, cleanup.pop_all())
@@ -156,9 +172,9 @@ class Graph:
 
 def checked(function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
     """The first result of a driver call that succeeded."""
-    status, *results = function(*arguments)
-    if status:
+    results = function(*arguments)
+    if status := results[0]:
         is_full = "OUTOFMEMORY" in status.name.upper().replace("_", "")
         cause = "the GPU is out of memory" if is_full else "it failed"
         raise DeviceError(f"{function.__name__}: {cause} ({status.name})")
-    return results[0] if results else None
+    return results[1] if len(results) > 1 else None

@@ -24,6 +24,8 @@ class HipDevice(Gpu):
     """With no `index`, the first GPU that we have kernels for, and rather a card than the processor's own."""
 
     end_of_launch_options = 3
+    least_overlap = 1 / 3
+    """HIP builds a chain's packets once. With one branch, ROCm 6 queues each node anew at every launch."""
 
     def __init__(self, index: int | None) -> None:
         self._hip, self.library = load_hip()
@@ -77,13 +79,20 @@ class HipDevice(Gpu):
         checked(self._hip.hipSetDevice, self.index)
 
     def stream_handle(self) -> int:
+        self._check_one_runtime()
+        return super().stream_handle()
+
+    def wait_for_stream(self, stream: int) -> None:
+        self._check_one_runtime()
+        super().wait_for_stream(stream)
+
+    def _check_one_runtime(self) -> None:
         if not self._has_shared_its_stream and len(copies := loaded_copies(HIP)) > 1:
             raise UsageError(
                 f"this process has loaded {' and '.join(copies)}, which cannot share GPU tensors; "
                 "import the tensor's library before the first session"
             )
         self._has_shared_its_stream = True
-        return super().stream_handle()
 
 
 @functools.cache

@@ -31,6 +31,8 @@ class Call:
     arguments: bytes
     regions: tuple[tuple[int, int], ...]
     """The start and end of each buffer among the arguments."""
+    after: tuple[int, ...] | None = None
+    """In a recording, the places of the earlier calls that it waits for. None is the one before it."""
 
 
 class Recording(Protocol):
@@ -55,7 +57,15 @@ class Launches:
 
 
 class Device(Protocol):
-    """One ordered queue of work, used by one thread at a time. Failures raise `DeviceError`."""
+    """One ordered queue of work, used by one thread at a time. Failures raise `DeviceError`.
+
+    These members are optional, and only make it faster:
+
+    - `least_overlap: float`: `record` honours `Call.after`. Calls get branches if that takes this share
+      of them off the longest path.
+    - `synchronize_all()`: waits for every queue of the GPU, so that a result's memory can serve again.
+    - `wait_for_stream(stream: int)`: later work waits for what another library has queued on that stream.
+    """
 
     @property
     def name(self) -> str:

@@ -1,10 +1,7 @@
-"""Tensors in GPU memory, to and from other libraries through DLPack."""
-
-from __future__ import annotations
+"""Tensors in GPU memory, from other libraries through DLPack."""
 
 import ctypes
-import math
-import types
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +14,6 @@ from fusion.kernels.arguments import INDEX_LIMIT, pack
 from fusion.kernels.tensor import VECTOR_BYTES, Storage, Tensor
 from fusion.runtime.devices.protocol import Call, Device, Memory
 from fusion.runtime.execute.engine import Engine
-from fusion.runtime.execute.sharing import SharedDevice
 
 _HOST_MEMORIES = (Memory.HOST, 3, 11)
 """With CUDA's and ROCm's pinned memory."""
@@ -43,13 +39,28 @@ class _Description(ctypes.Structure):
     )
 
 
+class _ExchangeApi(ctypes.Structure):
+    """DLPackExchangeAPI. Its functions hold the GIL, and fail by raising."""
+
+    _fields_ = (
+        ("major_version", ctypes.c_uint32),
+        ("minor_version", ctypes.c_uint32),
+        ("unused", ctypes.c_void_p * 4),
+        ("describe", ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.POINTER(_Description))),
+        (
+            "current_stream",
+            ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_int32, ctypes.c_int32, ctypes.POINTER(ctypes.c_void_p)),
+        ),
+    )
+
+
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Borrowed:
     """A tensor on our device, outside the arena. Work that we queue from now on sees its values."""
 
@@ -58,8 +69,8 @@ class Borrowed:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     """In elements. They may be zero or negative."""
-    capsule: object
-    """Keeps the memory alive. It stays unconsumed, so its destructor gives the memory back."""
+    owner: object
+    """Keeps the memory alive: a tensor, or a capsule, which stays unconsumed so that it gives it back."""
 
     @property
     def reach(self) -> tuple[int, int]:
@@ -68,12 +79,16 @@ class Borrowed:
         return sum(min(step, 0) for step in steps), sum(max(step, 0) for step in steps)
 
     def copy_to(self, engine: Engine, destination: Tensor, address: int) -> None:
-        """Queues the copy to a contiguous tensor that lies at `address`."""
+        """Queues the copy to a tensor of its own that lies at `address`."""
+        nbytes = destination.storage.nbytes
+        if self.strides == destination.strides:
+            engine.device.copy(address, self.address, nbytes)
+            return
         start = self.address - self.address % VECTOR_BYTES
         offset = (self.address - start) // self.dtype.itemsize
         source = Tensor(Storage(0), self.dtype, self.shape, self.strides, offset)
-        if source.strides == destination.strides or (min(self.strides) > 0 and source.is_contiguous):
-            engine.device.copy(address, self.address, source.size * self.dtype.itemsize)
+        if min(self.strides) > 0 and source.is_contiguous:
+            engine.device.copy(address, self.address, nbytes)
             return
         low, high = self.reach
         if max(high - low, source.size) >= INDEX_LIMIT:
@@ -95,14 +110,50 @@ class Borrowed:
         return np.ndarray(self.shape, self.dtype, block.data, -low * itemsize, strides)
 
 
-def is_on_a_gpu(tensor: Any) -> bool:
-    return hasattr(tensor, "__dlpack_device__") and tensor.__dlpack_device__()[0] not in _HOST_MEMORIES
+def borrow(tensor: Any, device: Device) -> Borrowed | None:
+    """None unless it is on a GPU. The caller has the turn, since our stream will wait for its owner's."""
+    if type(tensor) is np.ndarray:
+        return None
+    return _borrow_directly(tensor, device) or _borrow_by_capsule(tensor, device)
 
 
-def borrow(tensor: Any, device: Device) -> Borrowed:
-    """The caller has the device's turn, since the owner of `tensor` makes our stream wait for its own."""
-    if (location := tuple(map(int, tensor.__dlpack_device__()))) != device.location:
-        raise UsageError(f"it is on {_spell(*location)}, and the session is on {_spell(*device.location)}")
+def _borrow_directly(tensor: Any, device: Any) -> Borrowed | None:
+    """Through its library's table of C functions, which is quicker. It leaves refusals to the capsule."""
+    api = _exchange_api(tensor.__class__)
+    if api is None or not hasattr(device, "wait_for_stream") or getattr(tensor, "requires_grad", False):
+        return None
+    found, stream = _Description(), ctypes.c_void_p()
+    try:
+        if api.describe(tensor, found) or (found.memory, found.index) != device.location:
+            return None
+        borrowed = _borrowed(found, tensor)
+        if api.current_stream(*device.location, stream):
+            return None
+    except (BufferError, RuntimeError):
+        return None
+    device.wait_for_stream(stream.value or 0)
+    return borrowed
+
+
+@functools.lru_cache
+def _exchange_api(kind: type) -> _ExchangeApi | None:
+    try:
+        capsule = kind.__dlpack_c_exchange_api__  # type: ignore[attr-defined]
+        api = _ExchangeApi.from_address(_capsule_pointer(capsule, b"dlpack_exchange_api"))
+    except (AttributeError, ValueError):
+        return None
+    return api if api.major_version == 1 and api.describe else None
+
+
+def _borrow_by_capsule(tensor: Any, device: Device) -> Borrowed | None:
+    if not hasattr(tensor, "__dlpack_device__"):
+        return None
+    if (location := tuple(map(int, tensor.__dlpack_device__())))[0] in _HOST_MEMORIES:
+        return None
+    if location != device.location:
+        raise UsageError(
+            f"it is on {spell_location(*location)}, and the session is on {spell_location(*device.location)}"
+        )
     stream = device.stream_handle()
     try:
         try:
@@ -111,83 +162,19 @@ def borrow(tensor: Any, device: Device) -> Borrowed:
             capsule = tensor.__dlpack__(stream=stream)
     except (BufferError, RuntimeError) as error:
         raise UsageError(f"its library does not hand it over: {' '.join(str(error).split())}") from error
-    found = _description(capsule)
-    dtype, shape = _dtype(found), tuple(found.shape[: found.rank])
+    return _borrowed(description_in(capsule), capsule)
+
+
+def _borrowed(found: _Description, owner: object) -> Borrowed:
+    dtype, shape = _dtype(found.kind, found.bits, found.lanes), tuple(found.shape[: found.rank])
     strides = tuple(found.strides[: found.rank]) if found.strides else Tensor.empty(shape, dtype).strides
     address = (found.data or 0) + found.byte_offset
     if address % dtype.itemsize:
         raise UsageError("its elements are not aligned to their size")
-    return Borrowed(address, dtype, shape, strides, capsule)
+    return Borrowed(address, dtype, shape, strides, owner)
 
 
-class DeviceArray:
-    """A finished result in device memory of its own, for `torch.from_dlpack` and its like.
-
-    The memory lasts until this and every tensor made of it are gone, even if the session is closed.
-    """
-
-    def __init__(self, shared: SharedDevice, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
-        self.shape, self.dtype = shape, dtype
-        self._shared, device = shared, shared.device
-        self._address = address = device.allocate(max(math.prod(shape) * dtype.itemsize, 1))
-        shared.hold(self, lambda: device.free(address))
-
-    @staticmethod
-    def copy_of(shared: SharedDevice, address: int, tensor: Tensor) -> DeviceArray:
-        """Queues the copy of a contiguous tensor. The caller has the turn, and waits for it."""
-        result = DeviceArray(shared, tensor.shape, tensor.dtype)
-        if tensor.size:
-            shared.device.copy(result._address, address, tensor.size * tensor.dtype.itemsize)
-        return result
-
-    @staticmethod
-    def holding(shared: SharedDevice, array: npt.NDArray[Any]) -> DeviceArray:
-        result = DeviceArray(shared, array.shape, array.dtype)
-        if array.size:
-            shared.device.upload(result._address, np.ascontiguousarray(array))
-        return result
-
-    def numpy(self) -> npt.NDArray[Any]:
-        """A copy on the host."""
-        array = np.empty(self.shape, self.dtype)
-        if array.size:
-            with self._shared.turn() as device:
-                device.download(array, self._address)
-        return array
-
-    def __dlpack_device__(self) -> tuple[int, int]:
-        memory, index = self._shared.device.location
-        return int(memory), index
-
-    def __dlpack__(
-        self,
-        *,
-        stream: int | None = None,
-        max_version: tuple[int, int] | None = None,
-        dl_device: tuple[int, int] | None = None,
-        copy: bool | None = None,
-    ) -> object:
-        location = self.__dlpack_device__()
-        if copy or (dl_device is not None and tuple(dl_device) != location):
-            raise BufferError("a DeviceArray is handed over in place; numpy() copies it to the host")
-        # NumPy never reads this array. It makes the capsule, with a deleter in C that is safe at any time.
-        interface = {
-            "version": 3,
-            "shape": self.shape,
-            "typestr": self.dtype.str,
-            "data": (self._address, False),
-        }
-        disguise = np.asarray(types.SimpleNamespace(__array_interface__=interface, owner=self))
-        capsule = disguise.__dlpack__(max_version=max_version) if max_version else disguise.__dlpack__()
-        description = _description(capsule)
-        description.memory, description.index = location
-        return capsule
-
-    def __repr__(self) -> str:
-        return f"DeviceArray({self.dtype} {list(self.shape)} on {_spell(*self.__dlpack_device__())})"
-
-
-def _description(capsule: object) -> _Description:
+def description_in(capsule: object) -> _Description:
     name = _capsule_name(capsule)
     if name not in (b"dltensor", b"dltensor_versioned"):
         raise UsageError("its DLPack capsule is used up")
@@ -195,16 +182,17 @@ def _description(capsule: object) -> _Description:
     return _Description.from_address(_capsule_pointer(capsule, name) + header)
 
 
-def _dtype(found: _Description) -> np.dtype[Any]:
-    if (found.kind, found.bits, found.lanes) == (_BOOL, 8, 1):
+@functools.cache
+def _dtype(kind: int, bits: int, lanes: int) -> np.dtype[Any]:
+    if (kind, bits, lanes) == (_BOOL, 8, 1):
         return np.dtype(bool)
-    name = f"{_KINDS.get(found.kind)}{found.bits}"
-    if found.lanes != 1 or name not in np.sctypeDict:
-        raise UsageError(f"its type (DLPack code {found.kind}, {found.bits} bits) is not one of NumPy's")
+    name = f"{_KINDS.get(kind)}{bits}"
+    if lanes != 1 or name not in np.sctypeDict:
+        raise UsageError(f"its type (DLPack code {kind}, {bits} bits) is not one of NumPy's")
     return np.dtype(name)
 
 
-def _spell(memory: int, index: int) -> str:
+def spell_location(memory: int, index: int) -> str:
     names: dict[int, str] = {
         Memory.HOST: "the host",
         Memory.CUDA: f"cuda:{index}",

@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from fusion.kernels.kernel import Kernel
 from fusion.kernels.tensor import Storage
 from fusion.runtime.compilers.code_cache import build_all
 from fusion.runtime.devices.protocol import Device
+from fusion.runtime.execute.spares import Spares
 from fusion.support.progress import Progress, silent
 
 
@@ -42,6 +43,7 @@ class Engine:
         self.functions: dict[Kernel, Any] = {}
         self.compiles = 0
         self.arena, self.counters = Buffer(device), Buffer(device, zeroed=True)
+        self.spares = Spares(device)
         self.demands: dict[object, int] = {}
         """The bytes of arena that each open plan needs."""
         self._constants: dict[weakref.ref[Storage], Buffer] = {}
@@ -50,28 +52,26 @@ class Engine:
 
     @property
     def held_bytes(self) -> int:
-        return sum(buffer.nbytes for buffer in self._buffers())
+        return sum(buffer.nbytes for buffer in self._buffers()) + self.spares.nbytes
 
-    @contextlib.contextmanager
-    def lending(self) -> Iterator[Callable[[int], int]]:
-        """Gives a way to get the address of some bytes that outlast the arena's contents, in a turn.
+    def reserve_arena(self, nbytes: int) -> None:
+        """A run's results fit in it, so as many bytes of spares are enough."""
+        if nbytes > self.arena.nbytes:
+            self.spares.reset(nbytes)
+            self.arena.reserve(nbytes)
 
-        Later runs use them again, since to free memory waits for all that the GPU is doing.
-        """
-        lent: list[Buffer] = []
+    def lend(self, nbytes: int, lent: list[Buffer]) -> int:
+        """The address of some bytes that outlast the arena's contents. Their buffer is added to `lent`."""
+        if not self._idle:
+            self._loans.append(Buffer(self.device))
+            self._idle.append(self._loans[-1])
+        lent.append(self._idle.pop())
+        lent[-1].reserve(max(nbytes, 1))
+        return lent[-1].address
 
-        def lend(nbytes: int) -> int:
-            if not self._idle:
-                self._loans.append(Buffer(self.device))
-                self._idle.append(self._loans[-1])
-            lent.append(self._idle.pop())
-            lent[-1].reserve(max(nbytes, 1))
-            return lent[-1].address
-
-        try:
-            yield lend
-        finally:
-            self._idle.extend(lent[::-1])
+    def take_back(self, lent: list[Buffer]) -> None:
+        """Later runs use them again, since to free memory waits for all that the GPU is doing."""
+        self._idle.extend(lent[::-1])
 
     def load(self, kernels: Iterable[Kernel]) -> None:
         wanted = [kernel for kernel in kernels if kernel not in self.functions]
@@ -99,12 +99,14 @@ class Engine:
         for key in [key for key in self._constants if key() is None]:
             self._constants.pop(key).close()
         if self.arena.nbytes > 2 * max(self.demands.values(), default=0):
+            self.spares.reset(0)
             self.arena.close()
 
     def close(self) -> None:
         with contextlib.ExitStack() as all_of_them:  # even if one fails
             for buffer in self._buffers():
                 all_of_them.callback(buffer.close)
+            all_of_them.callback(self.spares.reset, 0)
             self._constants.clear()
 
     def _buffers(self) -> list[Buffer]:

@@ -2,6 +2,7 @@
 
 import bisect
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fusion.kernels.steps import Trace
@@ -48,20 +49,27 @@ class _Arena:
         self._gaps.insert(index, (start, end))
 
 
-def plan_memory(trace: Trace) -> MemoryPlan:
+def plan_memory(trace: Trace, finished: Sequence[int]) -> MemoryPlan:
+    """`finished` is the `Ordering`'s. Bytes pass only to steps that follow their last users anyway."""
     kept = trace.inputs + trace.outputs
     uses = [trace.inputs, *(step.reads + step.writes for step in trace.steps), kept]
-    last_use = {tensor.storage: index for index, tensors in enumerate(uses) for tensor in tensors}
+    earliest = [0, *(count + 1 for count in finished), len(uses) - 1]
+    lives: dict[Storage, tuple[int, int]] = {}
+    for index, (tensors, start) in enumerate(zip(uses, earliest, strict=True)):
+        for storage in (tensor.storage for tensor in tensors):
+            if storage.contents is None:
+                lives[storage] = min(start, lives[storage][0]) if storage in lives else start, index
+    born: dict[int, list[Storage]] = defaultdict(list)
     dying: dict[int, list[Storage]] = defaultdict(list)
+    for storage, (first, last) in lives.items():
+        born[first].append(storage)
+        if not storage.is_counters:
+            dying[last].append(storage)
     arena, counters = _Arena(), _Arena()
     offsets: dict[Storage, int] = {}
-    for index, tensors in enumerate(uses):
-        for storage in (tensor.storage for tensor in tensors):
-            if storage in offsets or storage.contents is not None:
-                continue
+    for index in range(len(uses)):
+        for storage in born.pop(index, ()):
             offsets[storage] = (counters if storage.is_counters else arena).take(_padded(storage))
-            if not storage.is_counters:
-                dying[last_use[storage]].append(storage)
         for storage in dying.pop(index, ()):
             arena.give_back(offsets[storage], _padded(storage))
     return MemoryPlan(offsets, arena.size, counters.size)

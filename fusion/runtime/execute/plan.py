@@ -10,12 +10,13 @@ import numpy.typing as npt
 
 from fusion.kernels.arguments import pack
 from fusion.kernels.kernel import Launch
-from fusion.kernels.steps import LibraryCall, Step, Trace
+from fusion.kernels.steps import LibraryCall, Trace
 from fusion.kernels.tensor import Storage, Tensor
 from fusion.runtime.devices.protocol import Call, Recording
 from fusion.runtime.execute.dlpack import Borrowed
 from fusion.runtime.execute.engine import Engine
 from fusion.runtime.execute.memory_plan import plan_memory
+from fusion.runtime.execute.ordering import order_steps
 from fusion.runtime.load.misfits import check_sizes
 
 
@@ -26,7 +27,8 @@ class Plan:
         check_sizes(trace)
         self.trace, self._engine = trace, engine
         self.launches = len(trace.steps)
-        self._memory = plan_memory(trace)
+        self._after, finished = order_steps(trace.steps, engine.device)
+        self._memory = plan_memory(trace, finished)
         read = {tensor.storage for step in trace.steps for tensor in step.reads}
         read.update(tensor.storage for tensor in trace.outputs)
         self.uploads = [
@@ -39,6 +41,8 @@ class Plan:
         self._recorded_at: tuple[int, int] | None = None
         self._recordings: list[Recording] = []
         self._queue: list[Callable[[], None]] = []
+        self._destinations: list[tuple[int, Tensor, int]] = []
+        """Of each upload: the input's place, its tensor, and its address as recorded."""
 
     def address_of(self, tensor: Tensor) -> int:
         storage, engine = tensor.storage, self._engine
@@ -53,21 +57,29 @@ class Plan:
     def prepare(self) -> None:
         """Makes room in the arena, and records the steps unless they are recorded for its address."""
         engine = self._engine
-        engine.arena.reserve(self._memory.arena_bytes)
+        if self.is_recorded:
+            return
+        engine.reserve_arena(self._memory.arena_bytes)
         engine.demands[self] = self._memory.arena_bytes
         engine.counters.reserve(self._memory.counter_bytes)
-        if self.is_recorded:
+        if self.is_recorded:  # The arena has come back to the same address.
             return
         assert self.has_steps
         self._forget_recordings()
-        for is_ours, steps in itertools.groupby(self.trace.steps, lambda step: isinstance(step.work, Launch)):
+        first = 0
+        for is_ours, group in itertools.groupby(self.trace.steps, lambda step: isinstance(step.work, Launch)):
+            steps = list(group)
             if is_ours:
-                self._recordings.append(engine.device.record([self._call(step) for step in steps]))
+                calls = [self._call(index, first) for index in range(first, first + len(steps))]
+                self._recordings.append(engine.device.record(calls))
                 self._queue.append(self._recordings[-1].replay)
             else:
                 self._queue += [
                     step.work.bind(self.address_of) for step in steps if isinstance(step.work, LibraryCall)
                 ]
+            first += len(steps)
+        inputs = itertools.compress(enumerate(self.trace.inputs), self.uploads)
+        self._destinations = [(index, tensor, self.address_of(tensor)) for index, tensor in inputs]
         self._recorded_at = (engine.arena.address, engine.counters.address)
 
     @property
@@ -76,7 +88,7 @@ class Plan:
 
     def shed_steps(self) -> None:
         """Keeps only what replaying needs. The plan then lasts until the arena moves."""
-        self.trace = replace(self.trace, steps=[])
+        self.trace, self._after = replace(self.trace, steps=[]), ()
         ends = {tensor.storage for tensor in self.trace.inputs + self.trace.outputs if not tensor.is_constant}
         self._memory = replace(
             self._memory, offsets={storage: self._memory.offsets[storage] for storage in ends}
@@ -90,11 +102,11 @@ class Plan:
 
     def upload(self, arrays: Sequence[npt.NDArray[Any] | Borrowed]) -> None:
         self.prepare()
-        for tensor, array in itertools.compress(zip(self.trace.inputs, arrays, strict=True), self.uploads):
-            if isinstance(array, Borrowed):
-                array.copy_to(self._engine, tensor, self.address_of(tensor))
+        for index, tensor, address in self._destinations:
+            if isinstance(array := arrays[index], Borrowed):
+                array.copy_to(self._engine, tensor, address)
             else:
-                self._engine.device.upload(self.address_of(tensor), np.ascontiguousarray(array))
+                self._engine.device.upload(address, np.ascontiguousarray(array))
 
     def replay(self) -> None:
         for enqueue in self._queue:
@@ -125,10 +137,13 @@ class Plan:
         while self._recordings:
             self._recordings.pop().close()
 
-    def _call(self, step: Step) -> Call:
+    def _call(self, index: int, first: int) -> Call:
+        """For a recording that starts at the step `first`. The stream orders it after the earlier ones."""
+        step = self.trace.steps[index]
         launch = step.work
         assert isinstance(launch, Launch)
         starts = [(self.address_of(tensor), tensor) for tensor in step.reads + step.writes]
         regions = tuple((start, start + tensor.span * tensor.dtype.itemsize) for start, tensor in starts)
         function = self._engine.functions[launch.kernel]
-        return Call(launch.kernel, function, launch.grid, pack(launch, self.address_of), regions)
+        after = tuple(each - first for each in self._after[index] if each >= first)
+        return Call(launch.kernel, function, launch.grid, pack(launch, self.address_of), regions, after)

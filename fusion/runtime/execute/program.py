@@ -5,7 +5,6 @@ from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy.typing as npt
-import onnx_ir as ir
 
 from fusion.errors import ModelError, UsageError
 from fusion.graph.sizes import dims_of, static
@@ -48,6 +47,7 @@ class Program:
         self.lowering, self._check = lowering, check
         self._engine, self._tuner, self._tune, self._miopen = engine, tuner, tune, miopen
         self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
+        self._shapes_the_trace = [value in lowering.host_inputs for value in lowering.inputs]
 
     def kernels(self) -> list[Kernel]:
         """What to compile at load. A plan made ahead brings the rest, and no run needs more."""
@@ -74,7 +74,10 @@ class Program:
 
     def load_inputs(self, arrays: Sequence[npt.NDArray[Any] | Borrowed], *, with_steps: bool = False) -> Plan:
         """The plan for these inputs, ready to replay on them."""
-        plan = self._plan([*map(self._describe, self.lowering.inputs, arrays)], with_steps)
+        if host_inputs := self.lowering.host_inputs:
+            given = zip(self.lowering.inputs, arrays, strict=True)
+            arrays = [self._on_host(each) if value in host_inputs else each for value, each in given]
+        plan = self._plan(arrays, with_steps)
         plan.upload(arrays)
         if plan.has_steps and not with_steps and len(self._plans) > MAX_TRACED_PLANS:
             plan.shed_steps()
@@ -84,12 +87,8 @@ class Program:
         while self._plans:
             self._plans.popitem()[1].close()
 
-    def _describe(self, value: ir.Value, array: npt.NDArray[Any] | Borrowed) -> Tensor:
-        if value not in self.lowering.host_inputs:
-            return Tensor.empty(array.shape, array.dtype)
-        return Tensor.constant(
-            array.download(self._engine.device) if isinstance(array, Borrowed) else array.copy()
-        )
+    def _on_host(self, array: npt.NDArray[Any] | Borrowed) -> npt.NDArray[Any]:
+        return array.download(self._engine.device) if isinstance(array, Borrowed) else array
 
     def _static_inputs(self) -> list[Tensor] | None:
         if self.lowering.host_inputs:
@@ -101,14 +100,20 @@ class Program:
             inputs.append(Tensor.empty(shape, value.dtype.numpy()))
         return inputs
 
-    def _plan(self, inputs: Sequence[Tensor], with_steps: bool = False) -> Plan:
-        key = tuple((each.shape, each.dtype, each.is_constant and each.numpy().tobytes()) for each in inputs)
+    def _plan(self, arrays: Sequence[Any], with_steps: bool = False) -> Plan:
+        """Of `arrays` it reads the shapes and types, and the values of those that shape the trace."""
+        given = [*zip(arrays, self._shapes_the_trace, strict=True)]
+        key = tuple([(each.shape, each.dtype, shapes and each.tobytes()) for each, shapes in given])
         known = self._plans.get(key)
         # A plan that has shed its steps cannot be recorded again, once the arena has moved.
         if known is None or not (known.has_steps or (known.is_recorded and not with_steps)):
-            self._keep(key, Plan(self._check.trusted(self._trace(inputs)), self._engine))
+            inputs = [
+                Tensor.constant(each.copy()) if shapes else Tensor.empty(each.shape, each.dtype)
+                for each, shapes in given
+            ]
+            self._keep(key, known := Plan(self._check.trusted(self._trace(inputs)), self._engine))
         self._plans.move_to_end(key)
-        return self._plans[key]
+        return known
 
     def _keep(self, key: Hashable, plan: Plan) -> None:
         if key in self._plans or len(self._plans) >= MAX_PLANS:

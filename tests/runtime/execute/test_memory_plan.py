@@ -44,7 +44,7 @@ def test_tensors_that_are_alive_together_never_overlap(seed):
     chance = random.Random(seed)
     for _ in range(100):
         trace = random_trace(chance)
-        plan, alive = plan_memory(trace), lifetimes(trace)
+        plan, alive = plan_memory(trace, range(len(trace.steps))), lifetimes(trace)
         assert plan.offsets.keys() == alive.keys()
         for storage, offset in plan.offsets.items():
             assert offset % ALIGNMENT == 0
@@ -61,4 +61,4 @@ def test_tensors_that_are_alive_together_never_overlap(seed):
 def test_a_chain_needs_its_input_and_two_tensors_however_long_it_is():
     tensors = [Tensor.empty((1024,), np.uint8) for _ in range(50)]
     steps = [Step(WORK, [source], [result]) for source, result in itertools.pairwise(tensors)]
-    assert plan_memory(Trace(steps, tensors[:1], tensors[-1:])).arena_bytes == 3 * 1024
+    assert plan_memory(Trace(steps, tensors[:1], tensors[-1:]), range(len(steps))).arena_bytes == 3 * 1024

@@ -49,6 +49,11 @@ class Bench(ctypes.Structure):
         ("uploaded_bytes", c_size_t),
         ("downloaded_bytes", c_size_t),
         ("graph_launches", c_size_t),
+        ("pinned_bytes", c_size_t),
+        ("pinned_limit", c_size_t),
+        ("pageable_copies", c_size_t),
+        ("mallocs", c_size_t),
+        ("forks", c_size_t),
         ("fault", c_int),
     )
 
@@ -83,7 +88,7 @@ def plugged_in(chip="gfx1102", *, multiprocessors=16, memory_bytes=2**32, lazy=F
     bench = Bench.in_dll(ctypes.CDLL(rocm.hip), "double_bench")
     bench.plug_in(chip)
     bench.multiprocessors, bench.memory_bytes = multiprocessors, memory_bytes
-    bench.lazy, bench.fault, bench.integrated = lazy, 0, 0
+    bench.lazy, bench.fault, bench.integrated, bench.pinned_limit = lazy, 0, 0, 2**30
     programs = _Programs(chip, is_hiprtc=rocm.hiprtc is not None)
     bench.load, bench.find, bench.run = _Load(programs.load), _Find(programs.find), _Run(programs.run)
     real_load, before = gpu.Gpu.load, bench.live_objects

@@ -1,5 +1,7 @@
 """Another library's tensor on a GPU, made of nothing but our own device calls."""
 
+import ctypes
+
 import numpy as np
 
 from fusion.runtime.execute import dlpack
@@ -23,8 +25,11 @@ class ForeignTensor:
         self._device.call("EventRecord", event, self._device.stream)
         self._device.call("StreamWaitEvent", stream, event, 0)
         self._device.call("EventDestroy", event)
+        return self._capsule()
+
+    def _capsule(self):
         capsule = self.values.view().__dlpack__()
-        description = dlpack._description(capsule)
+        description = dlpack.description_in(capsule)
         description.memory, description.index = self._device.location
         description.byte_offset = description.data - self._host.ctypes.data
         description.data = self._address
@@ -33,3 +38,36 @@ class ForeignTensor:
     def close(self):
         self._device.free(self._staging)
         self._device.free(self._address)
+
+
+@ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p)
+def _describe(tensor, address):
+    tensor.described = tensor._capsule()
+    found = dlpack.description_in(tensor.described)
+    ctypes.memmove(address, ctypes.addressof(found), ctypes.sizeof(found))
+    ExchangedTensor.stream = int(tensor._device.stream)
+    return 0
+
+
+@ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_int32, ctypes.c_int32, ctypes.POINTER(ctypes.c_void_p))
+def _current_stream(_memory, _index, stream):
+    stream[0] = ExchangedTensor.stream
+    return 0
+
+
+_NAME, _VERSION_1_3 = b"dlpack_exchange_api", 1 | 3 << 32
+_TABLE = (ctypes.c_void_p * 7)(
+    _VERSION_1_3, 0, 0, 0, 0, *(ctypes.cast(each, ctypes.c_void_p) for each in (_describe, _current_stream))
+)
+_new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)(
+    ("PyCapsule_New", ctypes.pythonapi)
+)
+
+
+class ExchangedTensor(ForeignTensor):
+    """It is handed over only by DLPack's table of C functions, which leaves the waiting to the taker."""
+
+    __dlpack_c_exchange_api__ = _new_capsule(_TABLE, _NAME, None)
+
+    def __dlpack__(self, *, stream):
+        raise BufferError("not by a capsule")

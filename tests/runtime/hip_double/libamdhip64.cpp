@@ -17,7 +17,7 @@
 
 enum Status {
     SUCCESS = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, INVALID_CONFIGURATION = 9, NO_DEVICE = 100,
-    INVALID_DEVICE = 101, INVALID_HANDLE = 400, NOT_FOUND = 500, ILLEGAL_ADDRESS = 700,
+    INVALID_DEVICE = 101, INVALID_HANDLE = 400, NOT_FOUND = 500, NOT_READY = 600, ILLEGAL_ADDRESS = 700,
 };
 
 // The tests write the first part, and read the counts.
@@ -31,6 +31,7 @@ struct Bench {
     int (*run)(int program, const unsigned* grid_and_block, const void* arguments, size_t bytes,
                const uintptr_t* regions, size_t region_count);
     size_t used_bytes, live_objects, uploaded_bytes, downloaded_bytes, graph_launches;
+    size_t pinned_bytes, pinned_limit, pageable_copies, mallocs, forks;
     int fault;  // of a kernel: it stays
 } double_bench;
 
@@ -39,7 +40,7 @@ namespace {
 using Work = std::function<void()>;
 
 struct Object { virtual ~Object() = default; };
-struct Node { Work work; size_t depth; };
+struct Node { Work work; size_t depth, followers; };
 struct Graph : Object { std::deque<Node> nodes; };
 struct Executable : Object { std::vector<Node> nodes; };
 struct Module : Object { int program; };
@@ -55,7 +56,7 @@ struct Event : Object {
 Bench& bench = double_bench;
 std::recursive_mutex lock;
 std::map<void*, std::shared_ptr<Object>> objects;
-std::map<uintptr_t, size_t> allocations;
+std::map<uintptr_t, size_t> allocations, pinned;
 uintptr_t last_handle = 0x1000;  // never reused, so that a stale one is always caught
 const auto null_stream = std::make_shared<Stream>();
 
@@ -67,7 +68,7 @@ template <class T> std::shared_ptr<T> find(void* handle) {
     return objects.count(handle) ? std::dynamic_pointer_cast<T>(objects[handle]) : nullptr;
 }
 
-void count_objects() { bench.live_objects = objects.size() + allocations.size(); }
+void count_objects() { bench.live_objects = objects.size() + allocations.size() + pinned.size(); }
 
 int create(void** handle, std::shared_ptr<Object> object) {
     ENTER;
@@ -104,17 +105,20 @@ int enqueue(Stream& stream, Work work) {
     return SUCCESS;
 }
 
-bool on_gpu(const void* pointer, size_t bytes) {
+bool is_in(const std::map<uintptr_t, size_t>& blocks, const void* pointer, size_t bytes) {
     const auto address = reinterpret_cast<uintptr_t>(pointer);
-    auto block = allocations.upper_bound(address);
-    return block != allocations.begin() && (--block, address + bytes <= block->first + block->second);
+    auto block = blocks.upper_bound(address);
+    return block != blocks.begin() && (--block, address + bytes <= block->first + block->second);
 }
+
+bool on_gpu(const void* pointer, size_t bytes) { return is_in(allocations, pointer, bytes); }
 
 int copy(void* to, bool to_gpu, const void* from, bool from_gpu, size_t bytes, void* handle) {
     FIND(Stream, stream, handle);
     if (on_gpu(to, bytes) != to_gpu || on_gpu(from, bytes) != from_gpu) return INVALID_VALUE;
     bench.uploaded_bytes += from_gpu ? 0 : bytes;
     bench.downloaded_bytes += to_gpu ? 0 : bytes;
+    bench.pageable_copies += to_gpu != from_gpu && !is_in(pinned, to_gpu ? from : to, bytes);
     return enqueue(*stream, [=] {
         if (on_gpu(to, bytes) != to_gpu || on_gpu(from, bytes) != from_gpu) bench.fault = ILLEGAL_ADDRESS;
         else std::memcpy(to, from, bytes);
@@ -175,6 +179,7 @@ int hipMalloc(void** address, size_t bytes) {
     std::memset(*address, 0xff, bytes);
     allocations[reinterpret_cast<uintptr_t>(*address)] = bytes;
     bench.used_bytes += bytes;
+    ++bench.mallocs;
     return count_objects(), SUCCESS;
 }
 
@@ -190,8 +195,27 @@ int hipFree(void* address) {
     return count_objects(), SUCCESS;
 }
 
+int hipHostMalloc(void** address, size_t bytes, unsigned) {
+    ENTER;
+    if (bench.pinned_bytes + bytes > bench.pinned_limit || posix_memalign(address, 4096, bytes)) return OUT_OF_MEMORY;
+    bench.pinned_bytes += pinned[reinterpret_cast<uintptr_t>(*address)] = bytes;
+    return count_objects(), SUCCESS;
+}
+
+// It waits for nothing, so a copy that is still queued gets wrong bytes.
+int hipHostFree(void* address) {
+    ENTER;
+    const auto block = pinned.extract(reinterpret_cast<uintptr_t>(address));
+    if (!block) return INVALID_VALUE;
+    std::memset(address, 0xff, block.mapped());
+    std::free(address);
+    bench.pinned_bytes -= block.mapped();
+    return count_objects(), SUCCESS;
+}
+
 int hipStreamCreateWithFlags(void** stream, unsigned) { return create(stream, std::make_shared<Stream>()); }
 int hipStreamSynchronize(void* handle) { FIND(Stream, stream, handle); return finish(*stream); }
+int hipStreamQuery(void* handle) { FIND(Stream, stream, handle); return stream->queue.empty() ? bench.fault : NOT_READY; }
 int hipStreamDestroy(void* stream) { return hipStreamSynchronize(stream), destroy<Stream>(stream); }
 int hipDeviceSynchronize() { ENTER; return for_each_stream(finish), bench.fault; }
 
@@ -268,6 +292,7 @@ int hipGraphAddKernelNode(Node** added, void* handle, Node* const* after, size_t
     for (size_t i = 0; i < count; ++i) {
         if (std::ranges::none_of(graph->nodes, [&](Node& each) { return &each == after[i]; })) return INVALID_VALUE;
         node.depth = std::max(node.depth, after[i]->depth + 1);
+        bench.forks += after[i]->followers++ > 0;
     }
     if (const int status = prepare_launch(*parameters, node.work)) return status;
     return *added = &graph->nodes.emplace_back(node), SUCCESS;

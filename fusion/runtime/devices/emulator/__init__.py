@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import random
 import re
 import tempfile
 import threading
@@ -16,7 +17,8 @@ from fusion.errors import DeviceError
 from fusion.kernels.kernel import Kernel
 from fusion.runtime.compilers.code_cache import build
 from fusion.runtime.compilers.host import EMULATOR_FOLDER, ENTRY_POINT, HostCompiler
-from fusion.runtime.devices.protocol import Call, Launches, Memory
+from fusion.runtime.devices.emulator.shuffling import Shuffled
+from fusion.runtime.devices.protocol import Call, Memory
 from fusion.targets import TARGETS, Target
 
 _ALIGNMENT = 256
@@ -37,8 +39,11 @@ class _Launch(ctypes.Structure):
 
 class Emulator:
     location = (Memory.HOST, 0)
+    least_overlap = 0.0
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, seed: int = 0) -> None:
+        """`seed` decides the orders in which recorded calls run."""
+        self._chance = random.Random(seed)
         self.name = f"emulated {target.name}"
         self.target = target
         self.compiler = HostCompiler(target)
@@ -76,6 +81,9 @@ class Emulator:
     def synchronize(self) -> None:
         pass
 
+    def synchronize_all(self) -> None:
+        pass
+
     def launch(self, call: Call) -> None:
         regions, arguments = np.array(call.regions, np.uintp), np.frombuffer(call.arguments, np.uint64)
         pointers = (call.function, arguments.ctypes.data, regions.ctypes.data)
@@ -83,8 +91,8 @@ class Emulator:
         if fault := self._machine.fuse_launch(ctypes.byref(_Launch(*pointers, len(regions), *shape))):
             raise DeviceError(f"{call.kernel}: {fault.decode()}")
 
-    def record(self, calls: Sequence[Call]) -> Launches:
-        return Launches(self.launch, tuple(calls))
+    def record(self, calls: Sequence[Call]) -> Shuffled:
+        return Shuffled(self.launch, tuple(calls), self._chance)
 
     def time(self, enqueue: Callable[[], None]) -> float:
         start = time.perf_counter()
