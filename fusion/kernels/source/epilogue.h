@@ -12,32 +12,39 @@ struct alignas(8) Epilogue {
     float parameters[2];
 };
 
-template <int N> DEVICE void add_bias(const Epilogue& e, Place at, float* sums) {
-    add_to(sums, e.bias.read<N>(at.channel));
-}
-// In the place of the sums, with no branch. `other` is any tensor, for a load that reads nothing.
-template <int N> DEVICE void seed_with_bias(const Epilogue& e, Input<Element> other, Place at, float* sums, bool is_wanted) {
-    const auto bias = convert<float>(load_or_zero<N>(e.bias ? e.bias : other, at.channel, e.bias && is_wanted));
-    UNROLL for (int i = 0; i < N; ++i) sums[i] = bias[i];
+// With no bias it reads the weights and drops them, since a branch would cost more.
+template <int N> DEVICE Pack<float, N> bias_of(const Epilogue& e, Input<Element> weights, int channel, bool is_wanted = true) {
+    const Input<Element> source = e.bias ? Input<Element>(e.bias) : weights;
+    auto words = bit_cast<Words<N * sizeof(Element)>>(source.load<N>(channel));
+    if (!e.bias || !is_wanted) words = {};
+    return convert<float>(bit_cast<Pack<Element, N>>(words));
 }
 template <int N> DEVICE void add_z(const Epilogue& e, Place at, float* sums) {
     add_to(sums, e.z.read<N>(at.index(e.z_pitch)));
 }
 
-// Loads that no branch guards can all be under way together.
-template <class Form, int N> DEVICE Pack<float, N> finished(const Epilogue& e, Place at, const float* sums) {
-    Pack<float, N> slope{}, scale{}, shift{}, residual{}, y;
-    if constexpr (Form::HAS_SLOPE) slope = e.slope.read<N>(at.channel);
-    if constexpr (Form::HAS_SCALE) scale = e.scale.read<N>(at.channel);
-    if constexpr (Form::HAS_SHIFT) shift = e.shift.read<N>(at.channel);
-    if constexpr (Form::HAS_RESIDUAL) residual = e.residual.read<N>(at.index(e.residual_pitch));
-    UNROLL for (int i = 0; i < N; ++i)
-        y[i] = Form::of(sums[i], slope[i], scale[i], shift[i], residual[i], e.parameters[0], e.parameters[1]);
-    return y;
-}
+// The formula for N channels. Loads that no branch guards can all be under way together.
+template <class Form, int N> class Finisher {
+    const Epilogue& e;
+    Pack<float, N> slope{}, scale{}, shift{};
+
+public:
+    DEVICE Finisher(const Epilogue& e, int channel) : e(e) {
+        if constexpr (Form::HAS_SLOPE) slope = e.slope.read<N>(channel);
+        if constexpr (Form::HAS_SCALE) scale = e.scale.read<N>(channel);
+        if constexpr (Form::HAS_SHIFT) shift = e.shift.read<N>(channel);
+    }
+    DEVICE Pack<float, N> operator()(const float* sums, Place at = {}) const {
+        Pack<float, N> residual{}, y;
+        if constexpr (Form::HAS_RESIDUAL) residual = e.residual.read<N>(at.index(e.residual_pitch));
+        UNROLL for (int i = 0; i < N; ++i)
+            y[i] = Form::of(sums[i], slope[i], scale[i], shift[i], residual[i], e.parameters[0], e.parameters[1]);
+        return y;
+    }
+};
 
 template <int N> DEVICE void finish_and_store(const Epilogue& e, Place at, const float* sums, bool is_real = true) {
-    const auto y = finished<Ending, N>(e, at, sums);
+    const auto y = Finisher<Ending, N>(e, at.channel)(sums, at);
     if constexpr (Ending::IS_GATED) {
         Pack<float, N / 2> products;
         UNROLL for (int i = 0; i < N / 2; ++i) products[i] = y[2 * i] * sums[2 * i + 1];

@@ -199,27 +199,34 @@ public:
     }
 };
 
-// Calls `visit(sums, place, is_real)` on each OUTPUT_VECTOR sums. A place is readable even if not real.
+// A place is readable even if it is not real.
+struct Destination { Place place; bool is_real; };
+
+DEVICE Destination place_of(const Arguments& a, const Job& job, int pixel, int filter, int ordinal = 0) {
+    bool is_real = pixel < a.pixels && filter < a.filters;
+    int filters = a.filters;
+    pixel = lesser(pixel, a.pixels - 1);
+    filter = lesser(filter, a.filters - OUTPUT_VECTOR);
+    if constexpr (PHASED) {  // A ConvTranspose: the filter's phase says where between the pixels it lands.
+        const auto [line, x] = divide(pixel, a.output_width);
+        const auto [image, y] = divide(line, a.output_height);
+        const auto [phase, own_filter] = divide(filter, a.phase_filters);
+        const auto [phase_y, phase_x] = divide(phase, a.phases_across);
+        const int row = y * a.phases_down + phase_y - a.kept_top;
+        const int column = x * a.phases_across.value + phase_x - a.kept_left;
+        is_real &= inside(row, a.kept_height) & inside(column, a.kept_width);
+        pixel = is_real ? (image * a.kept_height + row) * a.kept_width + column : 0;
+        filter = own_filter;
+        filters = a.phase_filters.value;
+    }
+    return {{pixel, job.group * a.y_group_pitch + filter, job.group * filters + filter, 0, ordinal}, is_real};
+}
+
+// Calls `visit(sums, place, is_real)` on each OUTPUT_VECTOR sums.
 template <class Tile, class Visit> DEVICE void each_place(const Arguments& a, const Job& job, Tile& tile, Visit visit) {
     tile.template each_vector<OUTPUT_VECTOR, JOINED>(job.pixel, job.filter, [&](Sum* sums, int pixel, int filter, Slot slot) {
-        bool is_real = pixel < a.pixels && filter < a.filters;
-        int filters = a.filters;
-        pixel = lesser(pixel, a.pixels - 1);
-        filter = lesser(filter, a.filters - OUTPUT_VECTOR);
-        if constexpr (PHASED) {  // A ConvTranspose: the filter's phase says where between the pixels it lands.
-            const auto [line, x] = divide(pixel, a.output_width);
-            const auto [image, y] = divide(line, a.output_height);
-            const auto [phase, own_filter] = divide(filter, a.phase_filters);
-            const auto [phase_y, phase_x] = divide(phase, a.phases_across);
-            const int row = y * a.phases_down + phase_y - a.kept_top;
-            const int column = x * a.phases_across.value + phase_x - a.kept_left;
-            is_real &= inside(row, a.kept_height) & inside(column, a.kept_width);
-            pixel = is_real ? (image * a.kept_height + row) * a.kept_width + column : 0;
-            filter = own_filter;
-            filters = a.phase_filters.value;
-        }
-        const int column = job.group * a.y_group_pitch + filter, channel = job.group * filters + filter;
-        visit(sums, Place{pixel, column, channel, 0, slot.ordinal}, is_real);
+        const auto [place, is_real] = place_of(a, job, pixel, filter, slot.ordinal);
+        visit(sums, place, is_real);
     });
 }
 

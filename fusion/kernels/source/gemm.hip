@@ -13,9 +13,9 @@ KERNEL gemm(const Arguments a) {
     Accumulator<PlainProducts> tile;
     multiply(shared, job, rows, tile, [&]() INLINED {
         if (!tile.is_owner() || blockIdx.y > 0) return;
-        const auto bias = [&](float* sums, Place at, bool) { add_bias<OUTPUT_VECTOR>(e, at, sums); };
         const auto z = [&](float* sums, Place at, bool) { add_z<OUTPUT_VECTOR>(e, at, sums); };
-        if (e.bias) each_place(a, job, tile, bias);
+        const auto bias = [&](int filter) { return e.bias.read<OUTPUT_VECTOR>(place_of(a, job, 0, filter).place.channel); };
+        if (e.bias) tile.seed<OUTPUT_VECTOR>(job.filter, bias);
         if (e.z) each_place(a, job, tile, z);
     });
     tile.gather_waves(shared.wave_sums);

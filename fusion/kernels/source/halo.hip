@@ -149,7 +149,7 @@ KERNEL halo(const Arguments a) {
     const auto meanwhile = [&]() INLINED {
         products.find_cells(job);
         const bool seeds = tile.is_owner() && blockIdx.y == 0;
-        each_place(a, job, tile, [&](float* sums, Place at, bool, int, int) { seed_with_bias<N>(e, a.x, at, sums, seeds); });
+        tile.seed<N>(job.filter, [&](int filter) { return bias_of<N>(e, a.weights, lesser(filter, a.filters - N), seeds); });
         if (e.z && seeds) each_place(a, job, tile, [&](float* sums, Place at, bool, int, int) { add_z<N>(e, at, sums); });
     };
     multiply_all<IS_ONE_STEP>(shared.stages, job.steps, rows, products, meanwhile);
@@ -160,7 +160,7 @@ KERNEL halo(const Arguments a) {
         lds_barrier();
         if (tile.is_owner())
             each_place(a, job, tile, [&](float* sums, Place at, bool is_real, int pixel, int filter) {
-                const auto y = convert<Element>(finished<Ending, N>(e, at, sums));
+                const auto y = convert<Element>(Finisher<Ending, N>(e, at.channel)(sums, at));
                 if (FINDS_MEANS) e.y.store_if(is_real, at.index(e.y_pitch), y);
                 shared.results.rows[pixel][filter / N] = POOLS || is_real ? bit_cast<Vector>(y) : Vector{};
             });

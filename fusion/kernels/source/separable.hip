@@ -139,24 +139,19 @@ public:
     template <class Meanwhile> DEVICE void fill(Shared& shared, int first_channel, Meanwhile meanwhile) {
         const Epilogue& e = a.expansion;
         Expanded tile;
-        const auto each_run = [&](auto visit) INLINED {
-            tile.each_vector<RUN, 1>(0, 0, [&](float* sums, int pixel, int filter, Slot) INLINED {
-                const int channel = lesser(first_channel + filter, a.channels - RUN);
-                visit(sums, Place{0, channel, channel}, pixel, filter / RUN);
-            });
-        };
+        const auto real = [&](int channel) { return lesser(channel, a.channels - RUN); };
         rows.turn_to(first_channel);
         multiply_all<IS_ONE_STEP>(shared.stages, (a.inputs + STEP_DEPTH - 1) / STEP_DEPTH, rows, tile, [&]() INLINED {
-            each_run([&](float* sums, Place at, int, int) { seed_with_bias<RUN>(e, a.x, at, sums, true); });
+            tile.seed<RUN>(first_channel, [&](int channel) { return bias_of<RUN>(e, a.expansion_weights, real(channel)); });
             if (first_channel == job.channel) clear_padding(shared);
         });
         meanwhile();
-        each_run([&](float* sums, Place at, int pixel, int chunk) {
+        tile.each_vector<RUN, 1>(0, 0, [&](float* sums, int pixel, int filter, Slot) INLINED {
             const auto [y, x] = job.expanded(a, pixel);
             const int down = y - job.halo_top, across = x - job.halo_left;
-            const auto run = convert<Element>(finished<ExpansionEnding, RUN>(e, at, sums));
+            const auto run = convert<Element>(Finisher<ExpansionEnding, RUN>(e, real(first_channel + filter))(sums));
             if ((y < a.height) & inside(down, a.halo_lines) & inside(across, a.halo_width.value))
-                Halo{shared.halo}.at(0, down * a.halo_width.value + across, chunk) = bit_cast<Chunk>(run);
+                Halo{shared.halo}.at(0, down * a.halo_width.value + across, filter / RUN) = bit_cast<Chunk>(run);
         });
     }
 
@@ -224,7 +219,8 @@ public:
 };
 
 // Calls `visit(results, y, x, r, c)` on each pixel of the thread's patches, by their places in the tile and its own in them.
-template <class Visit> DEVICE void convolve(const Arguments& a, Shared& shared, Place at, Visit visit) {
+template <class Visit> DEVICE void convolve(const Arguments& a, Shared& shared, int channel, Visit visit) {
+    const Finisher<DepthwiseEnding, VECTOR> finished(a.depthwise, channel);
     constexpr int PITCH = CELL_PITCH * TERMS / VECTOR;
     const int lane = thread_index() % LANES;
     ROLLED for (int index = thread_index() / LANES; index < a.patches; index += PATCHES_AT_ONCE) {
@@ -244,7 +240,7 @@ template <class Visit> DEVICE void convolve(const Arguments& a, Shared& shared, 
             [&](int tap, int) { return shared.taps[tap][lane]; });
         UNROLL for (int r = 0; r < ROWS; ++r)
             UNROLL for (int c = 0; c < COLUMNS; ++c)
-                visit(finished<DepthwiseEnding, VECTOR>(a.depthwise, at, patch.sums[r][c]), y, x, r, c);
+                visit(finished(patch.sums[r][c]), y, x, r, c);
     }
 }
 
@@ -270,7 +266,7 @@ DEVICE void store_slabs(const Arguments& a, const Job& job, Shared& shared) {
         const int channel = first + lane * VECTOR;
         Pack<float, VECTOR> share{};
         if (channel < a.channels)
-            convolve(a, shared, {0, channel, channel}, [&](const auto& results, int y, int x, int r, int c) {
+            convolve(a, shared, channel, [&](const auto& results, int y, int x, int r, int c) {
                 const bool is_real = (r < job.lines - y) & (c < job.columns - x);
                 const Place at = {job.result(a, y, x), channel, channel, r * a.output_width + c};
                 a.depthwise.y.store_if(is_real, at.index(pitch), results);
@@ -290,8 +286,8 @@ DEVICE void project_slabs(const Arguments& a, const Job& job, Shared& shared) {
     const Epilogue& e = a.projection;
     Filler filler(a, job);
     Projected tile;
-    each_place(a, job, tile, [&](float* sums, Place at, bool) {
-        seed_with_bias<OUTPUT_VECTOR>(e, a.x, at, sums, blockIdx.y == 0);
+    tile.seed<OUTPUT_VECTOR>(job.part * PROJECTED_FILTERS, [&](int filter) {
+        return bias_of<OUTPUT_VECTOR>(e, a.projection_weights, lesser(filter, a.filters - OUTPUT_VECTOR), blockIdx.y == 0);
     });
     if (e.z && blockIdx.y == 0)
         each_place(a, job, tile, [&](float* sums, Place at, bool) { add_z<OUTPUT_VECTOR>(e, at, sums); });
@@ -308,7 +304,7 @@ DEVICE void project_slabs(const Arguments& a, const Job& job, Shared& shared) {
         commit_copies();
         lds_barrier();
         const int channel = lesser(first + own, a.channels - VECTOR);
-        convolve(a, shared, {0, channel, channel}, [&](const auto& results, int y, int x, int r, int c) {
+        convolve(a, shared, channel, [&](const auto& results, int y, int x, int r, int c) {
             Chunk& chunk = shared.mixed.pixels(0).at(c, (y + r) * a.mixed_width.value + x, own / TERMS);
             const auto words = bit_cast<Vector>(convert<Element>(results));
             reinterpret_cast<Vector*>(&chunk)[own % TERMS / VECTOR] = first + own < a.channels ? words : Vector{};
