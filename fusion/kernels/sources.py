@@ -12,7 +12,7 @@ _INCLUDE = re.compile(r'^#include "(.+)"\n', re.MULTILINE)
 @functools.cache
 def flattened(name: str, is_amd: bool = True, extra_headers: Path | None = None) -> str:
     """A kernel file with each header that it needs pasted in, once."""
-    seen = {"nvidia.h" if is_amd else "amd.h"}
+    seen = {"nvidia.h"} if is_amd else {"amd.h", "hip_builtins.h"}
     folders = [SOURCE_FOLDER] if extra_headers is None else [SOURCE_FOLDER, extra_headers]
 
     def paste(file: str) -> str:

@@ -7,6 +7,10 @@
 #define UNROLL _Pragma("unroll")
 #define ROLLED _Pragma("unroll 1")
 
+#if defined(VENDOR_AMD) && !defined(__device__)  // unless the compiler brought its own
+#include "hip_builtins.h"
+#endif
+
 // For the assertions that layout.py appends. NVRTC has no offsetof, and checks only their sizes.
 #if defined(__CUDACC_RTC__)
 #define LIES_AT(Struct, field, offset) true

@@ -1,15 +1,13 @@
 """hipRTC, in child processes: it may crash on a chip that it does not know, and is not parallel."""
 
 import functools
-import signal
-import subprocess
 import sys
 from pathlib import Path
 
 from fusion.errors import DeviceError
 from fusion.kernels.kernel import Kernel
 from fusion.miopen.portable.finder import find_rocm
-from fusion.runtime.compilers import first_error
+from fusion.runtime.compilers import workers
 from fusion.targets import TARGETS, Target
 
 OLDEST_CHIP = TARGETS["gfx900"]
@@ -17,40 +15,43 @@ OLDEST_CHIP = TARGETS["gfx900"]
 WORKER = Path(__file__).with_name("hiprtc_worker.py")
 
 _OPTIONS = ("-O3", "-std=c++20")
-_SIMPLEST_KERNEL = 'extern "C" __global__ void simplest(int* out) { *out = threadIdx.x; }'
-"""Like every real kernel, and unlike an empty one, it needs the device libraries."""
-
-
-class _WorkerError(DeviceError):
-    pass
+_NO_HEADER = ("--hiprtc-no-builtin-header", "-nogpuinc")
+"""hip_builtins.h stands in. A hipRTC that refuses these compiles the same source with its own header."""
+_SIMPLEST_KERNEL = """
+extern "C" __attribute__((device)) float __ocml_erf_f32(float);
+extern "C" __attribute__((global)) void simplest(float* x) { *x = __ocml_erf_f32(*x); }
+"""
+"""Unlike an empty one, it needs the device libraries."""
 
 
 class HipCompiler:
     def __init__(self, target: Target) -> None:
         self.target = target
         self._options = (f"--offload-arch={target.name}", *_OPTIONS)
+        self._needs_header = False
 
-    @functools.cached_property
+    @property
     def identity(self) -> str:
-        try:
-            return " ".join((self._ask_worker((), "").decode(), *self._options))
-        except _WorkerError as error:
-            raise DeviceError(f"hipRTC does not start: {error}") from error
+        return " ".join((self._build, *self._options, *_NO_HEADER))
 
     def source(self, kernel: Kernel) -> str:
         return kernel.source(self.target)
 
     def compile(self, source: str) -> bytes:
+        extra = () if self._needs_header else _NO_HEADER
         try:
-            return self._ask_worker(self._options, source)
-        except _WorkerError as error:
-            raise DeviceError(self._blame(str(error))) from error
+            return workers.ask(self._command, self._build, (*self._options, *extra), source)
+        except workers.WorkerError as error:
+            if not (extra and self.fault(*extra) and not self.fault()):
+                raise DeviceError(self._blame(str(error))) from error
+        self._needs_header = True
+        return self.compile(source)
 
-    def fault(self) -> str | None:
+    def fault(self, *options: str) -> str | None:
         """Why not even the simplest kernel compiles, if it does not."""
         try:
-            self._ask_worker(self._options, _SIMPLEST_KERNEL)
-        except _WorkerError as error:
+            workers.ask_afresh(self._command, (*self._options, *options), _SIMPLEST_KERNEL)
+        except workers.WorkerError as error:
             return str(error)
         return None
 
@@ -70,12 +71,9 @@ class HipCompiler:
             raise DeviceError(f"{rocm.lacks('libhiprtc')}; install ROCm's HIP runtime, or set ROCM_PATH")
         return [sys.executable, "-P", "-S", str(WORKER), rocm.hiprtc]
 
-    def _ask_worker(self, options: tuple[str, ...], source: str) -> bytes:
-        command = [*self._command, *options]
-        worker = subprocess.run(command, input=source.encode(), capture_output=True, check=False)
-        if worker.returncode == 0:
-            return worker.stdout
-        if -worker.returncode in (signal.SIGKILL, signal.SIGTERM):
-            raise DeviceError("hipRTC was killed from outside, as it is when the host runs out of memory")
-        crash = f" ({signal.strsignal(-worker.returncode)})" if worker.returncode < 0 else ""
-        raise _WorkerError(first_error(worker.stderr.decode(errors="replace")) + crash)
+    @functools.cached_property
+    def _build(self) -> str:
+        try:
+            return workers.ask_afresh(self._command, (), "").decode()
+        except workers.WorkerError as error:
+            raise DeviceError(f"hipRTC does not start: {error}") from error

@@ -1,11 +1,16 @@
-"""Compiles standard input to standard output. Its arguments are the path of hipRTC, then the options.
+"""Compiles with the hipRTC whose path is its argument, until its input ends or a job fails.
 
-With no options it prints which compiler that is. It needs only the standard library, and so starts quickly.
+A job is a line of JSON: the options, the source, and the seconds that it may take. The answer is
+8 bytes of length and the code object; with no options, which compiler this is.
+It needs only the standard library, and so starts quickly.
 """
 
 import ctypes
+import json
+import os
 import re
 import resource
+import signal
 import sys
 import zlib
 from pathlib import Path
@@ -40,6 +45,9 @@ class Program:
             sys.exit(f"{log}\n{self._name(status)}")
         return self._fetch("Code")
 
+    def close(self) -> None:
+        self._hiprtc.hiprtcDestroyProgram(ctypes.byref(self._handle))
+
     def _fetch(self, what: str) -> bytes:
         size = ctypes.c_size_t()
         self._hiprtc[f"hiprtcGet{what}Size"](self._handle, ctypes.byref(size))
@@ -51,15 +59,31 @@ class Program:
         return str(self._hiprtc.hiprtcGetErrorString(status).decode())
 
 
-def main() -> None:
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    _, path, *options = sys.argv
+def answer(path: str, options: list[str], source: str) -> bytes:
     try:
         hiprtc = ctypes.CDLL(path)
     except OSError as error:
         sys.exit(str(error))
-    program = Program(hiprtc, sys.stdin.buffer.read() or b"\n")
-    sys.stdout.buffer.write(program.compile(options) if options else describe_compiler().encode())
+    program = Program(hiprtc, source.encode() or b"\n")
+    result = program.compile(options) if options else describe_compiler().encode()
+    program.close()
+    return result
+
+
+def main() -> None:
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # What Ctrl-C means is up to the parent.
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)  # It ends a hang even if the parent is gone.
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
+    with os.fdopen(os.dup(1), "wb") as answers:
+        os.dup2(2, 1)  # for what the compiler prints
+        for job in sys.stdin.buffer:
+            options, source, seconds = json.loads(job)
+            signal.setitimer(signal.ITIMER_REAL, seconds)
+            result = answer(sys.argv[1], options, source)
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            answers.write(len(result).to_bytes(8) + result)
+            answers.flush()
 
 
 if __name__ == "__main__":

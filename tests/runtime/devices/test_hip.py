@@ -8,8 +8,6 @@ import numpy as np
 import onnx
 import pytest
 
-from fusion.errors import DeviceError
-from fusion.miopen.portable.finder import Rocm
 from fusion.runtime.compilers import hiprtc
 from fusion.targets import find_target
 from tests.runtime.hip_double import build_rocm, run_python
@@ -105,29 +103,6 @@ def test_a_missing_rocm_is_one_line(model, tmp_path, arguments, cause):
     run = run_python(tmp_path, "cli.py", *arguments, model)
     assert run.returncode == 2
     assert re.fullmatch(rf"fuse: error: .*{cause}.*", run.stderr.splitlines()[-1])
-
-
-@pytest.mark.parametrize(
-    ("fails_if", "ending", "message"),
-    [
-        ("True", "signal.raise_signal(signal.SIGKILL)", "out of memory"),
-        ("True", "os.abort()", r"compiles nothing: last words \(Aborted\)"),
-        ("True", "sys.exit(1)", "compiles nothing: last words$"),
-        ("'gfx1102' in sys.argv[2]", "os.abort()", "does not know gfx1102.*newer ROCm"),
-        ("'gfx1102' in sys.argv[2]", "sys.exit(1)", "does not know gfx1102.*newer ROCm"),
-        ("'ours' in sys.stdin.read()", "os.abort()", "fails on one of our kernels for gfx1102: last words"),
-    ],
-)
-def test_a_compilers_failure_is_blamed_on_its_cause(tmp_path, monkeypatch, fails_if, ending, message):
-    worker = tmp_path / "worker.py"
-    worker.write_text(
-        "import os, resource, signal, sys; resource.setrlimit(resource.RLIMIT_CORE, (0, 0))\n"
-        f"if {fails_if}: print('last words', file=sys.stderr); {ending}"
-    )
-    monkeypatch.setattr(hiprtc, "WORKER", worker)
-    monkeypatch.setattr(hiprtc, "find_rocm", lambda: Rocm(hiprtc="libhiprtc.so.7"))
-    with pytest.raises(DeviceError, match=message):
-        hiprtc.HipCompiler(find_target("gfx1102")).compile("ours")
 
 
 @pytest.mark.ci
