@@ -9,9 +9,11 @@ from collections.abc import Iterable, Sequence
 from fusion.algebra.problems import Problem
 from fusion.fusions.protocol import Schedule
 from fusion.kernels.builder import Builder
+from fusion.kernels.kernel import Kernel
 from fusion.kernels.sources import SOURCE_FOLDER
 from fusion.kernels.steps import Step, Trace
 from fusion.kernels.tensor import Tensor
+from fusion.runtime.compilers.code_cache import is_cached
 from fusion.runtime.disk_cache import DiskCache
 from fusion.runtime.execute.engine import Engine
 from fusion.runtime.execute.plan import Plan
@@ -63,13 +65,18 @@ class Tuner:
     def _choose(self, task: Task) -> Schedule:
         """One whose kernel is built, since a new size must not compile."""
         stored = self._stored(task)
-        if stored is not None and (
-            not task.built or any(each.kernel == stored.kernel for each in task.built)
-        ):
+        if stored is not None and (not task.built or self._is_at_hand(stored.kernel, task)):
             return stored
-        schedule, target = task.schedules(self._nominal, task.built)[0], self._engine.device.target
+        schedule = task.schedules(self._nominal, task.shared or task.built)[0]
+        target = self._engine.device.target
         # What is an argument of the launch, as a split is, can follow the device's own size.
         return schedule if target == self._nominal else task.schedules(target, [schedule])[0]
+
+    def _is_at_hand(self, kernel: Kernel, task: Task) -> bool:
+        """One that sharing left out at load still serves, as tuning has compiled it."""
+        if all(each.kernel != kernel for each in (*task.built, *task.shared)):
+            return False
+        return kernel in self._engine.functions or is_cached(self._engine.device.compiler, kernel)
 
     def _stored(self, task: Task) -> Schedule | None:
         if self._is_untuned or (name := self._cache.get(self.key(task.problem))) is None:

@@ -1,11 +1,13 @@
 """From operators to steps. It decides no fusion: each node is one operator."""
 
-from collections.abc import Callable, Collection, Sequence
+import functools
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import TypeAlias
 
 import onnx_ir as ir
 
 from fusion.errors import UsageError
+from fusion.fusions.protocol import Schedule
 from fusion.graph.editing import label
 from fusion.kernels import copy
 from fusion.kernels.builder import Builder
@@ -13,6 +15,7 @@ from fusion.kernels.kernel import DEVICE_TYPES, Kernel
 from fusion.kernels.steps import Trace
 from fusion.kernels.tensor import Tensor
 from fusion.runtime.load.slots import assign_slots
+from fusion.runtime.load.variants import share_variants
 from fusion.runtime.operators import is_view
 from fusion.runtime.operators.base import Operator
 from fusion.runtime.operators.fused import Fused, Task
@@ -56,7 +59,7 @@ class Lowering:
         kernels = [
             each for dtype in dtypes if dtype.name in DEVICE_TYPES for each in copy.kernels(dtype, dtype)
         ]
-        kernels += [kernel for operator in self.operators for kernel in operator.kernels(self.target)]
+        kernels += [kernel for operator in self.operators for kernel in self._kernels_of(operator)]
         return list(dict.fromkeys(kernels))
 
     def trace(self, inputs: Sequence[Tensor], solve: Solver) -> tuple[Trace, list[Task]]:
@@ -68,7 +71,7 @@ class Lowering:
             given = [None if value is None else tensors[value] for value in operator.inputs]
             try:
                 if isinstance(operator, Fused):
-                    tasks.append(operator.task(self.target, given))
+                    tasks.append(operator.task(self.target, given, self._shared.get(operator, ())))
                     results = solve(builder, tasks[-1])
                 else:
                     results = operator.emit(builder, given)
@@ -78,3 +81,12 @@ class Lowering:
         builder.node = "outputs"
         outputs = [builder.dense(tensors[value]) for value in self.outputs]
         return Trace(builder.elision.applied(builder.steps, outputs), list(inputs), outputs), tasks
+
+    @functools.cached_property
+    def _shared(self) -> dict[Fused, Sequence[Schedule]]:
+        return share_variants((each for each in self.operators if isinstance(each, Fused)), self.target)
+
+    def _kernels_of(self, operator: Operator | Fused) -> Iterable[Kernel]:
+        if isinstance(operator, Fused):
+            return operator.kernels(self.target, self._shared.get(operator, ()))
+        return operator.kernels(self.target)
