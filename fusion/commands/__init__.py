@@ -43,9 +43,10 @@ class FuseGroup(click.Group):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Run as a process. One that rewrites a model needs it to the end, so it collects no garbage."""
         command = _with_command(sys.argv[1:] or ["--help"])[0]
-        if args or kwargs or command not in ("optimize", "unfuse", "check"):
+        if args or kwargs or command not in ("optimize", "unfuse", "check", "compile"):
             return super().__call__(*args, **kwargs)
-        gc.set_threshold(200_000 if command == "check" else 0)  # `check` drops one model after another.
+        drops_models = command in ("check", "compile")  # one after another
+        gc.set_threshold(200_000 if drops_models else 0)
         try:
             return super().__call__()
         finally:
