@@ -314,6 +314,7 @@ def test_each_wave_waits_for_its_partial_sums_before_the_block_arrives(name, roc
 @pytest.mark.parametrize("rocm", ["ROCm 7.2"], indirect=True)
 def test_a_missing_device_library_is_not_blamed_on_our_kernel(rocm):
     """This hipRTC takes the generic targets, and then looks for their libraries under other names."""
-    target = find_target("gfx11-generic")
+    single = np.dtype(np.float32)
+    calls_one = ElementwiseKernel("", (single,), ((single, "erff(x0)"),)).kernel
     with pytest.raises(DeviceError, match=r"does not know gfx11-generic \(.*cannot find ROCm device library"):
-        machine_code.compiled([peak.launch("float16", target, 1, 1).kernel], target)
+        machine_code.compiled([calls_one], find_target("gfx11-generic"))
