@@ -1,20 +1,68 @@
 """Times the schedules of one layer or block."""
 
+from typing import NamedTuple
+
 import numpy as np
+from seeded_layers import window
 
 from fusion.algebra.blocks import ExtendedProblem, SeparableProblem
 from fusion.fusions.registry import FUSIONS
-from fusion.kernels import halo
+from fusion.kernels import halo, reductions
+from fusion.kernels.elementwise import ElementwiseKernel
+from fusion.kernels.pool import Pool
+from fusion.kernels.reduce import Reduce
+from fusion.kernels.work import StreamWork
+from fusion.targets import find_target
 from fusion.kernels.builder import Builder
 from fusion.kernels.tensor import Tensor, channels_last
 from fusion.runtime.execute.tuning import time_steps
 
+POOL = window(3, 2)
+
+
+class Stream(NamedTuple):
+    """What a block spares: a launch that does little but read and write. It is its own only schedule."""
+
+    name: str
+    dtype: str
+    shape: tuple
+    kind = "stream"
+    cost = 0
+
+    @property
+    def work(self):
+        return StreamWork(self.name, self.dtype, sum(each.size for each in self.tensors()))
+
+    @property
+    def kernel(self):
+        return self.launch(find_target("sm_90")).kernel
+
+    def tensors(self):
+        batch, channels, *size = self.shape
+        size = {"elementwise": size, "pool": POOL.output_size(size), "reduce": ()}[self.name]
+        shapes = self.shape, (batch, channels, *size)
+        return [Tensor.empty(shape, self.dtype, channels_last(len(shape))) for shape in shapes]
+
+    def launch(self, target):
+        (x, y), dtype = self.tensors(), np.dtype(self.dtype)
+        if self.name == "pool":
+            return Pool(reductions.MAX, dtype, POOL).launch(x, y)
+        if self.name == "reduce":
+            return Reduce(reductions.MEAN, dtype, dtype).launch(target, x.view((*y.shape, x.size // y.size)), y)
+        factors = [Tensor.empty((x.shape[1], 1, 1), np.float32) for _ in range(2)]
+        steps = ((dtype, "relu(x0 * x1 + x2)"),)
+        return ElementwiseKernel("", tuple(it.dtype for it in (x, *factors)), steps).launch([x, *factors], y)
+
 
 def schedules(problem, target):
+    if isinstance(problem, Stream):
+        return [problem]
     return list(FUSIONS[problem.kind].schedules(problem, target))
 
 
 def operand_shapes(problem):
+    if isinstance(problem, Stream):
+        return {}
     if isinstance(problem, SeparableProblem):
         layers = problem.layers.items()
         shapes = {f"{name}_{role}": it for name, layer in layers for role, it in layer.operand_shapes.items()}
@@ -41,5 +89,8 @@ class Timer:
 
     def microseconds(self, schedule):
         builder = Builder(self.engine.device.target)
-        FUSIONS[self.problem.kind].emit(builder, self.problem, schedule, self.tensors)
+        if isinstance(schedule, Stream):
+            builder.launch(schedule.launch(builder.target))
+        else:
+            FUSIONS[self.problem.kind].emit(builder, self.problem, schedule, self.tensors)
         return 1000 * time_steps(self.engine, builder.steps[-1:])

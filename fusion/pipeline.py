@@ -32,6 +32,7 @@ from fusion.passes.simplify.inline_functions import inline_functions, inline_lay
 from fusion.passes.simplify.lift_constants import lift_constants
 from fusion.passes.simplify.no_ops import remove_no_op
 from fusion.passes.simplify.shadowing import rename_shadowing_values
+from fusion.passes.transpose_early import split_chains, transpose_early
 from fusion.passes.unfuse.acceptance import fused_problems
 from fusion.passes.unfuse.einsum import is_linear_layer
 from fusion.passes.unfuse.rewrite import composites, expand_composites, unfuse_for
@@ -127,6 +128,10 @@ def _measure_early(job: Job) -> bool:
     return job.options.for_session and measure_early(job.model)
 
 
+def _transpose_early(job: Job) -> bool:
+    return job.options.for_session and transpose_early(job.model)
+
+
 def _fold_at_load(job: Job) -> bool:
     return job.options.for_session and fold_at_load(job.model)
 
@@ -170,7 +175,7 @@ def _rehearse(job: Job, table: CapabilityTable) -> bool:
     model = job.model
     has_calls = any(domain != OWN_DOMAIN for domain, _, _ in model.functions)
     has_defaults = any(each.is_initializer() for each in model.graph.inputs)
-    has_work = (find(model) for find in (composites, measured_scores, constant_work, is_quantized))
+    has_work = (find(model) for find in (composites, measured_scores, split_chains, constant_work, is_quantized))
     if "hip" not in table.providers or not (has_calls or has_defaults or any(has_work)):
         return False
     options = Options(skip=["unfuse", *job.options.skip], for_session=True)
@@ -218,6 +223,7 @@ PIPELINE: tuple[Pass | tuple[Pass | NodePass, ...], ...] = (
     # After the folds, which are more exact in float32, and before the table is asked, whose rows have a type.
     Pass("convert-to-fp16", "Convert to float16, if that is asked for.", _halve, makes_work=True),
     Pass("expand-einsums", None, _expand_einsums, makes_work=True),
+    Pass("transpose-early", None, _transpose_early, makes_work=True),
     Pass("fuse-convs", "Fuse each Conv with its epilogue, where a kernel exists.", _fuse),
     _DEAD_CODE,
     # Last, since it must find the same in a saved file.

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import onnx_ir as ir
@@ -28,6 +28,7 @@ from fusion.kernels import conv, costs
 from fusion.kernels.builder import Builder
 from fusion.kernels.conv import ConvSchedule, Schedules
 from fusion.kernels.tensor import Tensor, Tensors
+from fusion.kernels.work import StreamWork
 from fusion.targets import Target
 
 _Block: TypeAlias = Operation[ExtendedProblem]
@@ -183,18 +184,18 @@ def _with_means(block: _Block, scope: Scope) -> _Block | None:
 def _costs_apart(problem: ExtendedProblem, target: Target) -> Iterator[float]:
     """With each extension in turn as a launch of its own."""
 
-    def streaming(*shapes: tuple[int, ...]) -> float:
-        return costs.streaming_cycles(sum(map(math.prod, shapes)) * np.dtype(problem.dtype).itemsize, target)
+    def streaming(kernel: Literal["elementwise", "pool", "reduce"], *shapes: tuple[int, ...]) -> float:
+        return costs.cycles(StreamWork(kernel, problem.dtype, sum(map(math.prod, shapes))), target)
 
     def without(**changes: Any) -> float:
         return blocks.least_cost(replace(problem, **changes), target)
 
     if problem.prologue:
-        yield without(prologue=None) + streaming(problem.input_shape, problem.input_shape)
+        yield without(prologue=None) + streaming("elementwise", problem.input_shape, problem.input_shape)
     if problem.shortcut:
         shortcut = blocks.least_cost(problem.shortcut_layer, target)
         yield without(shortcut=None, epilogue=replace(problem.epilogue, z=True)) + shortcut
     if problem.pool:
-        yield without(pool=None) + streaming(problem.output_shape, problem.result_shape)
+        yield without(pool=None) + streaming("pool", problem.output_shape, problem.result_shape)
     if problem.finds_means:
-        yield without(finds_means=False) + streaming(problem.output_shape)
+        yield without(finds_means=False) + streaming("reduce", problem.output_shape)

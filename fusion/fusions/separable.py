@@ -6,7 +6,6 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-import numpy as np
 import onnx_ir as ir
 
 from fusion.algebra.blocks import CONV_BLOCK, SeparableProblem, operands_of
@@ -23,6 +22,7 @@ from fusion.kernels.builder import Builder
 from fusion.kernels.depthwise import is_depthwise
 from fusion.kernels.separable import SeparableSchedule
 from fusion.kernels.tensor import Tensor, Tensors
+from fusion.kernels.work import StreamWork
 from fusion.targets import Target
 
 _Schedules = Iterable[SeparableSchedule]
@@ -115,11 +115,11 @@ def _best(problem: SeparableProblem, target: Target) -> SeparableSchedule:
 def _cost_apart(problem: SeparableProblem, target: Target) -> float:
     """The least of all ways to take more than one launch."""
     first, last = problem.expansion, problem.projection
-    nbytes = math.prod(problem.result_shape) * np.dtype(problem.dtype).itemsize
+    mean = StreamWork("reduce", problem.dtype, math.prod(problem.result_shape))
     starts = [(problem, 0.0)] + ([(replace(problem, expansion=None), blocks.least_cost(first, target))] if first else [])
     ends = [0.0]
     if last or problem.finds_means:
-        ends.append(blocks.least_cost(last, target) if last else costs.streaming_cycles(nbytes, target))
+        ends.append(blocks.least_cost(last, target) if last else costs.cycles(mean, target))
     return min(
         before + after + _least_cost(replace(rest, projection=None, finds_means=False) if after else rest, target)
         for (rest, before), after in itertools.product(starts, ends)

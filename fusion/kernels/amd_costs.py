@@ -13,7 +13,7 @@ from fusion.kernels.amd_loops import loop_of
 from fusion.kernels.architectures import LDS_BYTES_PER_CYCLE, SIMDS, architecture_of, instruction_for, memory_of
 from fusion.kernels.tensor import VECTOR_BYTES, ceil_div
 from fusion.kernels.tiles import Tile
-from fusion.kernels.work import BlockWork, DepthwiseWork, GemmWork, Windowing
+from fusion.kernels.work import BlockWork, DepthwiseWork, GemmWork, StreamWork, Windowing, Work
 from fusion.targets import Family, Target
 
 _CACHE_RATE = 32
@@ -30,7 +30,20 @@ _PER_NUMBER, _PER_RESULT, _PER_COPY, _PER_THREAD = 4, 4, 8, 150
 """Vector instructions: to change a number on its way, to finish a plain result, to load, and to start."""
 
 
-def gemm_cycles(work: GemmWork, target: Target) -> float:
+def cycles(work: Work, target: Target) -> float:
+    match work:
+        case GemmWork():
+            return _LAUNCH + _gemm_cycles(work, target)
+        case DepthwiseWork():
+            return _LAUNCH + _depthwise_cycles(work, target)
+        case BlockWork():
+            return _LAUNCH + _block_cycles(work, target)
+        case StreamWork():
+            nbytes = work.elements * np.dtype(work.dtype).itemsize
+            return _LAUNCH + 2 * _TRIP + nbytes / memory_of(target).bytes_per_cycle
+
+
+def _gemm_cycles(work: GemmWork, target: Target) -> float:
     tile, architecture = work.tile, architecture_of(target)
     loop, threads = loop_of(tile, work.dtype, target), tile.threads(target)
     processors = ceil_div(target.compute_units, architecture.units)
@@ -52,7 +65,7 @@ def gemm_cycles(work: GemmWork, target: Target) -> float:
     waits += 2 * _BARRIER * (tile.waves[2] > 1)
     if work.splits > 1:  # The stores, the count, and then each block's sums in turn.
         waits += _TRIP * (3 + work.splits / 2)
-    return _LAUNCH + math.hypot(max(issuing, filling), moving, ceil_div(blocks, resident) * waits)
+    return math.hypot(max(issuing, filling), moving, ceil_div(blocks, resident) * waits)
 
 
 @functools.cache
@@ -81,7 +94,7 @@ def _memory_bytes(work: GemmWork, resident: int, target: Target) -> float:
     return inputs + weights + work.output_bytes + 2 * partial_sums
 
 
-def depthwise_cycles(work: DepthwiseWork, target: Target) -> float:
+def _depthwise_cycles(work: DepthwiseWork, target: Target) -> float:
     architecture = architecture_of(target)
     instructions = 60 + work.outputs * (work.taps + 5) + work.loads * 4
     wave_cycles = instructions * architecture.cycles_to_issue
@@ -90,10 +103,10 @@ def depthwise_cycles(work: DepthwiseWork, target: Target) -> float:
     loading = work.threads / target.compute_units * work.loads * max(work.load_bytes, 4) / 64
     moving = work.memory_bytes / memory_of(target).bytes_per_cycle
     waits = math.ceil(waves / architecture.most_waves * 2) * (_TRIP * (1 + work.trips) + wave_cycles)
-    return _LAUNCH + math.hypot(waves * wave_cycles, loading, moving, waits)
+    return math.hypot(waves * wave_cycles, loading, moving, waits)
 
 
-def block_cycles(work: BlockWork, target: Target) -> float:
+def _block_cycles(work: BlockWork, target: Target) -> float:
     architecture, instruction = architecture_of(target), instruction_for(work.dtype, target)
     blocks = ceil_div(work.blocks, ceil_div(target.compute_units, architecture.units))
     resident = max(architecture.resident_blocks(work.threads, 2 * work.sums + 64, work.lds_bytes), 1)
@@ -107,8 +120,4 @@ def block_cycles(work: BlockWork, target: Target) -> float:
     alone = busy * max(SIMDS * target.wave_size / work.threads, 1)
     waits = (1 + work.trips) * (_TRIP + _BARRIER) + alone + _TRIP * (3 + work.gathered / 2) * bool(work.gathered)
     moving = work.memory_bytes / memory_of(target).bytes_per_cycle
-    return _LAUNCH + math.hypot(blocks * busy, moving, ceil_div(blocks, resident) * waits)
-
-
-def streaming_cycles(nbytes: int, target: Target) -> float:
-    return _LAUNCH + 2 * _TRIP + nbytes / memory_of(target).bytes_per_cycle
+    return math.hypot(blocks * busy, moving, ceil_div(blocks, resident) * waits)

@@ -13,13 +13,14 @@ from fusion.algebra.integers import IntegerConvProblem
 from fusion.algebra.problems import POINTWISE, ConvProblem, PhasedProblem
 from fusion.algebra.types import FLOATS
 from fusion.errors import UnsupportedError, UsageError
-from fusion.kernels import depthwise, gemm, halo, integers, quads, ranges, reference
+from fusion.kernels import costs, depthwise, gemm, halo, integers, quads, ranges, reference
 from fusion.kernels.arguments import INDEX_LIMIT
 from fusion.kernels.builder import Builder
 from fusion.kernels.kernel import Kernel, Launch, Trial
 from fusion.kernels.architectures import instruction_for
 from fusion.kernels.tensor import Tensor, Tensors, channels_last
 from fusion.kernels.trials import trial_of
+from fusion.kernels.work import StreamWork, Work
 from fusion.targets import Family, Target
 
 _TYPICAL_SIDES = (8, 32, 256)
@@ -53,7 +54,15 @@ class ConvSchedule:
 
     @functools.cached_property
     def cost(self) -> float:
-        return self.division.cost(self.problem, self.target)
+        problem, own = self.problem, costs.cycles(self.work, self.target)
+        is_picture = problem.channels <= halo.PICTURE_CHANNELS and problem.window.kernel != (1, 1)
+        if is_picture and isinstance(self.division, gemm.Tiling):  # It comes in another layout.
+            own += costs.cycles(StreamWork("elementwise", problem.dtype, 2 * math.prod(problem.input_shape)), self.target)
+        return own
+
+    @property
+    def work(self) -> Work:
+        return self.division.work(self.problem, self.target)
 
     def emit(self, builder: Builder, tensors: Tensors, y: Tensor) -> Tensor:
         """The tensors have ONNX's shapes, in any layout. `y` has its channels last, and is returned."""
@@ -215,7 +224,7 @@ def _variants(problem: ConvProblem, target: Target) -> Sequence[Division]:
     tilings = gemm.variants(padded, target)
     # With FMAs the products take all the time, and a halo spares none of them.
     has_matrices = instruction_for(problem.dtype, target).family is not Family.FMA
-    may_gain = has_matrices and flat.window.kernel != (1, 1) and padded.window.kernel != (1, 1)
+    may_gain = (has_matrices or halo.is_picture(flat)) and flat.window.kernel != (1, 1) and padded.window.kernel != (1, 1)
     halos = halo.variants(flat, target) if type(flat) in (ConvProblem, ExtendedProblem) and (may_gain or not tilings) else []
     if not tilings and not halos:
         raise UnsupportedError(halo.refusal(flat) or "no tile of it fits the chip's registers and LDS")

@@ -11,7 +11,7 @@ import numpy as np
 
 from fusion.algebra.types import FLOATS
 from fusion.algebra.problems import ConvProblem, PhasedProblem, Window
-from fusion.kernels import costs, epilogue
+from fusion.kernels import epilogue
 from fusion.kernels.architectures import architecture_of, instruction_for
 from fusion.kernels.builder import Builder
 from fusion.kernels.kernel import Argument, Kernel, Launch, define, define_window
@@ -71,7 +71,7 @@ class Patch:
         batch, channels, height, width = problem.output_shape
         return batch, ceil_div(height, self.rows), ceil_div(width, self.columns), channels // self.channels
 
-    def cost(self, problem: ConvProblem, target: Target) -> float:
+    def work(self, problem: ConvProblem, target: Target) -> DepthwiseWork:
         taps, outputs = math.prod(problem.window.kernel), self.rows * self.columns
         rows, columns = self.span(problem.window)
         trips = 1 if self.is_unrolled else problem.window.kernel[0]
@@ -83,8 +83,7 @@ class Patch:
             rounds = width // self.channels
             taps, loads, trips = taps * width, (loads - taps) * rounds + taps * width, trips * rounds
         each = outputs * self.channels, taps, loads, self.channels * itemsize, trips
-        work = DepthwiseWork(problem.dtype, threads, *each, memory_bytes, epilogue.effort(problem.epilogue))
-        return costs.depthwise_cycles(work, target)
+        return DepthwiseWork(problem.dtype, threads, *each, memory_bytes, epilogue.effort(problem.epilogue))
 
     def span(self, window: Window) -> tuple[int, int]:
         """The input rows and columns under the patch."""

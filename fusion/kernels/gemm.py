@@ -14,7 +14,7 @@ import numpy as np
 from fusion.algebra.blocks import ExtendedProblem, Shortcut
 from fusion.algebra.integers import IntegerConvProblem
 from fusion.algebra.problems import POINTWISE, ConvProblem, PhasedProblem, Window
-from fusion.kernels import costs, epilogue
+from fusion.kernels import epilogue
 from fusion.kernels.architectures import architecture_of, instruction_for
 from fusion.kernels.builder import Builder
 from fusion.kernels.kernel import Argument, Kernel, Launch, define
@@ -97,14 +97,13 @@ class Tiling:
         steps = ceil_div(self.depth(problem), self.step_depth(problem))
         return ceil_div(pixels, self.tile.pixels), ceil_div(filters, self.tile.filters), steps
 
-    def cost(self, problem: ConvProblem, target: Target) -> float:
+    def work(self, problem: ConvProblem, target: Target) -> GemmWork:
         pixel_tiles, filter_tiles, steps = self.blocks(problem)
         pieces = VECTOR_BYTES // np.dtype(problem.dtype).itemsize // self.vectors(problem)[0]
         loop = self.tile, problem.dtype, self.windowing(problem), pieces
         grid = problem.groups, pixel_tiles, filter_tiles, self.splits, ceil_div(steps, self.splits)
         has_prologue = isinstance(problem, ExtendedProblem) and problem.prologue is not None
-        work = GemmWork(*loop, *grid, *_bytes_of(problem), epilogue.effort(problem.epilogue), has_prologue)
-        return costs.gemm_cycles(work, target)
+        return GemmWork(*loop, *grid, *_bytes_of(problem), epilogue.effort(problem.epilogue), has_prologue)
 
     def laid_out(self, builder: Builder, problem: ConvProblem, tensors: Tensors) -> Tensors:
         """`x` is [pixel, group, channel]; `weights` are [group, filter, depth]."""

@@ -11,7 +11,7 @@ import numpy as np
 
 from fusion.algebra.blocks import ExtendedProblem, MaxPool
 from fusion.algebra.problems import POINTWISE, ConvProblem, Window
-from fusion.kernels import costs, epilogue, means
+from fusion.kernels import epilogue, means
 from fusion.kernels.architectures import architecture_of, instruction_for, most_lds_bytes
 from fusion.kernels.builder import Builder
 from fusion.kernels.halo_tiles import Footprint, Placement, halo_tiles, place
@@ -132,7 +132,7 @@ class Halo:
         may_split = groups == 1 and self.steps(small) > 1 and not ExtendedProblem.of(problem).finds_means
         return replace(self, splits=1 + may_split), small
 
-    def cost(self, problem: ConvProblem, target: Target) -> float:
+    def work(self, problem: ConvProblem, target: Target) -> BlockWork:
         whole, tile, footprint = ExtendedProblem.of(problem), self.tile, self.footprint(problem)
         placement, itemsize = self.placement(whole), np.dtype(problem.dtype).itemsize
         steps, area = ceil_div(self.steps(problem), self.splits), tile.pixels * tile.filters
@@ -143,7 +143,7 @@ class Halo:
         if is_picture(problem):
             halo, copies = placement.cells * _terms(problem), copies + cells * _terms(problem)
         stored = area * math.prod(whole.result_shape[2:]) / math.prod(problem.output_shape[2:])
-        work = BlockWork(
+        return BlockWork(
             "halo",
             problem.dtype,
             blocks=placement.tiles * ceil_div(problem.filters, tile.filters) * self.splits,
@@ -162,7 +162,6 @@ class Halo:
             gathered=self.splits * (self.splits > 1) or whole.finds_means * (placement.tiles > (whole.batch or 1)),
             memory_bytes=epilogue.bytes_moved(problem),
         )
-        return costs.block_cycles(work, target)
 
     def laid_out(self, builder: Builder, problem: ConvProblem, tensors: Tensors) -> Tensors:
         """`x` is [image, channel, line, column]; `weights` are [step, filter, tap, channel]."""

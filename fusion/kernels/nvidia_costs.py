@@ -100,3 +100,8 @@ def block_cycles(work: BlockWork, target: Target) -> float:
 
 def streaming_cycles(nbytes: int, target: Target) -> float:
     return 3000 + nbytes / 1500
+
+
+def cycles(work, target):
+    f={'GemmWork':gemm_cycles,'DepthwiseWork':depthwise_cycles,'BlockWork':block_cycles}.get(type(work).__name__)
+    return 1500+f(work,target) if f else streaming_cycles(work.elements*2,target)

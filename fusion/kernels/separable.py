@@ -61,6 +61,10 @@ class SeparableSchedule:
 
     @functools.cached_property
     def cost(self) -> float:
+        return costs.cycles(self.work, self.target)
+
+    @property
+    def work(self) -> BlockWork:
         problem, layout, placement, target = self.problem, self.layout, self.placement, self.target
         itemsize, slab, patch = np.dtype(problem.dtype).itemsize, layout.tile.slab, layout.tile.patch
         rounds = ceil_div(math.prod(placement.patches), layout.patches_at_once) * layout.patches_at_once
@@ -86,7 +90,7 @@ class SeparableSchedule:
             operands += (tile.pixels * tile.waves[1] + tile.filters * tile.waves[0] + pixels) * slab
             loaded, stored, last = loaded + tile.filters * slab, 0, tile.pixels * tile.filters
         count = ceil_div(self.slabs, ceil_div(self.slabs, self.slabs_per_block))
-        work = BlockWork(
+        return BlockWork(
             "separable",
             problem.dtype,
             blocks=math.prod(self.division),
@@ -105,7 +109,6 @@ class SeparableSchedule:
             gathered=splits * (splits > 1) or problem.finds_means * (placement.counts != (1, 1)),
             memory_bytes=(math.prod(problem.input_shape) + math.prod(problem.result_shape)) * itemsize,
         )
-        return costs.block_cycles(work, target)
 
     def emit(self, builder: Builder, tensors: Tensors, y: Tensor) -> None:
         """The tensors have ONNX's shapes, in any layout, and `means` is dense. `y` has its channels last."""

@@ -1,7 +1,7 @@
 """What a launch has to do, as each vendor's estimates need to know it."""
 
 import enum
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 from fusion.kernels.tiles import Tile
 
@@ -83,3 +83,14 @@ class BlockWork(NamedTuple):
     """Blocks' worth of partial results that the last to arrive adds up."""
     memory_bytes: int
     """Of all operands and results."""
+
+
+class StreamWork(NamedTuple):
+    """Of a launch that does little but read and write."""
+
+    kernel: Literal["elementwise", "pool", "reduce"]
+    dtype: str
+    elements: int
+
+
+Work: TypeAlias = GemmWork | DepthwiseWork | BlockWork | StreamWork

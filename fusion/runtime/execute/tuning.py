@@ -86,9 +86,9 @@ class Tuner:
 
 
 def time_schedule(engine: Engine, task: Task, schedule: Schedule) -> float:
-    """Milliseconds for its launch, without the changes of layout before it."""
+    """Milliseconds for its launch and the changes of layout before it, which another may not need."""
     task.emit(builder := Builder(engine.device.target), schedule)
-    return time_steps(engine, builder.steps[-1:])
+    return time_steps(engine, builder.steps)
 
 
 def time_steps(engine: Engine, steps: Sequence[Step]) -> float:

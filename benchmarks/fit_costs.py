@@ -1,0 +1,176 @@
+"""Times the schedules of seeded random layers on an NVIDIA GPU, and fits `nvidia_costs.py` to them.
+
+    python benchmarks/fit_costs.py sweep times.jsonl      # on the GPU
+    python benchmarks/fit_costs.py fit times.jsonl        # anywhere, with SciPy; writes nvidia_costs.csv
+
+Every third layer is kept out of the fit, and the report is of those.
+"""
+
+import argparse
+import contextlib
+import csv
+import json
+import math
+import random
+import zlib
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+import seeded_layers
+import timing
+
+from fusion.errors import UnsupportedError
+from fusion.kernels import nvidia_costs
+from fusion.targets import find_target
+
+COUNTS = {
+    "separable": (150, 36),
+    "pointwise": (90, 30),
+    "windowed": (75, 30),
+    "depthwise": (54, 27),
+    "product": (54, 0),
+    "grouped": (36, 18),
+    "extended": (36, 12),
+    "picture": (24, 9),
+    "stream": (90, 90),
+}
+"""Of the layers of each sort, in float16 and in float32."""
+MOST_ELEMENTS, MOST_PRODUCTS = 5e7, 1.2e10
+SPLITS_TIMED = 2
+TEMPERATURE = 0.05
+"""A schedule that seems this much slower than another is chosen 1/e as often, as far as the fit can tell."""
+
+
+def layer(sort, dtype, seed):
+    generator = random.Random(f"{sort} {dtype} {seed}")
+    if sort == "stream":
+        name = generator.choice(["elementwise", "pool", "reduce"])
+        return timing.Stream(name, dtype, layer("depthwise", dtype, seed).input_shape)
+    while True:
+        problem = getattr(seeded_layers, sort)(generator, dtype)
+        parts = problem.layers.values() if sort == "separable" else [problem]
+        sizes = [math.prod(shape) for each in parts for shape in (each.input_shape, each.output_shape)]
+        products = sum(math.prod((*each.output_shape, *each.weight_shape[1:])) for each in parts)
+        if max(sizes) <= MOST_ELEMENTS and products <= MOST_PRODUCTS / (1 if dtype == "float16" else 4):
+            return problem
+
+
+def candidates(problem, target):
+    """Of each variant, its likeliest divisions. A separable block has too many variants to compile them all."""
+    by_kernel = defaultdict(list)
+    with contextlib.suppress(UnsupportedError):
+        for each in sorted(timing.schedules(problem, target), key=lambda it: it.cost):
+            by_kernel[each.kernel].append(each)
+    share = {"float16": 2, "float32": 4}[problem.dtype] if problem.kind == "separable" else 1
+    kept = (own for kernel, own in by_kernel.items() if zlib.crc32(kernel.label.encode()) % share == 0)
+    return [each for own in kept for each in own[:SPLITS_TIMED]]
+
+
+def sweep(path):
+    from fusion.runtime.devices import open_device
+    from fusion.runtime.execute.engine import Engine
+
+    engine = Engine(open_device("cuda"))
+    keys = [
+        (sort, dtype, seed)
+        for sort, counts in COUNTS.items()
+        for dtype, count in zip(("float16", "float32"), counts, strict=True)
+        for seed in range(count)
+    ]
+    random.Random(0).shuffle(keys)  # so that a sweep that is cut short still has some of each
+    jobs = {key: candidates(layer(*key), engine.device.target) for key in keys}
+    engine.load({each.kernel for schedules in jobs.values() for each in schedules})
+    print(f"{engine.device.name}: {engine.compiles} kernels compiled")
+    with path.open("w") as file:
+        for key, schedules in jobs.items():
+            engine.trim()
+            timer = timing.Timer(engine, layer(*key))
+            times = {str(each): round(timer.microseconds(each), 3) for each in schedules}
+            print(json.dumps({"layer": key, "microseconds": times}), file=file, flush=True)
+
+
+class Samples:
+    """The timed schedules of some layers in one type, as arrays."""
+
+    def __init__(self, rows, target):
+        estimates, times, layers = [], [], []
+        for index, row in enumerate(rows):
+            for each in timing.schedules(layer(*row["layer"]), target) if row["microseconds"] else ():
+                if str(each) in row["microseconds"]:
+                    estimates.append(nvidia_costs.terms_of(each.work, target))
+                    times.append(row["microseconds"][str(each)])
+                    layers.append(index)
+        self.names = sorted({(each.kernel, name) for each in estimates for name in each.names()})
+        self.columns = {name: index for index, name in enumerate(self.names)}
+        self.parts = np.zeros((len(nvidia_costs.PARTS), len(estimates), len(self.names)))
+        for index, each in enumerate(estimates):
+            for part, name, amount in each.amounts():
+                self.parts[nvidia_costs.PARTS.index(part), index, self.columns[each.kernel, name]] = amount
+        self.cycles, self.layers = np.array(times) * CYCLES_PER_MICROSECOND, np.array(layers)
+        self.sorts = np.array([rows[index]["layer"][0] for index in layers])
+        self.is_seen = np.array([rows[index]["layer"][2] % 3 > 0 for index in layers])
+        best = np.full(len(rows), np.inf)
+        np.minimum.at(best, self.layers, self.cycles)
+        self.losses = np.log(self.cycles / best[self.layers])
+
+    def estimate(self, weights):
+        start, *others = parts = self.parts @ weights
+        root = np.sqrt(sum(each**2 for each in others))
+        slopes = np.stack([np.ones_like(start), *(parts[1:] / root)])
+        return start + root, slopes
+
+    def objective(self, logs):
+        """The error of the estimates, where fast schedules count most, and the time lost to a wrong choice."""
+        weights = np.exp(logs)
+        cycles, slopes = self.estimate(weights)
+        error, care = np.log(cycles / self.cycles), self.is_seen * np.exp(-2 * self.losses)
+        odds = cycles ** (-1 / TEMPERATURE / 4) * 1e20
+        odds = (odds / np.bincount(self.layers, odds)[self.layers]) ** 4
+        odds /= np.bincount(self.layers, odds)[self.layers]
+        lost = np.bincount(self.layers, odds * self.losses)[self.layers]
+        count = len({*self.layers[self.is_seen]})
+        value = 2 * care @ error**2 / care.sum() + (self.is_seen * odds) @ self.losses / count
+        by_log = 4 * care * error / care.sum() - self.is_seen * odds * (self.losses - lost) / TEMPERATURE / count
+        return value, np.einsum("ps,psw->w", slopes * by_log / cycles, self.parts) * weights
+
+    def fit(self):
+        from scipy.optimize import minimize
+
+        shares = self.parts.sum(0) / self.cycles[:, None]
+        start = np.log(0.12 * (shares > 0).sum(0).clip(1) / shares.sum(0).clip(1e-9))
+        return np.exp(minimize(self.objective, start, jac=True, method="L-BFGS-B", options={"maxiter": 600}).x)
+
+    def report(self, weights):
+        """For each sort of layer that the fit has not seen."""
+        cycles, _ = self.estimate(weights)
+        for sort in COUNTS:
+            unseen = (self.sorts == sort) & ~self.is_seen
+            own = (np.flatnonzero(self.layers == each) for each in np.unique(self.layers[unseen]))
+            if chosen := [each[cycles[each].argmin()] for each in own]:
+                errors = np.abs(cycles[chosen] / self.cycles[chosen] - 1)
+                yield sort, len(chosen), np.expm1(self.losses[chosen].mean()), np.median(errors)
+
+
+CYCLES_PER_MICROSECOND = 1750
+
+
+def fit(path):
+    rows, table = [json.loads(line) for line in path.read_text().splitlines()], []
+    print("| Layers | Type | Unseen | Lost to the best | Error of the estimate, median |\n|---|---|--:|--:|--:|")
+    for dtype in ("float16", "float32"):
+        samples = Samples([each for each in rows if each["layer"][1] == dtype], find_target("sm_90"))
+        weights = samples.fit()
+        table += [(dtype, *name, f"{weight:.4g}") for name, weight in zip(samples.names, weights, strict=True)]
+        for sort, count, lost, error in samples.report(weights):
+            print(f"| {sort} | {dtype} | {count} | {lost:.1%} | {error:.0%} |")
+    with nvidia_costs.TABLE.open("w", newline="") as file:
+        csv.writer(file, lineterminator="\n").writerows([("type", "kernel", "term", "cycles"), *table])
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("action", choices=("sweep", "fit"))
+    parser.add_argument("times", type=Path)
+    arguments = parser.parse_args()
+    {"sweep": sweep, "fit": fit}[arguments.action](arguments.times)
