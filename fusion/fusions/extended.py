@@ -40,9 +40,9 @@ class Extended(Fusion[ExtendedProblem, ConvSchedule]):
     anchors = ("Conv",)
     takes_fused_nodes = True
     examples = (
-        """(float[2, 16, 5, 4] x, float[16] G, float[16] B, float[16] M, float[8, 16, 3, 3] W) => (y)
-            <float[16] v = {1, 2, 3, 4, 1, 2, 3, 4, 1, 2, 3, 4, 1, 2, 3, 4}> {
-            b = BatchNormalization(x, G, B, M, v)  r = Relu(b)  y = Conv<pads = [1, 1, 1, 1]>(r, W) }""",
+        """(float[2, 8, 5, 4] x, float[8, 8, 1, 1] E, float[8] G, float[8] B, float[8] M, float[8, 8, 3, 3] W)
+            => (y, e) <float[8] v = {1, 2, 3, 4, 1, 2, 3, 4}> {
+            e = Conv(x, E)  b = BatchNormalization(e, G, B, M, v)  r = Relu(b)  y = Conv<pads = [1, 1, 1, 1]>(r, W) }""",
         """(float[n, 8, 4, 3] x, float[n, 16, 7, 6] u, float[24, 8, 1, 1] W, float[24] B, float[24, 16, 1, 1] V,
             float[24] C) => (y) {
             c = Conv(x, W, B)  p = Conv<strides = [2, 2]>(u, V, C)  s = Add(c, p)  y = Relu(s) }""",

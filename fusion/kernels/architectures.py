@@ -14,6 +14,8 @@ SIMDS = 4
 """Of a processor, which is what runs a block: a compute unit, or on RDNA a pair of them."""
 LDS_BYTES, LDS_BYTES_PER_CYCLE = 64 * 1024, 128
 """Of one of AMD's compute units."""
+REGISTERS_PER_UNIT = 2**16
+"""Of one of NVIDIA's."""
 
 
 @dataclass(frozen=True)
@@ -170,6 +172,19 @@ def architecture_of(target: Target) -> Architecture:
 def most_lds_bytes(target: Target) -> int:
     """For one block. On AMD a second must fit, to run while the first waits. NVIDIA keeps 1 KiB back."""
     return target.lds_per_unit // 2 if target.is_amd else target.lds_per_unit - 1024
+
+
+def fits_lds(nbytes: int, threads: int, target: Target) -> bool:
+    """As `most_lds_bytes`; but RDNA's pair of units has room for larger blocks, if four waves a SIMD still fit."""
+    if architecture_of(target).units == 1:
+        return nbytes <= most_lds_bytes(target)
+    return nbytes <= 2 * LDS_BYTES // max(ceil_div(4 * SIMDS * target.wave_size, threads), 2)
+
+
+def occupancy_for(lds_bytes: int, threads: int, sums: int, target: Target) -> int:
+    """As `Kernel.occupancy`: two, unless one of NVIDIA's units has no room for them."""
+    has_room = 2 * lds_bytes <= target.lds_per_unit and 2 * threads * (sums + 56) <= REGISTERS_PER_UNIT
+    return 2 if target.is_amd or has_room else 1
 
 
 def instruction_for(dtype: str, target: Target) -> Instruction:

@@ -12,7 +12,7 @@ import numpy as np
 from fusion.algebra.blocks import ExtendedProblem, MaxPool
 from fusion.algebra.problems import POINTWISE, ConvProblem, Window
 from fusion.kernels import epilogue, means
-from fusion.kernels.architectures import architecture_of, instruction_for, most_lds_bytes
+from fusion.kernels.architectures import architecture_of, fits_lds, instruction_for, occupancy_for
 from fusion.kernels.builder import Builder
 from fusion.kernels.halo_tiles import Footprint, Placement, halo_tiles, place
 from fusion.kernels.kernel import Argument, Kernel, Launch, define, define_window
@@ -107,7 +107,7 @@ class Halo:
             family,
             f"implicit GEMM on {family.value}",
             bool(architecture_of(target).buffer_flags) and not self.is_plain,
-            min(target.lds_per_unit // self.lds_bytes(whole, target), 2),
+            occupancy_for(self.lds_bytes(whole, target), tile.threads(target), tile.sums(target), target),
         )
 
     def miniature(self, problem: ConvProblem) -> tuple[Halo, ConvProblem]:
@@ -159,6 +159,7 @@ class Halo:
             loaded_bytes=(halo + tile.filters * depth * share + area * epilogue.addends(problem)) * itemsize,
             stored_bytes=stored * itemsize + 4 * area * (tile.waves[2] - 1 + (self.splits > 1)),
             trips=1 + (steps - 1) / max(tile.stages - 1, 1),
+            barriers=steps,
             gathered=self.splits * (self.splits > 1) or whole.finds_means * (placement.tiles > (whole.batch or 1)),
             memory_bytes=epilogue.bytes_moved(problem),
         )
@@ -280,7 +281,7 @@ def _fits(variant: Halo, problem: ExtendedProblem, target: Target) -> bool:
         copies += footprint.capacity(tile.pixels) * _terms(problem) / threads * is_picture(problem)
         if copies + tile.sums(target) + 24 * bool(problem.prologue) > architecture_of(target).spare_registers:
             return False
-    return variant.lds_bytes(problem, target) <= most_lds_bytes(target)
+    return fits_lds(variant.lds_bytes(problem, target), threads, target)
 
 
 def _pool_refusal(pool: MaxPool) -> str | None:

@@ -95,7 +95,7 @@ def block_cycles(work: BlockWork, target: Target) -> float:
     blocks = ceil_div(work.blocks, target.compute_units)
     resident = max(min(target.lds_per_unit // (work.lds_bytes+1024), int(_REGISTERS_PER_UNIT // (work.threads*min(1.5*work.sums+60,255)))),1)
     busy = work.products/instruction_for(work.dtype, target).rate*.6+work.operand_bytes/200+(work.fmas+work.widenings+4*work.results+6*work.copies+100*work.threads)/110+work.loaded_bytes/100
-    return math.hypot(blocks*busy, ceil_div(blocks,resident)*(600*work.trips+busy*.5+3000*bool(work.gathered)))
+    return math.hypot(blocks*busy, ceil_div(blocks,resident)*(600*work.trips+100*work.barriers+busy*.5+3000*bool(work.gathered)))
 
 
 def streaming_cycles(nbytes: int, target: Target) -> float:

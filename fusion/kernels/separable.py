@@ -14,7 +14,7 @@ from fusion.algebra.epilogue import Epilogue
 from fusion.algebra.problems import ConvProblem
 from fusion.errors import UnsupportedError, UsageError
 from fusion.kernels import costs, epilogue, means, reference
-from fusion.kernels.architectures import architecture_of, instruction_for
+from fusion.kernels.architectures import architecture_of, instruction_for, occupancy_for
 from fusion.kernels.builder import Builder
 from fusion.kernels.kernel import Argument, Kernel, Launch, Trial, define, define_window
 from fusion.kernels.separable_tiles import Form, Layout, Placement, layouts, place
@@ -71,19 +71,17 @@ class SeparableSchedule:
         taps, mixed = math.prod(layout.window.kernel), rounds * patch.rows * patch.columns * slab
         pixels, halo, splits = math.prod(placement.size), math.prod(placement.halo), self.division[2]
         widenings = rounds * (math.prod(patch.span(layout.window)) + taps) * slab
-        products, operands, trips = 0, widenings * 1.0, 1.0
+        products, operands, resident = 0, widenings * 1.0, 0
         results = mixed * epilogue.effort(problem.depthwise.epilogue)
         copies, loaded, stored, last = layout.cells * slab * itemsize / VECTOR_BYTES, halo * slab, pixels * slab, 0
         if problem.expansion:
             tile, inputs = layout.expansion, problem.expansion.channels
-            steps = ceil_div(inputs * itemsize, tile.chunks * VECTOR_BYTES)
-            depth = steps * tile.chunks * VECTOR_BYTES // itemsize
+            depth = tile.stages * tile.chunks * VECTOR_BYTES // itemsize
             products += tile.pixels * slab * depth
             operands += (tile.pixels * tile.waves[1] + slab * tile.waves[0]) * depth + tile.pixels * slab
             results += tile.pixels * slab * epilogue.effort(problem.expansion.epilogue)
-            copies = steps * tile.stage_bytes / VECTOR_BYTES
-            loaded = (math.prod(placement.expanded) + slab) * inputs
-            trips += (steps - 1) / max(tile.stages - 1, 1)
+            copies, loaded = slab * tile.stages * tile.chunks, slab * inputs
+            resident = tile.pixels * depth
         if problem.projection:
             tile = layout.projection
             products += tile.pixels * tile.filters * slab
@@ -96,16 +94,17 @@ class SeparableSchedule:
             blocks=math.prod(self.division),
             threads=layout.threads,
             lds_bytes=layout.lds_bytes,
-            sums=layout.expansion.sums(target) * bool(problem.expansion) + last // layout.threads,
+            sums=self._sums,
             products=count * products,
             operand_bytes=count * operands * itemsize,
             fmas=count * mixed * taps,
             widenings=count * widenings,
-            copies=count * copies,
+            copies=count * copies + resident * itemsize / VECTOR_BYTES,
             results=count * results + 2 * last,
-            loaded_bytes=count * loaded * itemsize,
+            loaded_bytes=(count * loaded + resident) * itemsize,
             stored_bytes=(count * stored + last) * itemsize + 4 * last * (splits > 1),
-            trips=count * trips,
+            trips=1,
+            barriers=count * (2 + bool(problem.projection) + problem.finds_means),
             gathered=splits * (splits > 1) or problem.finds_means * (placement.counts != (1, 1)),
             memory_bytes=(math.prod(problem.input_shape) + math.prod(problem.result_shape)) * itemsize,
         )
@@ -122,6 +121,12 @@ class SeparableSchedule:
     def __str__(self) -> str:
         return f"separable {self.layout.tile} slabs {self.slabs_per_block}" + " plain" * self.is_plain
 
+    @property
+    def _sums(self) -> int:
+        """That a thread holds at once."""
+        expanded, projected = (each.sums(self.target) for each in (self.layout.expansion, self.layout.projection))
+        return expanded * bool(self.problem.expansion) + projected * bool(self.problem.projection)
+
     def _kernel(self) -> Kernel:
         problem, layout, target = self.problem, self.layout, self.target
         last = problem.projection or problem.depthwise
@@ -132,7 +137,6 @@ class SeparableSchedule:
             SLAB=layout.tile.slab,
             CELLS=layout.cells,
             CELL_PITCH=layout.cell_chunks,
-            IS_ONE_STEP=layout.is_one_step,
             IS_GROUPED=False,
             EXPANDS=bool(problem.expansion),
             PROJECTS=bool(problem.projection),
@@ -156,7 +160,7 @@ class SeparableSchedule:
             family,
             f"separable block on {family.value}",
             bool(architecture_of(target).buffer_flags) and not self.is_plain,
-            min(target.lds_per_unit // layout.lds_bytes, 2),
+            occupancy_for(layout.lds_bytes, layout.threads, self._sums, target),
         )
 
     def _with_trial(self, kernel: Kernel) -> Kernel:

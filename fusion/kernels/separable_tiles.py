@@ -11,7 +11,7 @@ import numpy as np
 
 from fusion.algebra.problems import Window
 from fusion.kernels import means
-from fusion.kernels.architectures import architecture_of, instruction_for, most_lds_bytes
+from fusion.kernels.architectures import architecture_of, fits_lds, instruction_for
 from fusion.kernels.depthwise import Patch
 from fusion.kernels.tensor import VECTOR_BYTES, ceil_div
 from fusion.kernels.tiles import Tile
@@ -88,7 +88,7 @@ class Layout:
     tile: SlabTile
     window: Window
     expansion: Tile
-    is_one_step: bool
+    """Its stages are panels, which together hold the whole depth."""
     projection: Tile
     cells: int
     cell_chunks: int
@@ -146,10 +146,8 @@ def _fitted(tile: SlabTile, form: Form, target: Target) -> Layout:
     itemsize, family = np.dtype(form.dtype).itemsize, instruction_for(form.dtype, target).family
     waves, slab_chunks = math.prod(tile.waves), tile.slab * itemsize // VECTOR_BYTES
     depth = max(form.inputs * itemsize // VECTOR_BYTES, 1)
-    deepest = 8 if tile.pixels <= (64 if target.is_amd else 128) else 4
-    chunks = max(min(1 << (depth - 1).bit_length(), deepest), family.chunks)
-    steps = ceil_div(depth, chunks)
-    stages = 1 if steps == 1 or target.is_amd else min(steps + 1, 4 if tile.pixels <= 64 else 3)
+    chunks = max(2 if depth <= 2 else 8 if depth % 8 == 0 else 4, family.chunks)
+    stages = ceil_div(depth, chunks)
     expansion = Tile(tile.pixels, tile.slab, chunks, (*tile.waves, 1), stages)
 
     mixed = ceil_div(tile.pixels // math.prod(form.window.strides), _BLOCK_PIXELS)
@@ -166,9 +164,9 @@ def _fitted(tile: SlabTile, form: Form, target: Target) -> Layout:
     chunk_count = stages * (tile.pixels + tile.slab if form.inputs else 2) * chunks + cells * cell_chunks
     chunk_count += (projection.pixels + filters + max(8 // slab_chunks, 1)) * slab_chunks + 1 if form.filters else 3
     parts = threads * tile.patch.channels // tile.slab if form.finds_means else 1
-    floats = 4 * (math.prod(form.window.kernel) + 1) * tile.slab + means.lds_bytes(parts, tile.slab)
+    floats = 4 * (math.prod(form.window.kernel) + 2) * tile.slab + means.lds_bytes(parts, tile.slab)
     lds_bytes = chunk_count * VECTOR_BYTES + floats
-    return Layout(tile, form.window, expansion, steps == 1, projection, cells, cell_chunks, threads, lds_bytes)
+    return Layout(tile, form.window, expansion, projection, cells, cell_chunks, threads, lds_bytes)
 
 
 def _fits(layout: Layout, form: Form, target: Target) -> bool:
@@ -176,7 +174,7 @@ def _fits(layout: Layout, form: Form, target: Target) -> bool:
     tile, (rows, columns) = layout.tile, layout.tile.patch.span(form.window)
     is_roomy = rows * columns <= min(layout.cells, tile.pixels if form.inputs else layout.cells)
     is_roomy &= not form.filters or tile.patch.rows * tile.patch.columns <= layout.projection.pixels
-    if layout.threads // layout.projection.chunks % 8 or layout.lds_bytes > most_lds_bytes(target):
+    if layout.threads // layout.projection.chunks % 8 or not fits_lds(layout.lds_bytes, layout.threads, target):
         return False
     if not target.is_amd:
         return is_roomy
@@ -184,6 +182,8 @@ def _fits(layout: Layout, form: Form, target: Target) -> bool:
     sums = layout.expansion.sums(target) * bool(form.inputs), layout.projection.sums(target) * bool(form.filters)
     if (form.dtype, family, target.wave_size) == ("float16", Family.FMA, 64) and max(sums) > 8:
         return False
-    filling = sums[0] + 4 * layout.expansion.copies(target) if form.inputs else 0
+    loaded = tile.slab * layout.expansion.stages * layout.expansion.chunks if form.inputs else layout.cells * layout.cell_chunks
+    waiting = 4 * ceil_div(loaded, layout.threads) + 8
+    first = 4 * layout.expansion.copies(target) * layout.expansion.stages * bool(form.inputs)
     mixing = (tile.patch.rows * tile.patch.columns + columns + form.window.kernel[1]) * tile.patch.channels
-    return is_roomy and sums[1] + max(filling, mixing) <= architecture_of(target).spare_registers
+    return is_roomy and sums[1] + max(first, sums[0], waiting + mixing) <= architecture_of(target).spare_registers

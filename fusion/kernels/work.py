@@ -79,6 +79,7 @@ class BlockWork(NamedTuple):
     stored_bytes: float
     trips: float
     """To memory, one after another."""
+    barriers: int
     gathered: int
     """Blocks' worth of partial results that the last to arrive adds up."""
     memory_bytes: int

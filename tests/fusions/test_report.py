@@ -49,7 +49,8 @@ def test_squeeze_and_excite_that_is_too_wide_is_refused_by_the_table():
 @pytest.mark.parametrize("first", ["x = Identity(picture)", "x = Conv(picture, STEM)"])
 def test_float16_keeps_squeeze_and_excite_whole_whichever_type_it_scales(first):
     example = EXCITE.replace("w] x,", "w] picture, float[24, 24, 1, 1] STEM,").replace("{", "{ " + first)
-    assert fused(*parse(example), fp16=True) == ["Conv+bias+SiLU+Conv+HardSigmoid(0.2, 0.5)+Mul"]
+    chains = [each for each in fused(*parse(example), fp16=True) if each != "Conv+mean"]
+    assert chains == ["Conv+bias+SiLU+Conv+HardSigmoid(0.2, 0.5)+Mul"]
 
 
 def test_onnxscript_is_imported_only_for_a_gate(tmp_path):

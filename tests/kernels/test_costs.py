@@ -1,5 +1,6 @@
 """The tables of AMD's chips, and what the costs make of them."""
 
+import math
 from dataclasses import replace
 
 import pytest
@@ -9,6 +10,7 @@ from fusion.algebra.types import FLOATS
 from fusion.kernels import conv
 from fusion.kernels.architectures import architecture_of, instruction_for
 from fusion.targets import TARGETS, find_target
+from fusion.tools.selftest import Case, trace
 
 
 def layer(batch, channels, side, filters, kernel=1, groups=1, dtype="float16"):
@@ -41,9 +43,7 @@ def test_a_chip_with_no_row_gets_no_descriptor_guessed_for_it():
 
 def test_a_small_layer_is_spread_over_a_large_chip_and_not_over_a_small_one():
     def blocks(chip):
-        tiling = best(problem, chip).division
-        pixel_tiles, filter_tiles, _ = tiling.blocks(problem)
-        return pixel_tiles * filter_tiles * tiling.splits
+        return math.prod(trace(Case(problem), find_target(chip)).steps[-2].work.grid)
 
     problem = layer(1, 512, 7, 512, 3)
     assert blocks("gfx1103") < blocks("gfx1100") < blocks("gfx942")

@@ -23,7 +23,7 @@ class Faulty(Emulator):
     """Builds the kernels that `is_broken` picks with one piece of their source changed."""
 
     def __init__(
-        self, is_broken=lambda _: False, chip="gfx1102", change=("finished(sums[i]", "finished(-sums[i]")
+        self, is_broken=lambda _: False, chip="gfx1102", change=("Form::of(sums[i]", "Form::of(-sums[i]")
     ):
         super().__init__(find_target(chip))
         self._is_broken, self._change = is_broken, change
@@ -150,7 +150,7 @@ def test_a_tuned_schedule_is_checked_too(caplog):
 
 
 def test_a_nan_is_wrong(caplog):
-    device = Faulty(uses_buffers, change=("finished(sums[i]", 'finished(__builtin_nanf("")'))
+    device = Faulty(uses_buffers, change=("Form::of(sums[i]", 'Form::of(__builtin_nanf("")'))
     assert np.isfinite(fusion.InferenceSession(two_convs(), device).run(None, FEED)[1]).all()
     assert warnings(caplog)
 
