@@ -261,6 +261,8 @@ def variants(problem: ConvProblem, target: Target) -> list[Halo]:
         if is_picture(problem):
             chunks = ceil_div(problem.window.kernel[1] * PICTURE_CHANNELS, _terms(problem))
             tile = replace(tile, chunks=max(1 << (chunks - 1).bit_length(), family.chunks))
+        elif problem.window.kernel == (1, 1):  # One tap alone is too short a step.
+            tile = replace(tile, chunks=max(tile.chunks, 4 if tile.pixels > 128 else 8))
         if Halo(tile).steps(problem) == 1:
             tile = replace(tile, stages=1)
         if _fits(Halo(tile), whole, target):
@@ -279,7 +281,7 @@ def _fits(variant: Halo, problem: ExtendedProblem, target: Target) -> bool:
     if target.is_amd:  # Its copies pass through registers.
         copies = footprint.stage_bytes(tile) / threads / 4 * (1 + (variant.steps(problem) > 1) / 4)
         copies += footprint.capacity(tile.pixels) * _terms(problem) / threads * is_picture(problem)
-        if copies + tile.sums(target) + 24 * bool(problem.prologue) > architecture_of(target).spare_registers:
+        if copies + tile.sums(target) + 24 * bool(problem.prologue) + 12 * (problem.groups > 1) > architecture_of(target).spare_registers:
             return False
     return fits_lds(variant.lds_bytes(problem, target), threads, target)
 

@@ -67,7 +67,7 @@ def halo_tiles(dtype: str, target: Target) -> tuple[Tile, ...]:
         return _NVIDIA_MATRIX_TILES if family is Family.MMA else _NVIDIA_REGISTER_TILES
     # Without packed products, GCN widens its fp16 operands into registers.
     most_sums = 8 if (dtype, family, target.wave_size) == ("float16", Family.FMA, 64) else 64
-    return tuple(tile for tile in _AMD_TILES if tile.sums(target) <= most_sums)
+    return tuple(tile for tile in _AMD_TILES if tile.sums(target) <= most_sums and tile.threads(target) <= 256)
 
 
 class Footprint(NamedTuple):

@@ -13,7 +13,7 @@ def lds_bytes(parts: int, width: int) -> int:
 def arguments(y: Tensor, pixels: int, tiles: int, parts: int) -> dict[str, Argument]:
     """`y` is dense. An image has `tiles`, and each tile's channels are in `parts` blocks."""
     images, channels = y.shape[:2]
-    given: dict[str, Argument] = {"y": y, "tiles": tiles, "channels": channels, "pixels": pixels}
+    given: dict[str, Argument] = {"y": y, "tiles": tiles, "channels": channels, "per_pixel": 1 / pixels}
     if tiles > 1:
         given["totals"] = Tensor.empty((images, tiles, channels), np.float32)
         given["arrivals"] = Tensor.counters(images * parts)

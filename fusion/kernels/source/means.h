@@ -6,7 +6,8 @@ struct alignas(8) Means {
     Output<Element> y;
     Output<float> totals;  // [image][tile][channel], if an image has several tiles
     Output<int> arrivals;
-    int tiles, channels, pixels;
+    int tiles, channels;
+    float per_pixel;
 };
 
 // LDS for WIDTH channels, of each of which the block's threads have PARTS shares.
@@ -18,7 +19,7 @@ template <int PARTS, int WIDTH> struct MeanShares {
     DEVICE void report(const Means& m, int image, int tile, int first_channel) {
         add_up(m, first_channel, PARTS, [&](int channel, float total) {
             if (m.tiles > 1) m.totals.store((image * m.tiles + tile) * m.channels + channel, total);
-            else m.y.store(image * m.channels + channel, total / m.pixels);
+            else m.y.store(image * m.channels + channel, total * m.per_pixel);
         });
     }
 
@@ -38,7 +39,7 @@ template <int PARTS, int WIDTH> struct MeanShares {
             }
             if (part < GATHERERS) shares[part][own] = share;
             add_up(m, first, GATHERERS, [&](int channel, float total) {
-                m.y.store(image * m.channels + channel, total / m.pixels);
+                m.y.store(image * m.channels + channel, total * m.per_pixel);
             });
             lds_barrier();
         }

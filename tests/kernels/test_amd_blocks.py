@@ -1,0 +1,85 @@
+"""The kernels of conv-blocks and narrow groups, as the real hipRTC builds them for AMD."""
+
+import os
+from dataclasses import replace
+
+import machine_code
+import pytest
+from seeded_layers import RELU, SILU, window
+
+from fusion.algebra.blocks import ExtendedProblem, MaxPool, SeparableProblem, Shortcut
+from fusion.algebra.epilogue import Epilogue
+from fusion.algebra.problems import ConvProblem
+from fusion.algebra.types import FLOATS
+from fusion.errors import UnsupportedError
+from fusion.fusions.registry import FUSIONS
+from fusion.kernels.architectures import instruction_for
+from fusion.targets import find_target
+from tests.kernels.test_amd_code import CHIPS, MOST_OPERANDS, faults, loop_faults, rocm  # noqa: F401
+
+pytestmark = pytest.mark.ci
+
+SCALED = Epilogue(activation="HardSwish", scale=True, shift=True)
+EVERY = 1 if os.environ.get("FUSE_TEST_EVERY_PAIR") else 4
+
+
+def problems(dtype):
+    def layer(channels, filters, taps, stride=1, groups=1, epilogue=RELU, **additions):
+        problem = ConvProblem(dtype, 2, channels, (64, 64), filters, window(taps, stride), groups, epilogue)
+        return replace(ExtendedProblem.of(problem), **additions) if additions else problem
+
+    def separable(inputs, taps, stride, filters, epilogue, finds_means=False):
+        expansion = inputs and layer(inputs, 192, 1, epilogue=epilogue)
+        projection = filters and layer(192, filters, 1, epilogue=MOST_OPERANDS)
+        depthwise = layer(192, 192, taps, stride, 192, epilogue)
+        return SeparableProblem(dtype, depthwise, expansion or None, projection or None, finds_means).at(2, (64, 64))
+
+    prologue = Epilogue(activation="Relu")
+    return (
+        layer(256, 64, 3, epilogue=MOST_OPERANDS),
+        layer(256, 64, 3, 2, prologue=prologue),
+        layer(256, 64, 1, prologue=prologue),
+        layer(256, 64, 1, shortcut=Shortcut(64, (2, 2))),
+        layer(256, 64, 3, shortcut=Shortcut(64, (2, 2))),
+        layer(256, 64, 1, epilogue=SILU, finds_means=True),
+        layer(128, 128, 3, groups=32),
+        layer(144, 144, 3, 2, groups=6, finds_means=True),
+        layer(3, 32, 3, 2, epilogue=SILU),
+        layer(3, 64, 7, 2, pool=MaxPool(window(3, 2), rounds_up=False)),
+        separable(16, 3, 2, 0, RELU),
+        separable(96, 5, 1, 0, SILU, finds_means=True),
+        separable(32, 3, 1, 32, SCALED),
+        separable(0, 5, 1, 128, SCALED),
+        separable(0, 7, 2, 0, SILU, finds_means=True),
+    )
+
+
+def variants(target, turn):
+    """The likeliest of each problem, and some of the others in turn."""
+    for index, problem in enumerate(each for dtype in FLOATS for each in problems(dtype)):
+        try:
+            ranked = sorted(FUSIONS[problem.kind].schedules(problem, target), key=lambda it: it.cost)
+        except UnsupportedError:
+            continue
+        is_known = problem.kind == "conv"  # The other tests have its GEMMs.
+        new = (each.kernel for each in ranked if not is_known or each.kernel.name != "gemm")
+        kernels = list(dict.fromkeys(new))
+        for kernel in kernels[(index + turn * EVERY // 2) % EVERY :: EVERY]:
+            yield kernel, problem
+
+
+@pytest.mark.parametrize("name", CHIPS)
+def test_every_variant_of_a_block_is_fit_for_the_chip(name, rocm):  # noqa: F811
+    target, report = find_target(name), []
+    cases = dict(variants(target, rocm == "ROCm 7.2"))
+    for kernel, function in machine_code.compiled(cases, target).items():
+        dtype, found = cases[kernel].dtype, [*faults(function, target)]
+        mnemonic = instruction_for(dtype, target).mnemonic
+        is_deep = kernel.name == "gemm" or (" dense " in kernel.label and mnemonic.startswith(("v_wmma", "v_mfma")))
+        if is_deep:
+            found += loop_faults(function, dtype, True, target)
+        elif kernel.name == "halo" or len(getattr(cases[kernel], "layers", ())) > 1:
+            found += [f"no {mnemonic}"] * (not any(mnemonic in text for _, text in function.instructions))
+        report += [f"{kernel}: {fault}" for fault in found]
+    assert {kernel.name for kernel in cases} >= {"gemm", "halo", "separable"}
+    assert not report, "\n".join(report)
