@@ -25,6 +25,8 @@ from fusion.targets import find_target
 from fusion.tools.precompile import Collector
 
 CHIPS = ("gfx1030", "gfx1102", "gfx1151", "gfx1201", "gfx90a", "gfx942")
+KERNELS = {"gemm": "weights", "halo": "weights", "depthwise": "weights", "separable": "x", "attention": "y"}
+"""Each with an argument that has its type."""
 IREE_CHIP = "gfx1100"
 """It refuses gfx1102, whose instructions are the same."""
 
@@ -79,11 +81,11 @@ def launches(model, target):
 
 def ours(model, target):
     """The rows of each kernel file, with the most work first."""
-    work, samples, rows = Counter(), {}, {"gemm": [], "depthwise": [], "attention": []}
+    work, samples, rows = Counter(), {}, {name: [] for name in KERNELS}
     for launch in launches(model, target):
         if launch.kernel.name.removeprefix("integer_") in rows:
             work[launch.kernel] += launch.operations
-            samples[launch.kernel] = launch.arguments["y" if launch.kernel.name == "attention" else "weights"]
+            samples[launch.kernel] = launch.arguments[KERNELS[launch.kernel.name.removeprefix("integer_")]]
     functions = machine_code.compiled(work, target)
     for kernel, operations in work.most_common():
         function, sample = functions[kernel], samples[kernel]

@@ -38,6 +38,8 @@ COUNTS = {
 """Of the layers of each sort, in float16 and in float32."""
 MOST_ELEMENTS, MOST_PRODUCTS = 5e7, 1.2e10
 SPLITS_TIMED = 2
+CYCLES_PER_MICROSECOND = 1980
+PARTS = ("start", "busy", "waits", "memory")
 TEMPERATURE = 0.05
 """A schedule that seems this much slower than another is chosen 1/e as often, as far as the fit can tell."""
 
@@ -57,7 +59,7 @@ def layer(sort, dtype, seed):
 
 
 def candidates(problem, target):
-    """Of each variant, its likeliest divisions. A separable block has too many variants to compile them all."""
+    """The likeliest divisions of each variant. A separable block has too many to compile them all."""
     by_kernel = defaultdict(list)
     with contextlib.suppress(UnsupportedError):
         for each in sorted(timing.schedules(problem, target), key=lambda it: it.cost):
@@ -90,23 +92,29 @@ def sweep(path):
             print(json.dumps({"layer": key, "microseconds": times}), file=file, flush=True)
 
 
+def amounts_of(terms):
+    parts = {"start": (1, terms.start), **terms.parts}
+    return {
+        (terms.kernel, part, name): count * it
+        for part, (count, own) in parts.items()
+        for name, it in own.items()
+    }
+
+
 class Samples:
     """The timed schedules of some layers in one type, as arrays."""
 
     def __init__(self, rows, target):
-        estimates, times, layers = [], [], []
+        amounts, times, layers = [], [], []
         for index, row in enumerate(rows):
             for each in timing.schedules(layer(*row["layer"]), target) if row["microseconds"] else ():
                 if str(each) in row["microseconds"]:
-                    estimates.append(nvidia_costs.terms_of(each.work, target))
+                    amounts.append(amounts_of(nvidia_costs.terms_of(each.work, target)))
                     times.append(row["microseconds"][str(each)])
                     layers.append(index)
-        self.names = sorted({(each.kernel, name) for each in estimates for name in each.names()})
-        self.columns = {name: index for index, name in enumerate(self.names)}
-        self.parts = np.zeros((len(nvidia_costs.PARTS), len(estimates), len(self.names)))
-        for index, each in enumerate(estimates):
-            for part, name, amount in each.amounts():
-                self.parts[nvidia_costs.PARTS.index(part), index, self.columns[each.kernel, name]] = amount
+        self.names = sorted({name for each in amounts for name in each})
+        self.amounts = np.array([[each.get(name, 0) for name in self.names] for each in amounts], np.float64)
+        self.parts = np.array([[name[1] == part for name in self.names] for part in PARTS])
         self.cycles, self.layers = np.array(times) * CYCLES_PER_MICROSECOND, np.array(layers)
         self.sorts = np.array([rows[index]["layer"][0] for index in layers])
         self.is_seen = np.array([rows[index]["layer"][2] % 3 > 0 for index in layers])
@@ -115,31 +123,39 @@ class Samples:
         self.losses = np.log(self.cycles / best[self.layers])
 
     def estimate(self, weights):
-        start, *others = parts = self.parts @ weights
+        start, *others = parts = (self.parts * weights) @ self.amounts.T
         root = np.sqrt(sum(each**2 for each in others))
         slopes = np.stack([np.ones_like(start), *(parts[1:] / root)])
         return start + root, slopes
 
     def objective(self, logs):
-        """The error of the estimates, where fast schedules count most, and the time lost to a wrong choice."""
+        """The estimates' error, where fast schedules count most, and the time lost to a wrong choice."""
         weights = np.exp(logs)
         cycles, slopes = self.estimate(weights)
         error, care = np.log(cycles / self.cycles), self.is_seen * np.exp(-2 * self.losses)
-        odds = cycles ** (-1 / TEMPERATURE / 4) * 1e20
-        odds = (odds / np.bincount(self.layers, odds)[self.layers]) ** 4
+        least = np.full(self.layers.max() + 1, np.inf)
+        np.minimum.at(least, self.layers, cycles)
+        odds = (least[self.layers] / cycles) ** (1 / TEMPERATURE)
         odds /= np.bincount(self.layers, odds)[self.layers]
         lost = np.bincount(self.layers, odds * self.losses)[self.layers]
         count = len({*self.layers[self.is_seen]})
         value = 2 * care @ error**2 / care.sum() + (self.is_seen * odds) @ self.losses / count
-        by_log = 4 * care * error / care.sum() - self.is_seen * odds * (self.losses - lost) / TEMPERATURE / count
-        return value, np.einsum("ps,psw->w", slopes * by_log / cycles, self.parts) * weights
+        by_log = (
+            4 * care * error / care.sum() - self.is_seen * odds * (self.losses - lost) / TEMPERATURE / count
+        )
+        return value, ((slopes * by_log / cycles) @ self.amounts * self.parts).sum(0) * weights
 
     def fit(self):
         from scipy.optimize import minimize
 
-        shares = self.parts.sum(0) / self.cycles[:, None]
-        start = np.log(0.12 * (shares > 0).sum(0).clip(1) / shares.sum(0).clip(1e-9))
-        return np.exp(minimize(self.objective, start, jac=True, method="L-BFGS-B", options={"maxiter": 600}).x)
+        shares = self.amounts / self.cycles[:, None]
+        is_met = shares.any(0)  # A term that no layer has gets no weight.
+        start = np.log(0.12 * (shares > 0).sum(0).clip(1) / np.where(is_met, shares.sum(0), 1))
+        bounds = [(each - 12, each + 5) for each in start]
+        return (
+            np.exp(minimize(self.objective, start, jac=True, bounds=bounds, options={"maxiter": 800}).x)
+            * is_met
+        )
 
     def report(self, weights):
         """For each sort of layer that the fit has not seen."""
@@ -152,20 +168,23 @@ class Samples:
                 yield sort, len(chosen), np.expm1(self.losses[chosen].mean()), np.median(errors)
 
 
-CYCLES_PER_MICROSECOND = 1750
-
-
 def fit(path):
     rows, table = [json.loads(line) for line in path.read_text().splitlines()], []
-    print("| Layers | Type | Unseen | Lost to the best | Error of the estimate, median |\n|---|---|--:|--:|--:|")
+    print(
+        "| Layers | Type | Unseen | Lost to the best | Error of the estimate, median |\n|---|---|--:|--:|--:|"
+    )
     for dtype in ("float16", "float32"):
         samples = Samples([each for each in rows if each["layer"][1] == dtype], find_target("sm_90"))
         weights = samples.fit()
-        table += [(dtype, *name, f"{weight:.4g}") for name, weight in zip(samples.names, weights, strict=True)]
+        table += [
+            (dtype, *name, f"{weight:.4g}") for name, weight in zip(samples.names, weights, strict=True)
+        ]
         for sort, count, lost, error in samples.report(weights):
             print(f"| {sort} | {dtype} | {count} | {lost:.1%} | {error:.0%} |")
     with nvidia_costs.TABLE.open("w", newline="") as file:
-        csv.writer(file, lineterminator="\n").writerows([("type", "kernel", "term", "cycles"), *table])
+        csv.writer(file, lineterminator="\n").writerows(
+            [("type", "kernel", "part", "term", "cycles"), *table]
+        )
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Times whole models on our runtime beside PyTorch with cuDNN, in one run on one NVIDIA GPU.
 
-    python benchmarks/models.py [MODEL...] [--json OUT.json] [--no-peer]
+    python benchmarks/models.py [MODEL...] [--types TYPE...] [--json OUT.json] [--steps] [--no-peer] [--tune]
 
 Each case is a process, so that they export and compile in parallel; they time one after another.
 It needs torch, torchvision, timm, transformers, onnxruntime and the `cuda` extra.
@@ -24,13 +24,13 @@ import numpy as np
 import seeded_transformers
 from reference import TOLERANCES, on_onnxruntime, relative_error
 
-CONVNETS = ("resnet50", "mobilenet_v2", "efficientnet_b0")
+CONVNETS = ("resnet50", "mobilenet_v2", "efficientnet_b0", "resnext50_32x4d", "resnetv2_50")
 TRANSFORMERS = ("clip_vit_b32", "dinov2_small", "minilm")
 REPEATS = 100
 PATIENCE_SECONDS = 900
 
 
-def time_ours(sessions, feed, expected):
+def time_ours(sessions, feed, expected, by_step):
     from fusion.tools.benchmark import benchmark
 
     results = {}
@@ -38,7 +38,7 @@ def time_ours(sessions, feed, expected):
         with contextlib.closing(open_session()) as session:
             (actual,) = session.run(None, feed)
             results[name] = dataclasses.asdict(
-                benchmark(session, feed, REPEATS, by_step=name != "unfused")
+                benchmark(session, feed, REPEATS, by_step=by_step and name != "unfused")
             ) | {
                 "error": relative_error(actual, expected),
                 "cpu_nodes": session.stats.cpu_nodes,
@@ -69,16 +69,15 @@ def transformer(name, dtype, batch):
     return net, original, fusion.optimize(original, target="sm_90", fp16=dtype == "float16").model, x.numpy()
 
 
-def cases_of(name):
-    """Transformers are timed as they are served: in float16, and untuned."""
+def cases_of(name, types):
+    """Transformers are timed as they are served, in float16."""
     if name in seeded_transformers.ARCHITECTURES:
-        return [
-            (name, "float16", batch) for batch in (1, seeded_transformers.ARCHITECTURES[name].large_batch)
-        ]
-    return list(itertools.product([name], TOLERANCES, (1, 32)))
+        batches = (1, seeded_transformers.ARCHITECTURES[name].large_batch)
+        return [(name, "float16", batch) for batch in batches if "float16" in types]
+    return list(itertools.product([name], types, (1, 32)))
 
 
-def run_case(name, dtype, batch, with_peer, all_ready, gpu):
+def run_case(name, dtype, batch, options, all_ready, gpu):
     import torch
     import torch_peer
 
@@ -92,11 +91,11 @@ def run_case(name, dtype, batch, with_peer, all_ready, gpu):
     sessions = {"default": lambda: fusion.InferenceSession(model, "cuda")}
     if not is_transformer:
         sessions["unfused"] = lambda: fusion.InferenceSession(
-            fusion.unfuse(model), "cuda", skip=["fuse-convs"]
+            fusion.unfuse(model), "cuda", skip=["fuse-convs", "fuse-at-load"]
         )
     for each in sessions.values():
         each().close()  # fills the cache of code objects
-    if not is_transformer:
+    if options.tune:
         sessions["tuned"] = lambda: fusion.InferenceSession(model, "cuda", tune=True)
 
     with contextlib.ExitStack() as held, torch.no_grad():
@@ -107,15 +106,14 @@ def run_case(name, dtype, batch, with_peer, all_ready, gpu):
             held.enter_context(gpu)
 
         calls = {}
-        if with_peer:
+        if not options.no_peer:
             on_gpu = torch.from_numpy(x).cuda()
             precision = getattr(torch, dtype)
             calls = (torch_peer.eager if is_transformer else torch_peer.set_ups)(net, on_gpu, precision)
-            if dtype == "float16":
-                calls["torch.compile"] = torch_peer.compiled(net, on_gpu, precision, take_turn)
+            calls["torch.compile"] = torch_peer.compiled(net, on_gpu, precision, take_turn)
         take_turn()
         peer = {label: torch_peer.replay_ms(call, REPEATS) for label, call in calls.items()}
-        ours = time_ours(sessions, {"input": x}, expected)
+        ours = time_ours(sessions, {"input": x}, expected, options.steps)
     versions = f"PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}"
     return {"model": name, "dtype": dtype, "batch": batch, "versions": versions, "peer": peer, "ours": ours}
 
@@ -153,14 +151,18 @@ def guarded(all_ready, gpu, case):
 
 def report(results):
     print(f"{results[0]['ours']['default']['device']}; {results[0]['versions']}. Milliseconds per batch.")
-    convnets = [each for each in results if "tuned" in each["ours"]]
-    if convnets:
-        table(convnets, "tuned", {"Untuned": "default", "Unfused": "unfused"})
-    if transformers := [each for each in results if each not in convnets]:
-        table(transformers, "default", {})
+    for dtype in TOLERANCES:
+        of_type = [each for each in results if each["dtype"] == dtype]
+        convnets = [each for each in of_type if "unfused" in each["ours"]]
+        groups = [each for each in (convnets, [it for it in of_type if it not in convnets]) if each]
+        for group in groups:
+            table(group, {each.capitalize(): each for each in group[0]["ours"] if each != "default"})
+        if len(groups) > 1 and results[0]["peer"]:
+            ratios = (each["ours"]["default"]["device_ms"] / min(each["peer"].values()) for each in of_type)
+            print(f"\nOver both tables: {statistics.geometric_mean(ratios):.2f}")
 
 
-def table(results, timed, others):
+def table(results, others):
     columns = ["Batch", "Peer", "Ours", "Ratio", *others, "NumPy to NumPy", "Error"]
     print(f"\n| Model | Type | {' | '.join(columns)} |\n|---|---|{'--:|' * len(columns)}")
     ratios = []
@@ -168,11 +170,11 @@ def table(results, timed, others):
         ours, peer, ratio = result["ours"], "-", "-"
         if result["peer"]:
             label, peer_ms = min(result["peer"].items(), key=lambda item: item[1])
-            ratios.append(ours[timed]["device_ms"] / peer_ms)
+            ratios.append(ours["default"]["device_ms"] / peer_ms)
             peer, ratio = f"{peer_ms:.3f} ({label})", f"{ratios[-1]:.2f}"
-        own, *rest = (f"{ours[each]['device_ms']:.3f}" for each in (timed, *others.values()))
+        own, *rest = (f"{ours[each]['device_ms']:.3f}" for each in ("default", *others.values()))
         cells = [result["model"], result["dtype"], result["batch"], peer, own, ratio, *rest]
-        cells += [f"{ours[timed]['numpy_ms']:.2f}", f"{max(each['error'] for each in ours.values()):.0e}"]
+        cells += [f"{ours['default']['numpy_ms']:.2f}", f"{max(each['error'] for each in ours.values()):.0e}"]
         print(f"| {' | '.join(map(str, cells))} |")
     if ratios:
         print(f"\nGeometric mean of the ratios: {statistics.geometric_mean(ratios):.2f}")
@@ -184,12 +186,15 @@ def main():
         "models",
         nargs="*",
         default=CONVNETS + TRANSFORMERS,
-        help="torchvision's, or those of seeded_transformers.py",
+        help="torchvision's, timm's, or those of seeded_transformers.py",
     )
-    parser.add_argument("--json", type=Path, help="where to write every figure, each launch's included")
+    parser.add_argument("--json", type=Path, help="where to write every figure")
+    parser.add_argument("--steps", action="store_true", help="time each launch too, for the JSON")
+    parser.add_argument("--types", nargs="+", choices=TOLERANCES, default=[*TOLERANCES])
+    parser.add_argument("--tune", action="store_true", help="add a column of tuned times")
     parser.add_argument("--no-peer", action="store_true")
     arguments = parser.parse_args()
-    cases = [(*case, not arguments.no_peer) for name in arguments.models for case in cases_of(name)]
+    cases = [(*case, arguments) for name in arguments.models for case in cases_of(name, arguments.types)]
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "2")
     context = multiprocessing.get_context("spawn")
     with context.Manager() as manager, ProcessPoolExecutor(len(cases), context) as pool:

@@ -42,7 +42,11 @@ def pointwise(random, dtype):
 
 def product(random, dtype):
     """As a transformer's are."""
-    rows, depth, filters = between(random, 1, 30000), between(random, 128, 4096, 64), between(random, 128, 4096, 64)
+    rows, depth, filters = (
+        between(random, 1, 30000),
+        between(random, 128, 4096, 64),
+        between(random, 128, 4096, 64),
+    )
     return ConvProblem(dtype, 1, depth, (1, rows), filters, POINTWISE, 1, random.choice([RELU, SILU]))
 
 
@@ -68,7 +72,11 @@ def picture(random, dtype):
     if random.random() < 0.5:
         return ConvProblem(dtype, batch, 3, size, between(random, 16, 64, 8), window(3, 2), 1, RELU)
     problem = ConvProblem(dtype, batch, 3, size, random.choice([32, 64, 64, 96]), window(7, 2), 1, RELU)
-    return replace(ExtendedProblem.of(problem), pool=MaxPool(window(3, 2), False)) if random.random() < 0.6 else problem
+    return (
+        replace(ExtendedProblem.of(problem), pool=MaxPool(window(3, 2), False))
+        if random.random() < 0.6
+        else problem
+    )
 
 
 def extended(random, dtype):
@@ -87,10 +95,14 @@ def depthwise(random, dtype):
 
 def separable(random, dtype):
     layer = depthwise(random, dtype)
-    expands, projects, finds_means = random.choice([(1, 0, 0), (1, 0, 1), (1, 0, 1), (1, 1, 0), (1, 1, 0), (0, 1, 0), (0, 0, 1)])
+    expands, projects, finds_means = random.choice(
+        [(1, 0, 0), (1, 0, 1), (1, 0, 1), (1, 1, 0), (1, 1, 0), (0, 1, 0), (0, 0, 1)]
+    )
     layer = replace(layer, epilogue=SILU if finds_means else RELU)
     inputs, filters = (between(random, layer.channels / 8, layer.channels / 2.5, 8) for _ in range(2))
     one = replace(layer, window=POINTWISE, groups=1)
     expansion = replace(one, channels=inputs) if expands else None
     projection = replace(one, filters=filters, epilogue=Epilogue(bias=True, z=True)) if projects else None
-    return SeparableProblem(dtype, layer, expansion, projection, bool(finds_means)).at(layer.batch, layer.size)
+    return SeparableProblem(dtype, layer, expansion, projection, bool(finds_means)).at(
+        layer.batch, layer.size
+    )

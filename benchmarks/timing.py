@@ -8,14 +8,14 @@ from seeded_layers import window
 from fusion.algebra.blocks import ExtendedProblem, SeparableProblem
 from fusion.fusions.registry import FUSIONS
 from fusion.kernels import halo, reductions
+from fusion.kernels.builder import Builder
 from fusion.kernels.elementwise import ElementwiseKernel
 from fusion.kernels.pool import Pool
 from fusion.kernels.reduce import Reduce
-from fusion.kernels.work import StreamWork
-from fusion.targets import find_target
-from fusion.kernels.builder import Builder
 from fusion.kernels.tensor import Tensor, channels_last
+from fusion.kernels.work import StreamWork
 from fusion.runtime.execute.tuning import time_steps
+from fusion.targets import find_target
 
 POOL = window(3, 2)
 
@@ -48,7 +48,9 @@ class Stream(NamedTuple):
         if self.name == "pool":
             return Pool(reductions.MAX, dtype, POOL).launch(x, y)
         if self.name == "reduce":
-            return Reduce(reductions.MEAN, dtype, dtype).launch(target, x.view((*y.shape, x.size // y.size)), y)
+            return Reduce(reductions.MEAN, dtype, dtype).launch(
+                target, x.view((*y.shape, x.size // y.size)), y
+            )
         factors = [Tensor.empty((x.shape[1], 1, 1), np.float32) for _ in range(2)]
         steps = ((dtype, "relu(x0 * x1 + x2)"),)
         return ElementwiseKernel("", tuple(it.dtype for it in (x, *factors)), steps).launch([x, *factors], y)

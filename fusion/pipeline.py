@@ -175,7 +175,9 @@ def _rehearse(job: Job, table: CapabilityTable) -> bool:
     model = job.model
     has_calls = any(domain != OWN_DOMAIN for domain, _, _ in model.functions)
     has_defaults = any(each.is_initializer() for each in model.graph.inputs)
-    has_work = (find(model) for find in (composites, measured_scores, split_chains, constant_work, is_quantized))
+    has_work = (
+        find(model) for find in (composites, measured_scores, split_chains, constant_work, is_quantized)
+    )
     if "hip" not in table.providers or not (has_calls or has_defaults or any(has_work)):
         return False
     options = Options(skip=["unfuse", *job.options.skip], for_session=True)

@@ -55,15 +55,23 @@ class ExtendedProblem(ConvProblem):
     @property
     def result_shape(self) -> tuple[int, ...]:
         batch, filters, *size = self.output_shape
-        return (batch, filters, *(self.pool.window.pooled_size(size, self.pool.rounds_up) if self.pool else size))
+        return (
+            batch,
+            filters,
+            *(self.pool.window.pooled_size(size, self.pool.rounds_up) if self.pool else size),
+        )
 
     @property
     def shortcut_layer(self) -> ConvProblem:
         """Of a static problem, on the least input that gives its size."""
         assert self.shortcut
         channels, strides = self.shortcut
-        size = tuple((length - 1) * step + 1 for length, step in zip(self.output_shape[2:], strides, strict=True))
-        return ConvProblem(self.dtype, self.batch, channels, size, self.filters, replace(POINTWISE, strides=strides))
+        size = tuple(
+            (length - 1) * step + 1 for length, step in zip(self.output_shape[2:], strides, strict=True)
+        )
+        return ConvProblem(
+            self.dtype, self.batch, channels, size, self.filters, replace(POINTWISE, strides=strides)
+        )
 
     def sized(self, shapes: Mapping[str, tuple[int, ...]]) -> Self:
         sized = super().sized(shapes)
@@ -116,7 +124,8 @@ class SeparableProblem(Problem):
         """The static problem for an input of this size."""
         sizes = {"projection": self.depthwise.window.output_size(size)}
         layers: dict[str, Any] = {
-            name: replace(layer, batch=batch, size=sizes.get(name, size)) for name, layer in self.layers.items()
+            name: replace(layer, batch=batch, size=sizes.get(name, size))
+            for name, layer in self.layers.items()
         }
         return replace(self, **layers)
 

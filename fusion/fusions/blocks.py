@@ -40,7 +40,9 @@ def layer_at(node: ir.Node | None, scope: Scope) -> Layer | None:
 
 def is_pointwise(problem: ConvProblem, *, may_stride: bool = False) -> bool:
     strides = problem.window.strides if may_stride else (1, 1)
-    return problem.groups == 1 and replace(problem.window, auto_pad="NOTSET") == replace(POINTWISE, strides=strides)
+    return problem.groups == 1 and replace(problem.window, auto_pad="NOTSET") == replace(
+        POINTWISE, strides=strides
+    )
 
 
 def mean_of(value: ir.Value, scope: Scope) -> ir.Node | None:
@@ -52,7 +54,8 @@ def mean_of(value: ir.Value, scope: Scope) -> ir.Node | None:
             return node
         given = constant(input_at(node, 1))
         axes = node.attributes.get_ints("axes", ()) if given is None else given.reshape(-1).tolist()
-        if sorted(axis + 4 * (axis < 0) for axis in axes) == [2, 3] and node.attributes.get_int("keepdims", 1):
+        keeps_axes = node.attributes.get_int("keepdims") != 0
+        if keeps_axes and sorted(axis + 4 * (axis < 0) for axis in axes) == [2, 3]:
             return node
     return None
 
@@ -93,4 +96,6 @@ def why_no_gain(costs: Iterable[tuple[float, float]]) -> str | None:
     """From those of one launch and of the best alternative, at each typical size."""
     ratios = [together / apart for together, apart in costs]
     ratio = math.prod(ratios) ** (1 / len(ratios))
-    return None if ratio < 1 else f"on this chip it is expected to take {ratio:.2f} times as long as its parts"
+    return (
+        None if ratio < 1 else f"on this chip it is expected to take {ratio:.2f} times as long as its parts"
+    )

@@ -1,4 +1,4 @@
-"""A convolution with what its epilogue cannot say: a prologue, a shortcut, a late activation, a pool or a mean."""
+"""A convolution with a prologue, a shortcut, a late activation, a pool or a mean."""
 
 import functools
 import math
@@ -42,9 +42,10 @@ class Extended(Fusion[ExtendedProblem, ConvSchedule]):
     examples = (
         """(float[2, 8, 5, 4] x, float[8, 8, 1, 1] E, float[8] G, float[8] B, float[8] M, float[8, 8, 3, 3] W)
             => (y, e) <float[8] v = {1, 2, 3, 4, 1, 2, 3, 4}> {
-            e = Conv(x, E)  b = BatchNormalization(e, G, B, M, v)  r = Relu(b)  y = Conv<pads = [1, 1, 1, 1]>(r, W) }""",
-        """(float[n, 8, 4, 3] x, float[n, 16, 7, 6] u, float[24, 8, 1, 1] W, float[24] B, float[24, 16, 1, 1] V,
-            float[24] C) => (y) {
+            e = Conv(x, E)  b = BatchNormalization(e, G, B, M, v)  r = Relu(b)
+            y = Conv<pads = [1, 1, 1, 1]>(r, W) }""",
+        """(float[n, 8, 4, 3] x, float[n, 16, 7, 6] u, float[24, 8, 1, 1] W, float[24] B,
+            float[24, 16, 1, 1] V, float[24] C) => (y) {
             c = Conv(x, W, B)  p = Conv<strides = [2, 2]>(u, V, C)  s = Add(c, p)  y = Relu(s) }""",
         """(float[1, 3, 19, 16] x, float[16, 3, 3, 3] W, float[16] B) => (y) {
             c = Conv<strides = [2, 2], pads = [1, 1, 1, 1]>(x, W, B)  r = Relu(c)
@@ -55,7 +56,7 @@ class Extended(Fusion[ExtendedProblem, ConvSchedule]):
         return is_conv(node)
 
     def match(self, node: ir.Node, scope: Scope) -> Match[ExtendedProblem] | None:
-        """Every choice among the extensions that it has. A late activation costs nothing, so all have that."""
+        """Every choice among its extensions. A late activation costs nothing, so all have that."""
         if (layer := blocks.layer_at(node, scope)) is None:
             return None
         alone = _Block(_extended(layer.problem), layer.operands, node, (node,))
@@ -72,7 +73,9 @@ class Extended(Fusion[ExtendedProblem, ConvSchedule]):
         if problem.prologue:
             factors = dict(operands_of("input", operands))
             steps = replace(problem.prologue, scale=True, shift=True, activates_last=True)
-            x = write_epilogue(emitter, emitter.cast(operands["x"], own, single), steps, factors, single.name, 2)
+            x = write_epilogue(
+                emitter, emitter.cast(operands["x"], own, single), steps, factors, single.name, 2
+            )
             operands["x"] = emitter.cast(x, single, own)
         if problem.shortcut:
             window = blocks.window_attributes(replace(POINTWISE, strides=problem.shortcut.strides))
@@ -96,7 +99,9 @@ class Extended(Fusion[ExtendedProblem, ConvSchedule]):
     def emit(
         self, builder: Builder, problem: ExtendedProblem, schedule: ConvSchedule, tensors: Tensors
     ) -> list[Tensor]:
-        *means, y = results = blocks.results_of(builder, problem.result_shape, problem.dtype, problem.finds_means)
+        *means, y = results = blocks.results_of(
+            builder, problem.result_shape, problem.dtype, problem.finds_means
+        )
         schedule.emit(builder, {**tensors, **dict(zip(["means"], means, strict=False))}, y)
         return results
 
@@ -141,7 +146,7 @@ def _with_shortcut(block: _Block, scope: Scope) -> _Block | None:
         operands |= {role: main.operands[role], f"shortcut_{role}": short.operands[role]}
     if biases := [it for each in (main, short) if (it := constant(each.operands.get("bias"))) is not None]:
         dtype = ir.DataType.from_numpy(biases[0].dtype)
-        if (bias := narrowed(np.sum(biases, 0, np.float64), dtype)) is None:
+        if (bias := narrowed(np.array(biases, np.float64).sum(0), dtype)) is None:
             return None
         operands["bias"] = loose_constant(bias)
     epilogue = replace(block.problem.epilogue, bias=bool(biases), z=False)
@@ -156,7 +161,11 @@ def _with_prologue(block: _Block, scope: Scope) -> _Block | None:
         return None
     if (found := match_prologue(x, Channels(problem.channels, 4))) is None:
         return None
-    operands = {"x": found.x, "input_scale": loose_constant(found.scale), "input_shift": loose_constant(found.shift)}
+    operands = {
+        "x": found.x,
+        "input_scale": loose_constant(found.scale),
+        "input_shift": loose_constant(found.shift),
+    }
     return _grown(block, found.nodes, {**block.operands, **operands}, prologue=found.activation)
 
 
@@ -178,7 +187,9 @@ def _with_means(block: _Block, scope: Scope) -> _Block | None:
     problem, y = block.problem, _result(block)
     if problem.shortcut or problem.pool or (node := blocks.mean_of(y, scope)) is None:
         return None
-    return _Block(replace(problem, finds_means=True), block.operands, block.anchor, (*block.nodes, node), (y,))
+    return _Block(
+        replace(problem, finds_means=True), block.operands, block.anchor, (*block.nodes, node), (y,)
+    )
 
 
 def _costs_apart(problem: ExtendedProblem, target: Target) -> Iterator[float]:

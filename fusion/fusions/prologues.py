@@ -27,7 +27,7 @@ class Prologue(NamedTuple):
 
 def match_prologue(result: ir.Value, channels: Channels) -> Prologue | None:
     """The longest whose inner values nothing else reads. Its first input may have other readers."""
-    way, value = [], result
+    way, value = list[tuple[ir.Value, ir.Node]](), result
     while len(way) < _MOST_NODES and (node := value.producer()) and chains.is_link(node):
         if (source := next((it for it in node.inputs if it and not constant_tensor(it)), None)) is None:
             break

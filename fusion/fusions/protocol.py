@@ -162,7 +162,7 @@ class Fusion(abc.ABC, Generic[P, S]):
         """
 
     def why_apart(self, problem: P, target: Target) -> str | None:
-        """Why its kernel is not worth having on this chip, if it is not. Asked once, and not for each size."""
+        """Why its kernel is not worth having on this chip, if it is not. Not asked again for each size."""
         return None
 
     def helpers(self, operation: Operation[P]) -> Iterable[Kernel]:

@@ -34,7 +34,8 @@ class Separable(Fusion[SeparableProblem, SeparableSchedule]):
     anchors = ("Conv",)
     takes_fused_nodes = True
     examples = (
-        """(float[1, 8, 7, 6] x, float[24, 8, 1, 1] E, float[24] B, float[24, 1, 3, 3] D, float[8, 24, 1, 1] P) => (y) {
+        """(float[1, 8, 7, 6] x, float[24, 8, 1, 1] E, float[24] B, float[24, 1, 3, 3] D,
+            float[8, 24, 1, 1] P) => (y) {
             e = Conv(x, E, B)  a = Relu(e)  d = Conv<group = 24, pads = [1, 1, 1, 1]>(a, D)  r = Relu(d)
             p = Conv(r, P)  y = Add(p, x) }""",
         """(float[2, 8, 9, 9] x, float[16, 8, 1, 1] E, float[16, 1, 5, 5] D, float[16] B) => (y, m) {
@@ -51,7 +52,11 @@ class Separable(Fusion[SeparableProblem, SeparableSchedule]):
             return None
         x, result = depthwise.operands["x"], node.outputs[0]
         before = blocks.layer_at(x.producer(), scope) if sole_reader(x) is node else None
-        after = blocks.layer_at(reader, scope) if (reader := sole_reader(result)) and reader.graph is node.graph else None
+        after = (
+            blocks.layer_at(reader, scope)
+            if (reader := sole_reader(result)) and reader.graph is node.graph
+            else None
+        )
         if before and (not blocks.is_pointwise(before.problem) or _has_addends(before.problem)):
             before = None
         if after and (not blocks.is_pointwise(after.problem) or after.operands["x"] is not result):
@@ -79,7 +84,9 @@ class Separable(Fusion[SeparableProblem, SeparableSchedule]):
     def emit(
         self, builder: Builder, problem: SeparableProblem, schedule: SeparableSchedule, tensors: Tensors
     ) -> list[Tensor]:
-        *means, y = results = blocks.results_of(builder, problem.result_shape, problem.dtype, problem.finds_means)
+        *means, y = results = blocks.results_of(
+            builder, problem.result_shape, problem.dtype, problem.finds_means
+        )
         schedule.emit(builder, {**tensors, **dict(zip(["means"], means, strict=False))}, y)
         return results
 
@@ -88,15 +95,17 @@ def _has_addends(problem: ConvProblem) -> bool:
     return problem.epilogue.z or problem.epilogue.residual
 
 
-def _operation(depthwise: Layer, before: Layer | None, ending: Layer | ir.Node | None) -> Operation[SeparableProblem]:
+def _operation(
+    depthwise: Layer, before: Layer | None, ending: Layer | ir.Node | None
+) -> Operation[SeparableProblem]:
     after, mean = (None, ending) if isinstance(ending, ir.Node) else (ending, None)
     named = {"expansion": before, "depthwise": depthwise, "projection": after}
     layers = {name: layer for name, layer in named.items() if layer}
     operands = {"x": (before or depthwise).operands["x"]}
     for name, layer in layers.items():
         operands |= {f"{name}_{role}": value for role, value in layer.operands.items() if role != "x"}
-    problems = depthwise.problem, before and before.problem, after and after.problem
-    problem = SeparableProblem(depthwise.problem.dtype, *problems, finds_means=bool(mean))
+    first, last = (each.problem if each else None for each in (before, after))
+    problem = SeparableProblem(depthwise.problem.dtype, depthwise.problem, first, last, bool(mean))
     if problem.depthwise.is_static:
         problem = problem.at(problem.depthwise.input_shape[0], problem.depthwise.input_shape[2:])
     nodes = (*(layer.anchor for layer in layers.values()), *filter(None, [mean]))
@@ -116,12 +125,16 @@ def _cost_apart(problem: SeparableProblem, target: Target) -> float:
     """The least of all ways to take more than one launch."""
     first, last = problem.expansion, problem.projection
     mean = StreamWork("reduce", problem.dtype, math.prod(problem.result_shape))
-    starts = [(problem, 0.0)] + ([(replace(problem, expansion=None), blocks.least_cost(first, target))] if first else [])
+    starts = [(problem, 0.0)] + (
+        [(replace(problem, expansion=None), blocks.least_cost(first, target))] if first else []
+    )
     ends = [0.0]
     if last or problem.finds_means:
         ends.append(blocks.least_cost(last, target) if last else costs.cycles(mean, target))
     return min(
-        before + after + _least_cost(replace(rest, projection=None, finds_means=False) if after else rest, target)
+        before
+        + after
+        + _least_cost(replace(rest, projection=None, finds_means=False) if after else rest, target)
         for (rest, before), after in itertools.product(starts, ends)
         if before or after
     )

@@ -10,7 +10,13 @@ import math
 import numpy as np
 
 from fusion.kernels.amd_loops import loop_of
-from fusion.kernels.architectures import LDS_BYTES_PER_CYCLE, SIMDS, architecture_of, instruction_for, memory_of
+from fusion.kernels.architectures import (
+    LDS_BYTES_PER_CYCLE,
+    SIMDS,
+    architecture_of,
+    instruction_for,
+    memory_of,
+)
 from fusion.kernels.tensor import VECTOR_BYTES, ceil_div
 from fusion.kernels.tiles import Tile
 from fusion.kernels.work import BlockWork, DepthwiseWork, GemmWork, StreamWork, Windowing, Work
@@ -118,6 +124,11 @@ def _block_cycles(work: BlockWork, target: Target) -> float:
     reading = work.operand_bytes / LDS_BYTES_PER_CYCLE
     busy = max(issuing, reading, work.loaded_bytes / _CACHE_RATE) / architecture.units
     alone = busy * max(SIMDS * target.wave_size / work.threads, 1)
-    waits = (1 + work.trips) * _TRIP + work.barriers * _BARRIER + alone + _TRIP * (3 + work.gathered / 2) * bool(work.gathered)
+    waits = (
+        (1 + work.trips) * _TRIP
+        + work.barriers * _BARRIER
+        + alone
+        + _TRIP * (3 + work.gathered / 2) * bool(work.gathered)
+    )
     moving = work.memory_bytes / memory_of(target).bytes_per_cycle
     return math.hypot(blocks * busy, moving, ceil_div(blocks, resident) * waits)

@@ -175,7 +175,7 @@ def most_lds_bytes(target: Target) -> int:
 
 
 def fits_lds(nbytes: int, threads: int, target: Target) -> bool:
-    """As `most_lds_bytes`; but RDNA's pair of units has room for larger blocks, if four waves a SIMD still fit."""
+    """As `most_lds_bytes`; but RDNA's pair of units takes larger blocks, if four waves a SIMD fit."""
     if architecture_of(target).units == 1:
         return nbytes <= most_lds_bytes(target)
     return nbytes <= 2 * LDS_BYTES // max(ceil_div(4 * SIMDS * target.wave_size, threads), 2)

@@ -15,8 +15,6 @@ from fusion.kernels.steps import Step
 from fusion.kernels.tensor import VECTOR_BYTES, Storage, Tensor, channels_last
 from fusion.targets import Target
 
-import os
-REVERSES = not os.environ.get('NOREV')
 _packed: weakref.WeakKeyDictionary[Storage, dict[Hashable, Tensor]] = weakref.WeakKeyDictionary()
 """The layouts made of each constant. They last as long as it does, so weights are packed once."""
 
@@ -54,14 +52,16 @@ class Builder:
             self.steps.append(self._in_order(Step.of(launch, self.node), launch))
 
     def _in_order(self, step: Step, launch: Launch) -> Step:
-        """A kernel that can runs against its input's writer, so that it starts on what is still in the cache."""
+        """Backwards after a writer that ran forwards, if it can: it starts on what is still in the cache."""
         x = launch.arguments.get("x")
-        is_reversible = "last_block" in layout.fields(launch.kernel.name) and REVERSES
+        is_reversible = "last_block" in layout.fields(launch.kernel.name)
         if not is_reversible or not isinstance(x, Tensor) or x.storage in self._written_backwards:
             self._written_backwards.difference_update(each.storage for each in step.writes)
             return step
         self._written_backwards.update(each.storage for each in step.writes)
-        return step._replace(work=replace(launch, arguments={**launch.arguments, "last_block": launch.grid[0] - 1}))
+        return step._replace(
+            work=replace(launch, arguments={**launch.arguments, "last_block": launch.grid[0] - 1})
+        )
 
     def copy(self, source: Tensor, destination: Tensor) -> Tensor:
         if destination.size:

@@ -14,10 +14,10 @@ from fusion.algebra.problems import POINTWISE, ConvProblem, PhasedProblem
 from fusion.algebra.types import FLOATS
 from fusion.errors import UnsupportedError, UsageError
 from fusion.kernels import costs, depthwise, gemm, halo, integers, quads, ranges, reference
+from fusion.kernels.architectures import instruction_for
 from fusion.kernels.arguments import INDEX_LIMIT
 from fusion.kernels.builder import Builder
 from fusion.kernels.kernel import Kernel, Launch, Trial
-from fusion.kernels.architectures import instruction_for
 from fusion.kernels.tensor import Tensor, Tensors, channels_last
 from fusion.kernels.trials import trial_of
 from fusion.kernels.work import StreamWork, Work
@@ -40,7 +40,9 @@ class ConvSchedule:
     """The one whose kernel it uses, which may be for another size."""
 
     @staticmethod
-    def of(problem: ConvProblem, target: Target, division: Division, built: ConvSchedule | None = None) -> ConvSchedule:
+    def of(
+        problem: ConvProblem, target: Target, division: Division, built: ConvSchedule | None = None
+    ) -> ConvSchedule:
         """For a static problem."""
         return ConvSchedule(_computed(problem, isinstance(division, halo.Halo)), target, division, built)
 
@@ -57,7 +59,9 @@ class ConvSchedule:
         problem, own = self.problem, costs.cycles(self.work, self.target)
         is_picture = problem.channels <= halo.PICTURE_CHANNELS and problem.window.kernel != (1, 1)
         if is_picture and isinstance(self.division, gemm.Tiling):  # It comes in another layout.
-            own += costs.cycles(StreamWork("elementwise", problem.dtype, 2 * math.prod(problem.input_shape)), self.target)
+            own += costs.cycles(
+                StreamWork("elementwise", problem.dtype, 2 * math.prod(problem.input_shape)), self.target
+            )
         return own
 
     @property
@@ -66,7 +70,9 @@ class ConvSchedule:
 
     def emit(self, builder: Builder, tensors: Tensors, y: Tensor) -> Tensor:
         """The tensors have ONNX's shapes, in any layout. `y` has its channels last, and is returned."""
-        types = {each.dtype.name for role, each in tensors.items() if not role.startswith("input_")} - {self.problem.dtype}
+        types = {each.dtype.name for role, each in tensors.items() if not role.startswith("input_")} - {
+            self.problem.dtype
+        }
         if types and self.problem.dtype in FLOATS:
             raise UsageError(f"it mixes {self.problem.dtype} with {', '.join(sorted(types))}")
         if y.size:
@@ -142,8 +148,10 @@ class ConvSchedule:
         factors = self.division.laid_out(builder, problem, operands | {"x": x, "weights": weights})
         others = {name: each for name, each in operands.items() if name not in (*factors, "shortcut_weights")}
         for name, each in others.items():
-            is_whole = name in problem.tensor_operands
-            others[name] = grouped(each, self.division.vectors(problem)[1]) if is_whole else builder.dense(each)
+            if name in problem.tensor_operands:
+                others[name] = grouped(each, self.division.vectors(problem)[1])
+            elif name != "means":
+                others[name] = builder.dense(each)
         return {**others, **factors}, grouped(y)
 
 
@@ -172,7 +180,12 @@ def _computed(problem: ConvProblem, reads_any_layout: bool) -> ConvProblem:
     """
     flat = problem.as_2d()
     can_be_padded = not isinstance(problem, IntegerConvProblem) or problem.integers.weights_are_known
-    if (flat.channels, flat.groups) != (3, 1) or not can_be_padded or reads_any_layout or _has_additions(flat):
+    if (
+        (flat.channels, flat.groups) != (3, 1)
+        or not can_be_padded
+        or reads_any_layout
+        or _has_additions(flat)
+    ):
         return flat
     window, depth = flat.window, math.prod(flat.weight_shape[1:])
     are_patches = window.kernel == window.strides == window.extents and not any(window.pads)
@@ -224,8 +237,16 @@ def _variants(problem: ConvProblem, target: Target) -> Sequence[Division]:
     tilings = gemm.variants(padded, target)
     # With FMAs the products take all the time, and a halo spares none of them.
     has_matrices = instruction_for(problem.dtype, target).family is not Family.FMA
-    may_gain = (has_matrices or halo.is_picture(flat)) and flat.window.kernel != (1, 1) and padded.window.kernel != (1, 1)
-    halos = halo.variants(flat, target) if type(flat) in (ConvProblem, ExtendedProblem) and (may_gain or not tilings) else []
+    may_gain = (
+        (has_matrices or halo.is_picture(flat))
+        and flat.window.kernel != (1, 1)
+        and padded.window.kernel != (1, 1)
+    )
+    halos = (
+        halo.variants(flat, target)
+        if type(flat) in (ConvProblem, ExtendedProblem) and (may_gain or not tilings)
+        else []
+    )
     if not tilings and not halos:
         raise UnsupportedError(halo.refusal(flat) or "no tile of it fits the chip's registers and LDS")
     return [*tilings, *halos]

@@ -1,4 +1,4 @@
-"""Depthwise convolutions, and groups too narrow for a product of matrices: their variants, costs and launches."""
+"""Depthwise convolutions, and groups too narrow for a product of matrices: variants, costs, launches."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fusion.algebra.types import FLOATS
 from fusion.algebra.problems import ConvProblem, PhasedProblem, Window
+from fusion.algebra.types import FLOATS
 from fusion.kernels import epilogue
 from fusion.kernels.architectures import architecture_of, instruction_for
 from fusion.kernels.builder import Builder
@@ -55,7 +55,12 @@ class Patch:
 
     def constants(self) -> dict[str, int]:
         """As patch.h names them."""
-        return {"ROWS": self.rows, "COLUMNS": self.columns, "VECTOR": self.channels, "IS_UNROLLED": self.is_unrolled}
+        return {
+            "ROWS": self.rows,
+            "COLUMNS": self.columns,
+            "VECTOR": self.channels,
+            "IS_UNROLLED": self.is_unrolled,
+        }
 
     def miniature(self, problem: ConvProblem) -> tuple[Patch, ConvProblem]:
         """A small job for the same kernel: patches whole and cut off, and padding on every side."""
@@ -100,7 +105,10 @@ class Patch:
 
     def laid_out(self, builder: Builder, problem: ConvProblem, tensors: Tensors) -> Tensors:
         x, weights = tensors["x"], tensors["weights"]
-        return {"x": builder.pixels(x, self.channels), "weights": builder.dense(weights, (*range(1, x.rank), 0))}
+        return {
+            "x": builder.pixels(x, self.channels),
+            "weights": builder.dense(weights, (*range(1, x.rank), 0)),
+        }
 
     def launch(self, problem: ConvProblem, kernel: Kernel, tensors: Tensors, y: Tensor) -> Launch:
         """`x`, `y`, Z and the residual have the pixels as their first axis."""
@@ -138,7 +146,7 @@ _NVIDIA_PATCHES = (
     Patch(1, 1, 1, is_unrolled=False),
 )
 # On AMD each load and store costs vector instructions for its offset, so these have wider ones.
-_AMD_PATCHES = (
+_AMD_PATCHES: tuple[Patch, ...] = (
     Patch(1, 1, 8),
     Patch(2, 2, 8),
     Patch(1, 2, 4),
@@ -170,7 +178,9 @@ def _is_narrow(problem: ConvProblem, target: Target) -> bool:
     if problem.groups == 1 or problem.dtype not in FLOATS or problem.window.kernel == (1, 1):
         return False
     fmas = 64 if target.is_amd else 128
-    filled = _BLOCK_FILTERS / (problem.filters // problem.groups) / instruction_for(problem.dtype, target).rate
+    filled = (
+        _BLOCK_FILTERS / (problem.filters // problem.groups) / instruction_for(problem.dtype, target).rate
+    )
     return filled > 2 / fmas
 
 

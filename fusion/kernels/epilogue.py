@@ -63,12 +63,16 @@ def label_of(problem: ConvProblem, ending: Ending) -> str:
     if not isinstance(problem, ExtendedProblem):
         return ending.label
     prologue = problem.prologue and replace(problem.prologue, parameters=())
-    return replace(problem, prologue=prologue, epilogue=replace(variant_of(problem.epilogue), parameters=())).chain
+    return replace(
+        problem, prologue=prologue, epilogue=replace(variant_of(problem.epilogue), parameters=())
+    ).chain
 
 
 def effort(epilogue: Epilogue) -> float:
     """Roughly the instructions that it takes to finish one result, over those of the plainest."""
-    return 1 + (epilogue.activation not in _LINEAR) * 1.5 + 0.25 * (bool(epilogue.activation) + epilogue.scale)
+    return (
+        1 + (epilogue.activation not in _LINEAR) * 1.5 + 0.25 * (bool(epilogue.activation) + epilogue.scale)
+    )
 
 
 def addends(problem: ConvProblem) -> int:
@@ -76,14 +80,21 @@ def addends(problem: ConvProblem) -> int:
 
 
 def bytes_moved(problem: ConvProblem) -> int:
-    shapes = problem.input_shape, problem.weight_shape, problem.result_shape, *[problem.output_shape] * addends(problem)
+    shapes = (
+        problem.input_shape,
+        problem.weight_shape,
+        problem.result_shape,
+        *[problem.output_shape] * addends(problem),
+    )
     return sum(map(math.prod, shapes)) * np.dtype(problem.dtype).itemsize
 
 
 def form(name: str, variant: Epilogue, dtype: str) -> str:
     """The struct from which epilogue.h learns a layer's formula."""
     operands = ("slope", "scale", "shift", "residual")
-    flags = define(**{f"HAS_{each.upper()}": each in variant.operands for each in operands}, IS_GATED=variant.is_gated)
+    flags = define(
+        **{f"HAS_{each.upper()}": each in variant.operands for each in operands}, IS_GATED=variant.is_gated
+    )
     members = (*flags.splitlines(), function("of", variant, operands, dtype))
     return "\n".join((f"struct {name} {{", *(f"    static {each}" for each in members), "};"))
 
@@ -112,7 +123,9 @@ def arguments(problem: ConvProblem, tensors: Tensors, y: Tensor, blocks: int) ->
 
 
 def float_arguments(epilogue: Epilogue, tensors: Tensors, y: Tensor | None) -> dict[str, Argument]:
-    whole = {name: tensors[name] for name in TENSOR_OPERANDS if name in epilogue.operands} | ({"y": y} if y else {})
+    whole = {name: tensors[name] for name in TENSOR_OPERANDS if name in epilogue.operands} | (
+        {"y": y} if y else {}
+    )
     pitches = {f"{name}_pitch": each.strides[0] for name, each in whole.items()}
     operands = {name: tensors[name] for name in epilogue.operands}
     return {"parameters": epilogue.parameters, **operands, **whole, **pitches}
@@ -121,7 +134,11 @@ def float_arguments(epilogue: Epilogue, tensors: Tensors, y: Tensor | None) -> d
 def prologue_arguments(problem: ConvProblem, tensors: Tensors) -> Argument:
     if not isinstance(problem, ExtendedProblem) or problem.prologue is None:
         return None
-    return {"scale": tensors["input_scale"], "shift": tensors["input_shift"], "parameters": problem.prologue.parameters}
+    return {
+        "scale": tensors["input_scale"],
+        "shift": tensors["input_shift"],
+        "parameters": problem.prologue.parameters,
+    }
 
 
 def image_arguments(problem: ConvProblem) -> dict[str, Argument]:

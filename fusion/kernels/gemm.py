@@ -73,7 +73,9 @@ class Tiling:
     def kernel(self, problem: ConvProblem, target: Target) -> Kernel:
         shape = self.vectors(problem), self.windowing(problem), isinstance(problem, PhasedProblem)
         ending = epilogue.ending_of(problem, target)
-        additions = _Additions(epilogue.prologue_of(problem), bool(_shortcut_of(problem)), epilogue.label_of(problem, ending))
+        additions = _Additions(
+            epilogue.prologue_of(problem), bool(_shortcut_of(problem)), epilogue.label_of(problem, ending)
+        )
         return _kernel(self.tile, problem.dtype, *shape, ending, additions, self.is_plain, target)
 
     def miniature(self, problem: ConvProblem) -> tuple[Tiling, ConvProblem]:
@@ -124,7 +126,9 @@ class Tiling:
 
         def join() -> Tensor:
             joined = np.zeros((1, problem.filters, self.depth(problem)), problem.dtype)
-            joined[0, :, : gemm_shape(problem)[2]] = np.moveaxis(weights.numpy(), 1, -1).reshape(problem.filters, -1)
+            joined[0, :, : gemm_shape(problem)[2]] = np.moveaxis(weights.numpy(), 1, -1).reshape(
+                problem.filters, -1
+            )
             joined[0, :, -others.shape[1] :] = others.numpy()[..., 0, 0]
             return Tensor.constant(joined)
 
@@ -211,7 +215,9 @@ def refusal(problem: ExtendedProblem) -> str | None:
     if problem.prologue and (window != POINTWISE or problem.shortcut):
         return "it has a prologue, and a window or a shortcut"
     counts = problem.channels, problem.shortcut.channels if problem.shortcut else 0
-    if (problem.prologue or problem.shortcut) and (problem.groups > 1 or any(each % terms for each in counts)):
+    if (problem.prologue or problem.shortcut) and (
+        problem.groups > 1 or any(each % terms for each in counts)
+    ):
         return f"it is in groups, or its channels are no multiple of {terms}"
     return None
 

@@ -1,4 +1,4 @@
-"""The convolution that keeps the inputs under a tile in the LDS: its variants, their costs, and its launches."""
+"""The convolution that keeps the inputs under a tile in the LDS: variants, costs and launches."""
 
 from __future__ import annotations
 
@@ -54,7 +54,11 @@ class Halo:
 
     def steps(self, problem: ConvProblem) -> int:
         """Of the tile of filters that reaches over most channels."""
-        return 1 if is_picture(problem) else ceil_div(_reach(problem, self.tile.filters), self.step_depth(problem))
+        return (
+            1
+            if is_picture(problem)
+            else ceil_div(_reach(problem, self.tile.filters), self.step_depth(problem))
+        )
 
     def footprint(self, problem: ConvProblem) -> Footprint:
         pixels = _terms(problem) // PICTURE_CHANNELS if is_picture(problem) else 0
@@ -72,13 +76,17 @@ class Halo:
         row_vectors = tile.filters // self.vectors(problem)[1]
         rows = tile.pixels if problem.pool or problem.finds_means else 1
         parts = tile.threads(target) // row_vectors if problem.finds_means else 1
-        results = rows * (row_vectors + 1) * vector_bytes + means.lds_bytes(parts, tile.filters) + VECTOR_BYTES
+        results = (
+            rows * (row_vectors + 1) * vector_bytes + means.lds_bytes(parts, tile.filters) + VECTOR_BYTES
+        )
         return max(stages, (tile.waves[2] - 1) * tile.pixels * tile.filters * 4, results)
 
     def kernel(self, problem: ConvProblem, target: Target) -> Kernel:
         whole, tile, window = ExtendedProblem.of(problem), self.tile, problem.window
         pool, ending = whole.pool.window if whole.pool else POINTWISE, epilogue.ending_of(problem, target)
-        vector = _terms(problem) if is_picture(problem) else widest_vector(problem.weight_shape[1], problem.dtype)
+        vector = (
+            _terms(problem) if is_picture(problem) else widest_vector(problem.weight_shape[1], problem.dtype)
+        )
         constants = define(
             **tile.constants(),
             CELLS=self.footprint(problem).capacity(tile.pixels),
@@ -108,6 +116,7 @@ class Halo:
             f"implicit GEMM on {family.value}",
             bool(architecture_of(target).buffer_flags) and not self.is_plain,
             occupancy_for(self.lds_bytes(whole, target), tile.threads(target), tile.sums(target), target),
+            minds_nans=_has_strays(problem, tile),
         )
 
     def miniature(self, problem: ConvProblem) -> tuple[Halo, ConvProblem]:
@@ -138,7 +147,9 @@ class Halo:
         steps, area = ceil_div(self.steps(problem), self.splits), tile.pixels * tile.filters
         depth, cells = steps * footprint.taps * self.step_depth(problem), footprint.capacity(tile.pixels)
         halo = steps * placement.cells * self.step_depth(problem)
-        share = min(problem.weight_shape[1] / (steps * self.step_depth(problem)), 1) if problem.groups > 1 else 1
+        share = (
+            min(problem.weight_shape[1] / (steps * self.step_depth(problem)), 1) if problem.groups > 1 else 1
+        )
         copies = steps * footprint.stage_bytes(tile) / VECTOR_BYTES
         if is_picture(problem):
             halo, copies = placement.cells * _terms(problem), copies + cells * _terms(problem)
@@ -160,7 +171,8 @@ class Halo:
             stored_bytes=stored * itemsize + 4 * area * (tile.waves[2] - 1 + (self.splits > 1)),
             trips=1 + (steps - 1) / max(tile.stages - 1, 1),
             barriers=steps,
-            gathered=self.splits * (self.splits > 1) or whole.finds_means * (placement.tiles > (whole.batch or 1)),
+            gathered=self.splits * (self.splits > 1)
+            or whole.finds_means * (placement.tiles > (whole.batch or 1)),
             memory_bytes=epilogue.bytes_moved(problem),
         )
 
@@ -220,7 +232,10 @@ class Halo:
             arguments["means"] = means.arguments(tensors["means"], height * width, tiles, filter_tiles)
         if self.splits > 1:
             shape = (blocks, self.splits, self.tile.pixels, self.tile.filters)
-            arguments |= {"partial_sums": Tensor.empty(shape, np.float32), "arrivals": Tensor.counters(blocks)}
+            arguments |= {
+                "partial_sums": Tensor.empty(shape, np.float32),
+                "arrivals": Tensor.counters(blocks),
+            }
         operations = 2 * math.prod((*problem.output_shape, *problem.weight_shape[1:]))
         return Launch(kernel, (blocks, self.splits), arguments, operations)
 
@@ -281,7 +296,10 @@ def _fits(variant: Halo, problem: ExtendedProblem, target: Target) -> bool:
     if target.is_amd:  # Its copies pass through registers.
         copies = footprint.stage_bytes(tile) / threads / 4 * (1 + (variant.steps(problem) > 1) / 4)
         copies += footprint.capacity(tile.pixels) * _terms(problem) / threads * is_picture(problem)
-        if copies + tile.sums(target) + 24 * bool(problem.prologue) + 12 * (problem.groups > 1) > architecture_of(target).spare_registers:
+        if (
+            copies + tile.sums(target) + 24 * bool(problem.prologue) + 12 * (problem.groups > 1)
+            > architecture_of(target).spare_registers
+        ):
             return False
     return fits_lds(variant.lds_bytes(problem, target), threads, target)
 
@@ -307,7 +325,9 @@ def _has_strays(problem: ConvProblem, tile: Tile) -> bool:
 
 
 def _reach(problem: ConvProblem, filters: int) -> int:
-    return _most_channels(problem.weight_shape[1], problem.filters // problem.groups, problem.groups, filters, _terms(problem))
+    return _most_channels(
+        problem.weight_shape[1], problem.filters // problem.groups, problem.groups, filters, _terms(problem)
+    )
 
 
 @functools.lru_cache(maxsize=1024)

@@ -67,7 +67,9 @@ def halo_tiles(dtype: str, target: Target) -> tuple[Tile, ...]:
         return _NVIDIA_MATRIX_TILES if family is Family.MMA else _NVIDIA_REGISTER_TILES
     # Without packed products, GCN widens its fp16 operands into registers.
     most_sums = 8 if (dtype, family, target.wave_size) == ("float16", Family.FMA, 64) else 64
-    return tuple(tile for tile in _AMD_TILES if tile.sums(target) <= most_sums and tile.threads(target) <= 256)
+    return tuple(
+        tile for tile in _AMD_TILES if tile.sums(target) <= most_sums and tile.threads(target) <= 256
+    )
 
 
 class Footprint(NamedTuple):
@@ -143,12 +145,14 @@ def place(
     pool: tuple[Window, tuple[int, ...]] | None,
     is_per_image: bool,
 ) -> Placement:
-    """The fewest tiles of up to `pixels` that cover the results, and of those, the ones with the least halo."""
+    """The fewest tiles of up to `pixels` that cover the results, and of those, with the least halo."""
     (height, width), capacity, strips = size, footprint.capacity(pixels), batch if is_per_image else 1
     if batch * footprint.lines_under(height) >= INDEX_LIMIT:
         raise UnsupportedError("its padded input has 2^31 lines or more, beyond the kernels' 32-bit indices")
     strip = (height if is_per_image else batch * height, width)
-    (taps_y, taps_x), strides, given = (pool[0].kernel, pool[0].strides, pool[1]) if pool else ((1, 1), (1, 1), strip)
+    (taps_y, taps_x), strides, given = (
+        (pool[0].kernel, pool[0].strides, pool[1]) if pool else ((1, 1), (1, 1), strip)
+    )
     between_images = 0 if is_per_image else max(footprint.lines_under(0), 0)
 
     def cells(lines: int, line_cells: int) -> int:

@@ -58,6 +58,8 @@ class Kernel:
     """With buffer loads and 32-bit offsets, every tensor must be under `BUFFER_BYTES`."""
     occupancy: int = 2
     """What the compiler must leave registers for: on AMD waves of a SIMD, on NVIDIA blocks of a unit."""
+    minds_nans: bool = False
+    """Whether it is slow on them, so that it must not be timed on whatever memory holds."""
     trial: Callable[[], Trial] | None = field(default=None, compare=False, repr=False)
     """Unless it is plain: what a GPU must get right before it is trusted with this variant."""
 

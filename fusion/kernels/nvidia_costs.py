@@ -1,107 +1,182 @@
-"""Estimates, in cycles, of what a schedule takes on one of NVIDIA's chips.
+"""Estimates, in cycles, of what a launch takes on one of NVIDIA's chips.
 
-A launch takes the longer of two times: that of the work on its busiest compute unit, and that of the
-waits in its longest chain of blocks. The constants are fitted to an H100; docs/kernels.md has the method.
+After its start, a launch takes the root of the sum of squares of three times: the work of its busiest
+unit, the waits in its longest chain of blocks, and its traffic to memory. Each is a sum of terms, whose
+weights `benchmarks/fit_costs.py` fits to measured times.
 """
 
+import csv
 import functools
 import math
-from typing import NamedTuple
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from fusion.kernels.architectures import instruction_for
+from fusion.kernels.architectures import REGISTERS_PER_UNIT, SIMDS, instruction_for, memory_of
 from fusion.kernels.tensor import VECTOR_BYTES, ceil_div
-from fusion.kernels.tiles import Tile
-from fusion.kernels.work import BlockWork, DepthwiseWork, GemmWork, Windowing
+from fusion.kernels.work import BlockWork, DepthwiseWork, GemmWork, StreamWork, Windowing, Work
 from fusion.targets import Target
 
-_REGISTERS_PER_UNIT = 2**16
-_WAVES_TO_FILL_A_UNIT = 4
+TABLE = Path(__file__).with_suffix(".csv")
+_MOST_THREADS, _MOST_BLOCKS, _RESERVED_LDS = 2048, 32, 1024
+"""Of one unit, and of each block."""
+_Amounts: TypeAlias = Mapping[str, float]
 
 
-class _Fit(NamedTuple):
-    multiplying: float
-    """What a step takes, as a share of its products at the instruction's rate; besides what follows."""
-    read_rate: float
-    fill_rate: float
-    cache_rate: float
-    store_rate: float
-    """Bytes that a compute unit moves in a cycle: out of its LDS, into it, from the cache, and to it."""
-    thread: float
-    """Cycles to start one."""
-    alone: float
-    """The share of a step that a block takes with the unit to itself."""
-    first_load: float
-    next_load: float
-    barrier: float
-    split: float
-    """Cycles that a block waits."""
-    gathering: float
-    finishing: float
-    """Cycles for each sum of a thread."""
-    ahead: float = 1
-    windowed: float = 1
-    """Factors on a step."""
+class Terms(NamedTuple):
+    """Each part is how often it occurs, and its amounts. Their names are those of the table's rows."""
+
+    kernel: str
+    start: _Amounts
+    parts: Mapping[str, tuple[float, _Amounts]]
 
 
-_FITS = {
-    "float16": _Fit(0.56, 119, math.inf, 86, 16.15, 7.73, 0.5, 380, 400, 234, 3430, 15.4, 32.4, 0.81, 1.42),
-    "float32": _Fit(1, 500, 80, 55, 12, 1.25, 2 / 3, 1900, 960, 140, 3500, 9, 0),
-}
-# They differ in the instruction's rate, and a fit of its own gained nothing.
-_FITS["int8"] = _FITS["float16"]
+def cycles(work: Work, target: Target) -> float:
+    kernel, start, parts = terms_of(work, target)
+    # Integers differ from float16 in the instruction's rate, which the amounts allow for.
+    weights = _table()["float32" if work.dtype == "float32" else "float16", kernel]
+
+    def total(part: str, amounts: _Amounts) -> float:
+        return sum(weights[part, name] * amount for name, amount in amounts.items() if amount)
+
+    return total("start", start) + math.hypot(
+        *(count * total(part, it) for part, (count, it) in parts.items())
+    )
 
 
-def gemm_cycles(work: GemmWork, target: Target) -> float:
-    tile, dtype, steps, splits = work.tile, work.dtype, work.steps, work.splits
-    fit, threads, area = _FITS[dtype], tile.threads(target), tile.pixels * tile.filters
-    step = _step_cycles(tile, dtype, work.windowing, target)
-    partial_sums = tile.waves[2] - 1 + (splits > 1)
-    stored_bytes = area * (np.dtype(dtype).itemsize + 4 * partial_sums)
-    busy = steps * step + stored_bytes / fit.store_rate + fit.thread * threads
+def terms_of(work: Work, target: Target) -> Terms:
+    match work:
+        case GemmWork():
+            return _gemm(work, target)
+        case DepthwiseWork():
+            return _depthwise(work, target)
+        case BlockWork():
+            return _block(work, target)
+        case StreamWork():
+            nbytes = work.elements * np.dtype(work.dtype).itemsize
+            return Terms(
+                work.kernel, {"launch": 1}, {"memory": _memory(nbytes, target), "waits": (1, {"block": 1})}
+            )
 
-    step_alone = fit.alone * step * max(1, _WAVES_TO_FILL_A_UNIT * target.wave_size / threads)
-    waits = fit.first_load + steps * max(step_alone + fit.barrier, fit.next_load / (tile.stages - 1))
-    waits += fit.finishing * tile.sums(target)
-    if splits > 1:
-        waits += fit.split + fit.gathering * splits * area / threads
 
-    blocks = ceil_div(work.tiles * splits, target.compute_units)
-    registers = threads * min(1.5 * tile.sums(target) + 60, 256)
-    resident = min(target.lds_per_unit // tile.lds_bytes, int(_REGISTERS_PER_UNIT // registers))
-    return math.hypot(blocks * busy, ceil_div(blocks, resident) * waits)
+def _gemm(work: GemmWork, target: Target) -> Terms:
+    tile, steps, itemsize = work.tile, work.steps, np.dtype(work.dtype).itemsize
+    threads, area, row_bytes = (
+        tile.threads(target),
+        tile.pixels * tile.filters,
+        steps * tile.chunks * VECTOR_BYTES,
+    )
+    products = area * row_bytes / itemsize / instruction_for(work.dtype, target).rate
+    loaded = steps * tile.stage_bytes
+    busy = {
+        "products": products,
+        "products in order": products * (not tile.reads_ahead),
+        "operands": (tile.pixels * tile.waves[1] + tile.filters * tile.waves[0]) * row_bytes,
+        "loads": loaded,
+        "narrow loads": loaded * (work.pieces - 1),
+        "window": steps * tile.pixels * tile.chunks * (work.windowing is not Windowing.POINTWISE),
+        "taps": steps * threads * (work.windowing is Windowing.ANY_TAPS),
+        "steps": steps * threads,
+        "prologue": tile.pixels * row_bytes * work.has_prologue,
+        "results": area * work.effort,
+        "partial sums": area * (tile.waves[2] - 1 + (work.splits > 1)),
+        "threads": threads,
+    }
+    waits = {
+        "block": 1,
+        "trips": steps / (tile.stages - 1),
+        "barriers": steps,
+        "prologue steps": steps * work.has_prologue,
+        "depth waves": tile.waves[2] - 1,
+        "split": work.splits > 1,
+        "gathering": work.splits * area / threads * (work.splits > 1),
+    }
+    nbytes = work.input_bytes + work.weight_bytes + work.output_bytes
+    held = threads, tile.sums(target), tile.lds_bytes
+    return _of_blocks("gemm", work.tiles * work.splits, held, busy, waits, nbytes, target)
+
+
+def _block(work: BlockWork, target: Target) -> Terms:
+    busy = {
+        "products": work.products / instruction_for(work.dtype, target).rate,
+        "operands": work.operand_bytes,
+        "fmas": work.fmas,
+        "widenings": work.widenings,
+        "copies": work.copies,
+        "results": work.results,
+        "loads": work.loaded_bytes,
+        "stores": work.stored_bytes,
+        "steps": work.barriers * work.threads,
+        "threads": work.threads,
+    }
+    waits = {
+        "block": 1,
+        "trips": work.trips,
+        "barriers": work.barriers,
+        "split": bool(work.gathered),
+        "gathering": work.gathered * work.sums,
+    }
+    held = work.threads, work.sums, work.lds_bytes
+    return _of_blocks(work.kernel, work.blocks, held, busy, waits, work.memory_bytes, target)
+
+
+def _depthwise(work: DepthwiseWork, target: Target) -> Terms:
+    each = {
+        "fmas": work.outputs * work.taps,
+        "results": work.outputs * work.effort,
+        "loads": work.loads,
+        "loaded bytes": work.loads * work.load_bytes,
+        "threads": 1,
+    }
+    parts = {
+        "busy": (work.threads / target.compute_units, each),
+        "waits": (1, {**each, "trips": work.trips}),
+        "memory": _memory(work.memory_bytes, target),
+    }
+    return Terms("depthwise", {"launch": 1}, parts)
+
+
+def _of_blocks(
+    kernel: str,
+    blocks: int,
+    held: tuple[int, int, int],
+    busy: _Amounts,
+    waits: _Amounts,
+    nbytes: int,
+    target: Target,
+) -> Terms:
+    """A block alone on its unit still waits for its own work, and for longer if it has few waves."""
+    threads, sums, lds_bytes = held
+    registers = threads * min(1.5 * sums + 60, 256)
+    room = (
+        target.lds_per_unit // (lds_bytes + _RESERVED_LDS),
+        REGISTERS_PER_UNIT // registers,
+        _MOST_THREADS // threads,
+    )
+    on_a_unit, resident = ceil_div(blocks, target.compute_units), int(max(min(*room, _MOST_BLOCKS), 1))
+    share = SIMDS * target.wave_size / threads
+    alone = {
+        name: amount * share for name, amount in busy.items() if name not in ("steps", "threads", "taps")
+    }
+    parts = {
+        "busy": (on_a_unit, busy),
+        "waits": (ceil_div(on_a_unit, resident), {**waits, **alone}),
+        "memory": _memory(nbytes, target),
+    }
+    return Terms(kernel, {"launch": 1}, parts)
+
+
+def _memory(nbytes: int, target: Target) -> tuple[float, _Amounts]:
+    memory = memory_of(target)
+    return 1 / memory.bytes_per_cycle, {"bytes": nbytes, "uncached": max(nbytes - memory.cache_bytes / 2, 0)}
 
 
 @functools.cache
-def _step_cycles(tile: Tile, dtype: str, windowing: Windowing, target: Target) -> float:
-    fit, rate, row_bytes = _FITS[dtype], instruction_for(dtype, target).rate, tile.chunks * VECTOR_BYTES
-    multiplying = fit.multiplying * tile.pixels * tile.filters * row_bytes / np.dtype(dtype).itemsize / rate
-    reading = (tile.pixels * tile.waves[1] + tile.filters * tile.waves[0]) * row_bytes / fit.read_rate
-    factor = (fit.ahead if tile.reads_ahead else 1) * (
-        1 if windowing is Windowing.POINTWISE else fit.windowed
-    )
-    issuing = (multiplying + reading + tile.stage_bytes / fit.fill_rate) * factor
-    return max(issuing, tile.stage_bytes / fit.cache_rate)
-
-
-def depthwise_cycles(work: DepthwiseWork, target: Target) -> float:
-    instructions = 20 + work.outputs * (work.taps + 5) + work.loads * (8.5 + work.load_bytes / 3)
-    busy = work.threads / target.compute_units * instructions / 72
-    return math.hypot(busy, 1200 + 400 * work.trips + 3 * instructions)
-
-
-def block_cycles(work: BlockWork, target: Target) -> float:
-    blocks = ceil_div(work.blocks, target.compute_units)
-    resident = max(min(target.lds_per_unit // (work.lds_bytes+1024), int(_REGISTERS_PER_UNIT // (work.threads*min(1.5*work.sums+60,255)))),1)
-    busy = work.products/instruction_for(work.dtype, target).rate*.6+work.operand_bytes/200+(work.fmas+work.widenings+4*work.results+6*work.copies+100*work.threads)/110+work.loaded_bytes/100
-    return math.hypot(blocks*busy, ceil_div(blocks,resident)*(600*work.trips+100*work.barriers+busy*.5+3000*bool(work.gathered)))
-
-
-def streaming_cycles(nbytes: int, target: Target) -> float:
-    return 3000 + nbytes / 1500
-
-
-def cycles(work, target):
-    f={'GemmWork':gemm_cycles,'DepthwiseWork':depthwise_cycles,'BlockWork':block_cycles}.get(type(work).__name__)
-    return 1500+f(work,target) if f else streaming_cycles(work.elements*2,target)
+def _table() -> dict[tuple[str, str], dict[tuple[str, str], float]]:
+    _, *rows = csv.reader(TABLE.read_text(encoding="utf-8").splitlines())
+    table: dict[tuple[str, str], dict[tuple[str, str], float]] = {}
+    for dtype, kernel, part, name, weight in rows:
+        table.setdefault((dtype, kernel), {})[part, name] = float(weight)
+    return table

@@ -53,12 +53,13 @@ def random_operands(problem: ConvProblem) -> dict[str, npt.NDArray[Any]]:
     shapes |= {name: result if name in TENSOR_OPERANDS else result[1:2] for name in problem.epilogue.operands}
     arrays = {name: random.standard_normal(shape) for name, shape in shapes.items()}
     arrays["weights"] /= np.sqrt(arrays["weights"][0].size)
-    arrays = {name: array.astype(problem.dtype) for name, array in arrays.items()}
+    typed = {name: array.astype(problem.dtype) for name, array in arrays.items()}
     if isinstance(problem, ExtendedProblem) and problem.prologue:
-        arrays |= {f"input_{it}": random.standard_normal(problem.channels, np.float32) for it in ("scale", "shift")}
+        for name in ("input_scale", "input_shift"):
+            typed[name] = random.standard_normal(problem.channels).astype(np.float32)
     if isinstance(problem, ExtendedProblem) and problem.shortcut:
-        arrays |= {f"shortcut_{role}": it for role, it in random_operands(problem.shortcut_layer).items()}
-    return arrays
+        typed |= {f"shortcut_{role}": it for role, it in random_operands(problem.shortcut_layer).items()}
+    return typed
 
 
 def random_separable(problem: SeparableProblem) -> dict[str, npt.NDArray[Any]]:
@@ -135,11 +136,15 @@ def convolve(problem: ConvProblem, arrays: Mapping[str, npt.NDArray[Any]]) -> np
     return finished
 
 
-def _convolve_extended(problem: ExtendedProblem, arrays: dict[str, npt.NDArray[Any]]) -> npt.NDArray[np.float64]:
+def _convolve_extended(
+    problem: ExtendedProblem, arrays: dict[str, npt.NDArray[Any]]
+) -> npt.NDArray[np.float64]:
     layer = problem.layer
     if problem.prologue:
         scale, shift = (arrays.pop(name).reshape(-1, 1, 1) for name in ("input_scale", "input_shift"))
-        arrays["x"] = evaluate(problem.prologue.formula(), {"x": arrays["x"].astype(np.float64) * scale + shift})
+        arrays["x"] = evaluate(
+            problem.prologue.formula(), {"x": arrays["x"].astype(np.float64) * scale + shift}
+        )
     if problem.shortcut:
         own = {role: arrays.pop(f"shortcut_{role}") for role in ("x", "weights")}
         arrays["z"] = convolve(problem.shortcut_layer, own) + arrays.get("z", 0)
@@ -149,7 +154,7 @@ def _convolve_extended(problem: ExtendedProblem, arrays: dict[str, npt.NDArray[A
         window, (height, width) = problem.pool.window.at(y.shape[2:]), problem.result_shape[2:]
         pads = [(0, 0), (0, 0), *zip(window.pads[:2], np.add(window.kernel, window.strides), strict=True)]
         padded = np.pad(y, pads, constant_values=-np.inf)
-        views = np.lib.stride_tricks.sliding_window_view(padded, window.kernel, (2, 3))  # type: ignore[call-overload]
+        views = np.lib.stride_tricks.sliding_window_view(padded, window.kernel, (2, 3))
         y = views[:, :, :: window.strides[0], :: window.strides[1]][:, :, :height, :width].max((4, 5))
     return y
 

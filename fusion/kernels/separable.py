@@ -65,7 +65,7 @@ class SeparableSchedule:
 
     @property
     def work(self) -> BlockWork:
-        problem, layout, placement, target = self.problem, self.layout, self.placement, self.target
+        problem, layout, placement = self.problem, self.layout, self.placement
         itemsize, slab, patch = np.dtype(problem.dtype).itemsize, layout.tile.slab, layout.tile.patch
         rounds = ceil_div(math.prod(placement.patches), layout.patches_at_once) * layout.patches_at_once
         taps, mixed = math.prod(layout.window.kernel), rounds * patch.rows * patch.columns * slab
@@ -73,7 +73,12 @@ class SeparableSchedule:
         widenings = rounds * (math.prod(patch.span(layout.window)) + taps) * slab
         products, operands, resident = 0, widenings * 1.0, 0
         results = mixed * epilogue.effort(problem.depthwise.epilogue)
-        copies, loaded, stored, last = layout.cells * slab * itemsize / VECTOR_BYTES, halo * slab, pixels * slab, 0
+        copies, loaded, stored, last = (
+            layout.cells * slab * itemsize / VECTOR_BYTES,
+            halo * slab,
+            pixels * slab,
+            0,
+        )
         if problem.expansion:
             tile, inputs = layout.expansion, problem.expansion.channels
             depth = tile.stages * tile.chunks * VECTOR_BYTES // itemsize
@@ -116,7 +121,9 @@ class SeparableSchedule:
         if y.size:
             operands, rows = self._laid_out(builder, tensors), builder.pixels(y)
             kernel = self.kernel.reaching((*operands.values(), rows))
-            builder.launch(self._launch(kernel if kernel is self.kernel else self._with_trial(kernel), operands, rows))
+            builder.launch(
+                self._launch(kernel if kernel is self.kernel else self._with_trial(kernel), operands, rows)
+            )
 
     def __str__(self) -> str:
         return f"separable {self.layout.tile} slabs {self.slabs_per_block}" + " plain" * self.is_plain
@@ -124,7 +131,9 @@ class SeparableSchedule:
     @property
     def _sums(self) -> int:
         """That a thread holds at once."""
-        expanded, projected = (each.sums(self.target) for each in (self.layout.expansion, self.layout.projection))
+        expanded, projected = (
+            each.sums(self.target) for each in (self.layout.expansion, self.layout.projection)
+        )
         return expanded * bool(self.problem.expansion) + projected * bool(self.problem.projection)
 
     def _kernel(self) -> Kernel:
@@ -147,7 +156,10 @@ class SeparableSchedule:
             OUTPUT_VECTOR=widest_vector(last.filters, problem.dtype),
         )
         variants = {name: epilogue.variant_of(layer.epilogue) for name, layer in problem.layers.items()}
-        forms = (epilogue.form(each, variants.get(name, Epilogue()), problem.dtype) for name, each in _FORMS.items())
+        forms = (
+            epilogue.form(each, variants.get(name, Epilogue()), problem.dtype)
+            for name, each in _FORMS.items()
+        )
         family = Family.FMA if self.is_plain else instruction_for(problem.dtype, target).family
         steps = ["+".join([name, *variant.steps]) for name, variant in variants.items()]
         chain = "+".join(steps + ["mean"] * problem.finds_means)
@@ -172,12 +184,16 @@ class SeparableSchedule:
         problem, slab, window = self.problem, self.layout.tile.slab, self.layout.window
         count = 2 * slab + VECTOR_BYTES // np.dtype(problem.dtype).itemsize
         window = replace(window, pads=tuple(extent // 2 for extent in window.extents) * 2)
-        depthwise = replace(_tried(problem.depthwise), channels=count, filters=count, groups=count, window=window)
+        depthwise = replace(
+            _tried(problem.depthwise), channels=count, filters=count, groups=count, window=window
+        )
         expansion = problem.expansion and replace(_tried(problem.expansion), filters=count)
         projection = problem.projection and replace(_tried(problem.projection), channels=count)
         side = math.isqrt(self.layout.tile.pixels)
         small = SeparableProblem(problem.dtype, depthwise, expansion, projection, problem.finds_means)
-        return replace(self, problem=small.at(2, (side + 3, side + 6)), slabs_per_block=2).on_constants(kernel)
+        return replace(self, problem=small.at(2, (side + 3, side + 6)), slabs_per_block=2).on_constants(
+            kernel
+        )
 
     def on_constants(self, kernel: Kernel) -> Trial:
         builder, arrays = Builder(self.target), reference.random_separable(self.problem)
@@ -226,11 +242,20 @@ class SeparableSchedule:
             arguments["means"] = means.arguments(tensors["means"], pixels, math.prod(placement.counts), parts)
         if splits > 1:
             shape = (tiles * parts, splits, self.layout.projection.pixels, self.layout.projection.filters)
-            arguments |= {"partial_sums": Tensor.empty(shape, np.float32), "arrivals": Tensor.counters(tiles * parts)}
-        operations = sum(2 * math.prod((*it.output_shape, *it.weight_shape[1:])) for it in problem.layers.values())
+            arguments |= {
+                "partial_sums": Tensor.empty(shape, np.float32),
+                "arrivals": Tensor.counters(tiles * parts),
+            }
+        operations = sum(
+            2 * math.prod((*it.output_shape, *it.weight_shape[1:])) for it in problem.layers.values()
+        )
         plain = replace(self, is_plain=True)
         return Launch(
-            kernel, (tiles * parts, splits), arguments, operations, lambda: plain._launch(plain.kernel, tensors, y)
+            kernel,
+            (tiles * parts, splits),
+            arguments,
+            operations,
+            lambda: plain._launch(plain.kernel, tensors, y),
         )
 
 
@@ -251,7 +276,9 @@ def schedules(
     """Of a static problem. Raises `UnsupportedError` if there is none."""
     window, terms = problem.depthwise.window, VECTOR_BYTES // np.dtype(problem.dtype).itemsize
     if max(window.extents) > MAX_EXTENT or max(window.strides) > MAX_STRIDE:
-        raise UnsupportedError(f"its window spans more than {MAX_EXTENT} pixels, or its stride is over {MAX_STRIDE}")
+        raise UnsupportedError(
+            f"its window spans more than {MAX_EXTENT} pixels, or its stride is over {MAX_STRIDE}"
+        )
     if any(layer.channels % terms for layer in problem.layers.values()):
         raise UnsupportedError(f"its channels are no multiple of {terms}")
     if not (found := [each.layout for each in among] or layouts(form_of(problem), target)):

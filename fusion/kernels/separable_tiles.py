@@ -124,21 +124,34 @@ def place(layout: Layout, size: tuple[int, ...], output: tuple[int, ...], form: 
     patch, found = layout.tile.patch, []
     (stride_y, stride_x), (extent_y, extent_x) = layout.window.strides, layout.window.extents
     widest = min(output[1], layout.tile.pixels // 4)
-    for across in {ceil_div(output[1], each) for each in range(patch.columns, widest + patch.columns, patch.columns)}:
+    for across in {
+        ceil_div(output[1], each) for each in range(patch.columns, widest + patch.columns, patch.columns)
+    }:
         columns = ceil_div(output[1], across)
         patch_columns, halo_width = ceil_div(columns, patch.columns), (columns - 1) * stride_x + extent_x
         overhang = (patch_columns * patch.columns - columns) * stride_x
-        most = (((layout.cells - overhang) // halo_width - extent_y) // stride_y + 1) // patch.rows * patch.rows
+        most = (
+            (((layout.cells - overhang) // halo_width - extent_y) // stride_y + 1) // patch.rows * patch.rows
+        )
         if form.inputs and (room := layout.tile.pixels // min(halo_width, size[1])) < size[0]:
             most = min(most, (room - extent_y) // stride_y + 1)
         if form.filters:
-            most = min(most, layout.projection.pixels // (patch_columns * patch.columns * patch.rows) * patch.rows)
+            most = min(
+                most, layout.projection.pixels // (patch_columns * patch.columns * patch.rows) * patch.rows
+            )
         if most < 1:
             continue
         lines = ceil_div(output[0], down := ceil_div(output[0], most))
-        halo, patches = ((lines - 1) * stride_y + extent_y, halo_width), (ceil_div(lines, patch.rows), patch_columns)
-        effort = down * across * (1 + ceil_div(math.prod(patches), layout.patches_at_once)) + math.prod(halo) / 1e4
-        found.append(Placement(effort, (down, across), (lines, columns), halo, (*map(min, halo, size),), patches))
+        halo, patches = (
+            ((lines - 1) * stride_y + extent_y, halo_width),
+            (ceil_div(lines, patch.rows), patch_columns),
+        )
+        effort = (
+            down * across * (1 + ceil_div(math.prod(patches), layout.patches_at_once)) + math.prod(halo) / 1e4
+        )
+        found.append(
+            Placement(effort, (down, across), (lines, columns), halo, (*map(min, halo, size),), patches)
+        )
     return min(found)
 
 
@@ -162,7 +175,9 @@ def _fitted(tile: SlabTile, form: Form, target: Target) -> Layout:
     # Lanes that hold different pixels store the same chunk of each, except under `mma.sync`.
     cell_chunks = slab_chunks + (bool(form.inputs) and (family is not Family.MMA or slab_chunks > 4))
     chunk_count = stages * (tile.pixels + tile.slab if form.inputs else 2) * chunks + cells * cell_chunks
-    chunk_count += (projection.pixels + filters + max(8 // slab_chunks, 1)) * slab_chunks + 1 if form.filters else 3
+    chunk_count += (
+        (projection.pixels + filters + max(8 // slab_chunks, 1)) * slab_chunks + 1 if form.filters else 3
+    )
     parts = threads * tile.patch.channels // tile.slab if form.finds_means else 1
     floats = 4 * (math.prod(form.window.kernel) + 2) * tile.slab + means.lds_bytes(parts, tile.slab)
     lds_bytes = chunk_count * VECTOR_BYTES + floats
@@ -174,16 +189,28 @@ def _fits(layout: Layout, form: Form, target: Target) -> bool:
     tile, (rows, columns) = layout.tile, layout.tile.patch.span(form.window)
     is_roomy = rows * columns <= min(layout.cells, tile.pixels if form.inputs else layout.cells)
     is_roomy &= not form.filters or tile.patch.rows * tile.patch.columns <= layout.projection.pixels
-    if layout.threads // layout.projection.chunks % 8 or not fits_lds(layout.lds_bytes, layout.threads, target):
+    if layout.threads // layout.projection.chunks % 8 or not fits_lds(
+        layout.lds_bytes, layout.threads, target
+    ):
         return False
     if not target.is_amd:
         return is_roomy
     family = instruction_for(form.dtype, target).family
-    sums = layout.expansion.sums(target) * bool(form.inputs), layout.projection.sums(target) * bool(form.filters)
+    sums = (
+        layout.expansion.sums(target) * bool(form.inputs),
+        layout.projection.sums(target) * bool(form.filters),
+    )
     if (form.dtype, family, target.wave_size) == ("float16", Family.FMA, 64) and max(sums) > 8:
         return False
-    loaded = tile.slab * layout.expansion.stages * layout.expansion.chunks if form.inputs else layout.cells * layout.cell_chunks
+    loaded = (
+        tile.slab * layout.expansion.stages * layout.expansion.chunks
+        if form.inputs
+        else layout.cells * layout.cell_chunks
+    )
     waiting = 4 * ceil_div(loaded, layout.threads) + 8
     first = 4 * layout.expansion.copies(target) * layout.expansion.stages * bool(form.inputs)
     mixing = (tile.patch.rows * tile.patch.columns + columns + form.window.kernel[1]) * tile.patch.channels
-    return is_roomy and sums[1] + max(first, sums[0], waiting + mixing) <= architecture_of(target).spare_registers
+    return (
+        is_roomy
+        and sums[1] + max(first, sums[0], waiting + mixing) <= architecture_of(target).spare_registers
+    )

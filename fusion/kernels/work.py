@@ -55,7 +55,7 @@ class DepthwiseWork(NamedTuple):
 
 
 class BlockWork(NamedTuple):
-    """Of a kernel that works from a halo in the LDS. From `products` to `gathered`, the counts are of a block."""
+    """Of a kernel with a halo in the LDS. From `products` to `gathered`, the counts are of one block."""
 
     kernel: str
     dtype: str

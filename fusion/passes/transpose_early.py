@@ -1,10 +1,19 @@
-"""Transpose an input before its elementwise nodes, and not between them. They are then one chain, and one pass."""
+"""Transpose an input before its elementwise nodes, and not between them. They are then one launch."""
 
 import numpy as np
 import onnx_ir as ir
 
 from fusion.algebra.elementwise import ELEMENTWISE
-from fusion.graph.editing import Names, add_initializer, constant, constant_tensor, is_op, remove, sole_reader, take_over
+from fusion.graph.editing import (
+    Names,
+    add_initializer,
+    constant,
+    constant_tensor,
+    is_op,
+    remove,
+    sole_reader,
+    take_over,
+)
 from fusion.graph.sizes import dims_of
 
 _MOVABLE = tuple(ELEMENTWISE.keys() - {"BatchNormalization"})

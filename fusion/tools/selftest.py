@@ -9,7 +9,7 @@ import numpy as np
 from fusion.algebra.attention import SCORES, AttentionProblem, Step
 from fusion.algebra.epilogue import ACTIVATIONS, Epilogue
 from fusion.algebra.integers import IntegerConvProblem, Integers
-from fusion.algebra.problems import ConvProblem, Window
+from fusion.algebra.problems import ConvProblem, Problem, Window
 from fusion.algebra.types import FLOATS
 from fusion.errors import DeviceError
 from fusion.graph.editing import Array
@@ -32,6 +32,7 @@ from fusion.kernels.tensor import Tensor
 from fusion.runtime.execute.engine import Engine
 from fusion.runtime.execute.plan import Plan
 from fusion.targets import Target
+from fusion.tools.block_cases import BlockSchedule, block_schedules
 
 INTEGERS = (
     Integers("uint8"),
@@ -46,7 +47,7 @@ INTEGERS = (
 @dataclass(frozen=True)
 class Case:
     problem: ConvProblem
-    division: gemm.Tiling | depthwise.Patch | None = None
+    division: conv.Division | None = None
     """The likely fastest, if none is given."""
 
     def __str__(self) -> str:
@@ -54,11 +55,13 @@ class Case:
 
 
 @dataclass(frozen=True)
-class AttentionCase:
-    schedule: AttentionSchedule
+class TrialCase:
+    """A variant, on the job that a session tries it with."""
+
+    schedule: AttentionSchedule | BlockSchedule
 
     @property
-    def problem(self) -> AttentionProblem:
+    def problem(self) -> Problem:
         return self.schedule.problem
 
     def __str__(self) -> str:
@@ -67,7 +70,7 @@ class AttentionCase:
 
 @dataclass(frozen=True)
 class Trial:
-    case: Case | AttentionCase
+    case: Case | TrialCase
     error: float
     fault: str | None = None
     """What the device reported, if the case did not run."""
@@ -89,11 +92,11 @@ def run_all(engine: Engine) -> Iterator[Trial]:
             yield Trial(case, np.nan, str(fault))
 
 
-def cases(target: Target) -> list[Case | AttentionCase]:
-    found: list[Case | AttentionCase] = []
+def cases(target: Target) -> list[Case | TrialCase]:
+    found: list[Case | TrialCase] = []
     for dtype in FLOATS:
         found += [*variant_cases(dtype, target), *shape_cases(dtype), *epilogue_cases(dtype)]
-        found += attention_cases(dtype, target)
+        found += [*map(TrialCase, block_schedules(dtype, target)), *attention_cases(dtype, target)]
     return [*found, *integer_cases(target)]
 
 
@@ -106,15 +109,15 @@ def integer_cases(target: Target) -> Iterator[Case]:
         yield Case(replace(IntegerConvProblem.like(case.problem, next(kinds)), size_is_fixed=True))
 
 
-def attention_cases(dtype: str, target: Target) -> Iterator[AttentionCase]:
+def attention_cases(dtype: str, target: Target) -> Iterator[TrialCase]:
     """Each tile; then masks, heads that fill no block, the largest head, and the plain path."""
     usual = AttentionProblem(dtype, 64, 64, 1, 1, 1)
-    yield from map(AttentionCase, attention.schedules(usual, target))
+    yield from map(TrialCase, attention.schedules(usual, target))
     formula = Step("Add", (SCORES, "mask0")), Step("Where", ("mask1", SCORES, -np.inf))
     masked = replace(usual, depth=40, width=72, steps=formula, masks=("float32", "bool"))
     for problem in (replace(usual, depth=8, width=24), replace(usual, depth=128, width=128), masked):
-        yield AttentionCase(schedule := attention.schedules(problem, target)[-1])
-    yield AttentionCase(schedule.plain)
+        yield TrialCase(schedule := attention.schedules(problem, target)[-1])
+    yield TrialCase(schedule.plain)
 
 
 def variant_cases(dtype: str, target: Target, integers: Integers | None = None) -> Iterator[Case]:
@@ -170,9 +173,9 @@ def epilogue_cases(dtype: str) -> Iterator[Case]:
     yield Case(ConvProblem(dtype, 1, 16, (5, 6), 48, _window((1, 1)), 1, gate))
 
 
-def trace(case: Case | AttentionCase, target: Target) -> Trace:
+def trace(case: Case | TrialCase, target: Target) -> Trace:
     """The case's steps. A convolution has every operand given at run time, but for known weights."""
-    if isinstance(case, AttentionCase):
+    if isinstance(case, TrialCase):
         launch, result, _ = case.schedule.trial(case.schedule.kernel)
         return Trace([steps.Step.of(launch)], [], [result])
     if isinstance(case.problem, IntegerConvProblem):
@@ -198,8 +201,8 @@ def _fed(problem: ConvProblem, arrays: dict[str, Array]) -> dict[str, Array]:
     return {name: array for name, array in arrays.items() if name not in known}
 
 
-def error_of(case: Case | AttentionCase, engine: Engine) -> float:
-    if isinstance(case, AttentionCase):
+def error_of(case: Case | TrialCase, engine: Engine) -> float:
+    if isinstance(case, TrialCase):
         arrays, expected = {}, case.schedule.trial(case.schedule.kernel).expected
     else:
         expected = convolve(case.problem, arrays := random_operands(case.problem))

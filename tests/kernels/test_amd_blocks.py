@@ -32,7 +32,9 @@ def problems(dtype):
         expansion = inputs and layer(inputs, 192, 1, epilogue=epilogue)
         projection = filters and layer(192, filters, 1, epilogue=MOST_OPERANDS)
         depthwise = layer(192, 192, taps, stride, 192, epilogue)
-        return SeparableProblem(dtype, depthwise, expansion or None, projection or None, finds_means).at(2, (64, 64))
+        return SeparableProblem(dtype, depthwise, expansion or None, projection or None, finds_means).at(
+            2, (64, 64)
+        )
 
     prologue = Epilogue(activation="Relu")
     return (
@@ -75,7 +77,9 @@ def test_every_variant_of_a_block_is_fit_for_the_chip(name, rocm):  # noqa: F811
     for kernel, function in machine_code.compiled(cases, target).items():
         dtype, found = cases[kernel].dtype, [*faults(function, target)]
         mnemonic = instruction_for(dtype, target).mnemonic
-        is_deep = kernel.name == "gemm" or (" dense " in kernel.label and mnemonic.startswith(("v_wmma", "v_mfma")))
+        is_deep = kernel.name == "gemm" or (
+            " dense " in kernel.label and mnemonic.startswith(("v_wmma", "v_mfma"))
+        )
         if is_deep:
             found += loop_faults(function, dtype, True, target)
         elif kernel.name == "halo" or len(getattr(cases[kernel], "layers", ())) > 1:

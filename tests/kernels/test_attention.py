@@ -25,7 +25,7 @@ def test_every_variant_matches_numpy(chip, dtype):
 def test_every_size_of_head_matches_numpy(chip):
     problems = (AttentionProblem("float16", size, 136 - size, 1, 1, 1) for size in range(8, 129, 8))
     schedules = (attention.schedules(each, find_target(chip))[-1] for each in problems)
-    assert not failures(chip, map(selftest.AttentionCase, schedules))
+    assert not failures(chip, map(selftest.TrialCase, schedules))
 
 
 @pytest.mark.parametrize("name", TARGETS)

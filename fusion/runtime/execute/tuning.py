@@ -6,10 +6,12 @@ import hashlib
 import statistics
 from collections.abc import Iterable, Sequence
 
+import numpy as np
+
 from fusion.algebra.problems import Problem
 from fusion.fusions.protocol import Schedule
 from fusion.kernels.builder import Builder
-from fusion.kernels.kernel import Kernel
+from fusion.kernels.kernel import Kernel, Launch
 from fusion.kernels.sources import SOURCE_FOLDER
 from fusion.kernels.steps import Step, Trace
 from fusion.kernels.tensor import Tensor
@@ -100,6 +102,9 @@ def time_steps(engine: Engine, steps: Sequence[Step]) -> float:
 def _time_graph(engine: Engine, steps: Sequence[Step], samples: int) -> float:
     with contextlib.closing(Plan(Trace(list(steps), [], []), engine)) as plan:
         plan.prepare()
+        slowed = (step for step in steps if isinstance(step.work, Launch) and step.work.kernel.minds_nans)
+        for tensor in {each for step in slowed for each in step.reads if not each.is_constant}:
+            engine.device.upload(plan.address_of(tensor), np.zeros(tensor.span, tensor.dtype))
         plan.replay()
         return statistics.median(engine.device.time(plan.replay) for _ in range(samples))
 

@@ -1,0 +1,113 @@
+"""The kernels of conv-blocks and narrow groups on the emulator, against float64 NumPy."""
+
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from fusion.algebra.blocks import ExtendedProblem, MaxPool, SeparableProblem, Shortcut
+from fusion.algebra.epilogue import Epilogue
+from fusion.algebra.problems import POINTWISE, ConvProblem, Window
+from fusion.errors import UnsupportedError
+from fusion.fusions.registry import FUSIONS
+from fusion.kernels.reference import PARAMETERS
+from fusion.kernels.steps import Step, Trace
+from fusion.runtime.devices import open_device
+from fusion.runtime.execute.engine import Engine
+from fusion.runtime.execute.plan import Plan
+from fusion.targets import find_target
+from fusion.tools.block_cases import block_schedules
+from fusion.tools.selftest import TrialCase
+from tests.kernels.test_conv import FAMILIES, failures
+from tests.support import KERNEL_TOLERANCE, relative_error
+
+
+def deal(dtype, chip):
+    """RDNA's and CDNA's families each have one list of tiles, so their chips share the cases."""
+    sharers = next((it for it in (FAMILIES[:2], FAMILIES[2:5]) if chip in it), [chip])
+    count = len(sharers) * (1 if dtype == "float16" else 3)
+    return [*map(TrialCase, block_schedules(dtype, find_target(chip)))][sharers.index(chip) :: count]
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize("chip", FAMILIES)
+def test_every_tile_matches_numpy(chip, dtype):
+    assert not failures(chip, deal(dtype, chip))
+
+
+def any_epilogue(draw, has_addends=True):
+    activation = draw.choice([None, "Relu", "SiLU", "Clip", "PRelu"])
+    steps = {
+        name: draw.random() < 0.3 for name in ("bias", "scale", "shift", *("z", "residual") * has_addends)
+    }
+    return Epilogue(activation=activation, parameters=PARAMETERS.get(activation, ()), **steps)
+
+
+def any_window(draw, most):
+    kernel = draw.choice([(3, 3), (draw.randint(1, most), draw.randint(1, most))])
+    dilations = tuple(draw.choice([1, 1, 2]) if taps < 4 else 1 for taps in kernel)
+    pads = tuple(draw.randint(0, 3) for _ in range(4))
+    return Window(kernel, (draw.randint(1, 2), draw.randint(1, 2)), dilations, pads)
+
+
+def any_block(draw, dtype):
+    sort = draw.choice(["dense", "groups", "picture", "shortcut", "prologue", "separable", "separable"])
+    batch, size = draw.randint(1, 3), (draw.randint(7, 24), draw.randint(7, 24))
+    channels, filters, groups = 8 * draw.randint(1, 10), draw.choice([8, 12, 24, 72]), 1
+    window = any_window(draw, 7 if sort == "picture" else 5)
+    if sort == "separable":
+        depthwise = ConvProblem(
+            dtype, batch, channels, size, channels, window, channels, any_epilogue(draw, False)
+        )
+        one = replace(depthwise, window=POINTWISE, groups=1)
+        before = draw.choice(
+            [None, *[replace(one, channels=8 * draw.randint(1, 9), epilogue=any_epilogue(draw, False))] * 2]
+        )
+        after = draw.choice([None, replace(one, filters=filters, epilogue=any_epilogue(draw))])
+        return SeparableProblem(dtype, depthwise, before, after, not after and draw.random() < 0.6).at(
+            batch, size
+        )
+    if sort == "picture":
+        channels = draw.randint(1, 4)
+    elif sort == "groups":
+        groups = draw.choice([4, 12])
+        channels, filters = (groups * draw.choice([2, 4, 8, 24]) for _ in range(2))
+    problem = ExtendedProblem(dtype, batch, channels, size, filters, window, groups, any_epilogue(draw))
+    if sort == "shortcut":
+        return replace(problem, shortcut=Shortcut(8 * draw.randint(1, 9), (2, 1)))
+    if sort == "prologue":
+        problem = replace(
+            problem, prologue=Epilogue(activation="SiLU"), window=draw.choice([window, POINTWISE])
+        )
+    taps = draw.randint(2, 3)
+    pool = Window(
+        (taps, taps), (draw.randint(1, 3), 2), (1, 1), tuple(draw.randrange(taps) for _ in range(4))
+    )
+    return replace(
+        problem, **draw.choice([{}, {"pool": MaxPool(pool, draw.random() < 0.5)}, {"finds_means": True}])
+    )
+
+
+def any_schedule(draw, target):
+    while True:
+        problem = any_block(draw, draw.choice(["float16", "float16", "float32"]))
+        try:
+            found = (
+                [*FUSIONS[problem.kind].schedules(problem, target)] if min(problem.result_shape) > 0 else []
+            )
+        except UnsupportedError:
+            continue
+        if found:
+            return draw.choice([each for each in found if "halo" in str(each)] or found)
+
+
+@pytest.mark.parametrize("seed", range(28))
+def test_any_block_matches_numpy(seed):
+    engine = Engine(open_device(f"emulator:{FAMILIES[seed % len(FAMILIES)]}"))
+    schedule = any_schedule(random.Random(seed), engine.device.target)
+    launch, result, expected = schedule.on_constants(schedule.kernel)
+    plan = Plan(Trace([Step.of(launch)], [result], [result]), engine)
+    for _ in range(2):  # The second shows that the first left its counters at zero.
+        (actual,) = plan.run([np.full(result.shape, np.nan, result.dtype)])
+        assert relative_error(actual, expected) <= KERNEL_TOLERANCE[schedule.problem.dtype], schedule.problem
