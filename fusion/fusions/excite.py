@@ -94,7 +94,7 @@ class Excite(Fusion[ExciteProblem, ExciteKernel]):
         return [emitter.op("Mul", [operands["x"], emitter.cast(y, inner, outer)])]
 
     def schedules(self, problem: ExciteProblem, target: Target, among: object = ()) -> list[ExciteKernel]:
-        return [_kernel_for(problem)]
+        return [_kernel_for(problem, target)]
 
     def emit(
         self, builder: Builder, problem: ExciteProblem, schedule: ExciteKernel, tensors: Tensors

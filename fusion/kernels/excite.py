@@ -8,6 +8,7 @@ from fusion.algebra.problems import POINTWISE, ConvProblem, ExciteProblem
 from fusion.algebra.types import FLOATS
 from fusion.errors import UnsupportedError
 from fusion.kernels import epilogue
+from fusion.kernels.architectures import architecture_of
 from fusion.kernels.kernel import Argument, Kernel, Launch, define
 from fusion.kernels.tensor import Tensor, Tensors, ceil_div, widest_vector
 from fusion.targets import Target
@@ -16,7 +17,6 @@ THREADS = 512
 MAX_CHANNELS, MAX_HIDDEN, MAX_SLICE = 2048, 128, 256
 MAX_WEIGHTS = 2**16
 """Of one layer. Every block reads the first whole; beyond this, separate GEMMs are quicker."""
-_BLOCKS_PER_UNIT = 2
 
 
 class ExciteKernel:
@@ -24,7 +24,9 @@ class ExciteKernel:
 
     cost = 0.0
 
-    def __init__(self, problem: ExciteProblem) -> None:
+    def __init__(self, problem: ExciteProblem, target: Target) -> None:
+        self._loads_early = architecture_of(target).registers > 256
+        self._occupancy = 2 if target.is_amd else 1
         self.hidden, self.gate, self.scaled = problem.hidden, problem.gate, np.dtype(problem.dtype)
         channels, hidden = self.hidden.channels, self.hidden.filters
         for layer in self._layers().values():
@@ -49,7 +51,13 @@ class ExciteKernel:
     @functools.cached_property
     def kernel(self) -> Kernel:
         element = np.dtype(self.hidden.dtype)
-        limits = define(MAX_CHANNELS=MAX_CHANNELS, MAX_HIDDEN=MAX_HIDDEN, MAX_SLICE=MAX_SLICE)
+        limits = define(
+            MAX_CHANNELS=MAX_CHANNELS,
+            MAX_HIDDEN=MAX_HIDDEN,
+            MAX_SLICE=MAX_SLICE,
+            LOADS_EARLY=self._loads_early,
+            BATCH=8 // self._occupancy,
+        )
         variants = {name: epilogue.variant_of(layer.epilogue) for name, layer in self._layers().items()}
         functions = (
             epilogue.function(f"{name}_activation", variant, ()) for name, variant in variants.items()
@@ -60,6 +68,7 @@ class ExciteKernel:
             f"{self.scaled.name} x{self.vector} {', '.join(str(it.activation) for it in variants.values())}",
             THREADS,
             MAX_CHANNELS * element.itemsize + 4 * (THREADS + MAX_HIDDEN + MAX_SLICE),
+            occupancy=self._occupancy,
         )
 
     def launch(self, target: Target, x: Tensor, y: Tensor, tensors: Tensors) -> Launch:
@@ -68,7 +77,7 @@ class ExciteKernel:
         pixels, vectors = x.shape[0] // images, channels // self.vector
         slices = ceil_div(channels, MAX_SLICE)
         slice_vectors = ceil_div(vectors, slices)
-        room = max(_BLOCKS_PER_UNIT * target.compute_units // (images * slices), 1)
+        room = max(self._occupancy * target.compute_units // (images * slices), 1)
         pixels_per_block = max(ceil_div(pixels, room), 2 * (THREADS // slice_vectors))
         pixel_blocks = ceil_div(pixels, pixels_per_block)
         arguments: dict[str, Argument] = {

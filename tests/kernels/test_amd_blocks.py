@@ -84,6 +84,8 @@ def test_every_variant_of_a_block_is_fit_for_the_chip(name, rocm):  # noqa: F811
             found += loop_faults(function, dtype, True, target)
         elif kernel.name == "halo" or len(getattr(cases[kernel], "layers", ())) > 1:
             found += [f"no {mnemonic}"] * (not any(mnemonic in text for _, text in function.instructions))
+        if any(text.startswith("flat_") for _, text in function.instructions):
+            found.append("the compiler has lost track of which memory a pointer is into")
         report += [f"{kernel}: {fault}" for fault in found]
     assert {kernel.name for kernel in cases} >= {"gemm", "halo", "separable"}
     assert not report, "\n".join(report)

@@ -120,7 +120,7 @@ def companions(target):
     for dtype in FLOATS:
         element = np.dtype(dtype)
         layer = ConvProblem(dtype, 1, 64, (1, 1), 64, window((1, 1)), epilogue=Epilogue(activation="SiLU"))
-        yield from (ExciteKernel(ExciteProblem(each, layer, layer)).kernel for each in FLOATS)
+        yield from (ExciteKernel(ExciteProblem(each, layer, layer), target).kernel for each in FLOATS)
         yield Pool(reductions.MAX, element, window((3, 3), 2)).kernel
         yield Reduce(reductions.MEAN, element, element).kernel
         yield peak.launch(dtype, target, 1, 1).kernel

@@ -70,7 +70,7 @@ DEVICE bool any_lane(bool holds) { return __builtin_amdgcn_uicmp(holds, 0, 33 /*
 DEVICE void keep_order() { __builtin_amdgcn_sched_barrier(0); }
 template <class T> DEVICE T load_unchanging(const T* address) { return *address; }
 template <class T> DEVICE void store_where(bool is_wanted, void* address, T words) {
-    if (is_wanted) *static_cast<T*>(address) = words;
+    if (is_wanted) *(__attribute__((address_space(1))) T*)address = words;  // or it may take the slower, flat store
 }
 
 DEVICE char* lds_start() {

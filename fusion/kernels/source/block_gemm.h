@@ -231,16 +231,15 @@ public:
 
     // True in the one block of a tile whose owners are left with the whole sums.
     template <class Arguments> DEVICE bool gather_blocks(const Arguments& a, int& flag) {
-        const Output<Sum> partial_sums = a.partial_sums;
         const int splits = a.splits;
         if (splits == 1) return true;
         const auto index = [&](int split, int q) { return ((block_index() * splits + split) * QUADS * OWNERS + q) * 4; };
-        if (is_owner()) each_quad([&](Sum* own, int q) { partial_sums.store(index(blockIdx.y, q), quad(own)); });
+        if (is_owner()) each_quad([&](Sum* own, int q) { a.partial_sums.store(index(blockIdx.y, q), quad(own)); });
         if (!arrives_last(a.arrivals, block_index(), splits, flag)) return false;
         if (is_owner()) {
             *this = {};
             for (int split = 0; split < splits; ++split)
-                each_quad([&](Sum* own, int q) { add_to(own, partial_sums.load<4>(index(split, q))); });
+                each_quad([&](Sum* own, int q) { add_to(own, a.partial_sums.template load<4>(index(split, q))); });
         }
         return true;
     }

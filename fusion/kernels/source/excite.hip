@@ -2,6 +2,7 @@
 //
 // A block scales some pixels of a slice of one image's channels. It works out the hidden layer and
 // its own gates for itself: repeating that costs less than the two launches which would share it.
+// Where it LOADS_EARLY, the first loads of all three parts are under way together.
 #include "kernel.h"
 #include "generated.h"
 
@@ -28,87 +29,131 @@ struct Shared {
     Pack<float, VECTOR> gates[MAX_SLICE / VECTOR];
 };
 
-DEVICE void compute_hidden(const Arguments& a, Shared& shared, int image) {
-    const int vectors = a.channels / VECTOR, team = a.row_threads.value;
-    const bool has_bias = a.hidden_bias && thread_index() < a.hidden;
-    const float bias = has_bias ? convert<float>(a.hidden_bias[thread_index()]) : 0.0f;
-    for (int v = thread_index(); v < vectors; v += THREADS)
-        shared.means[v] = bit_cast<Vector>(convert<Element>(a.means.load<VECTOR>(image * a.channels + v * VECTOR)));
-    barrier();
+// A team of threads shares each row of the hidden layer.
+class HiddenLayer {
+    const Arguments& a;
+    const int vectors, team;
+    const Division own;  // the row, and the thread's rank in its team
+    Vector weights[LOADS];
 
-    const auto [row, member] = divide(thread_index(), a.row_threads);
-    const int row_start = row * a.channels;
-    float share = 0.0f;
-    ROLLED for (int first = member; row < a.hidden && first < vectors; first += LOADS * team) {
-        Pack<Element, VECTOR> weights[LOADS];
-        const auto vector = [&](int i) { return lesser(first + i * team, vectors - 1); };
+    DEVICE int vector(int first, int i) const { return lesser(first + i * team, vectors - 1); }
+    DEVICE void load(int first) {
+        const int start = lesser(own.quotient, a.hidden - 1) * a.channels;
         UNROLL for (int i = 0; i < LOADS; ++i)
-            weights[i] = a.hidden_weights.load<VECTOR>(row_start + vector(i) * VECTOR);
-        UNROLL for (int i = 0; i < LOADS; ++i) {
-            const auto means = bit_cast<Pack<Element, VECTOR>>(shared.means[vector(i)]);
-            float sum = 0.0f;
-            UNROLL for (int n = 0; n < VECTOR; ++n) sum += convert<float>(weights[i][n]) * convert<float>(means[n]);
-            share += first + i * team < vectors ? sum : 0.0f;
-            settle(share);
+            weights[i] = bit_cast<Vector>(a.hidden_weights.load<VECTOR>(start + vector(first, i) * VECTOR));
+    }
+
+public:
+    DEVICE explicit HiddenLayer(const Arguments& a)
+        : a(a), vectors(a.channels / VECTOR), team(a.row_threads.value), own(divide(thread_index(), a.row_threads)) {
+        if constexpr (LOADS_EARLY) load(own.remainder);
+    }
+
+    DEVICE void compute(Shared& shared, int image) {
+        const bool has_bias = a.hidden_bias && thread_index() < a.hidden;
+        const float bias = has_bias ? convert<float>(a.hidden_bias[thread_index()]) : 0.0f;
+        for (int v = thread_index(); v < vectors; v += THREADS)
+            shared.means[v] = bit_cast<Vector>(convert<Element>(a.means.load<VECTOR>(image * a.channels + v * VECTOR)));
+        lds_barrier();
+
+        float share = 0.0f;
+        ROLLED for (int first = own.remainder; own.quotient < a.hidden && first < vectors; first += LOADS * team) {
+            if (!LOADS_EARLY || first > own.remainder) load(first);
+            UNROLL for (int i = 0; i < LOADS; ++i) {
+                const auto means = bit_cast<Pack<Element, VECTOR>>(shared.means[vector(first, i)]);
+                const auto row = bit_cast<Pack<Element, VECTOR>>(weights[i]);
+                float sum = 0.0f;
+                UNROLL for (int n = 0; n < VECTOR; ++n) sum += convert<float>(row[n]) * convert<float>(means[n]);
+                share += first + i * team < vectors ? sum : 0.0f;
+                settle(share);
+            }
         }
-    }
-    shared.shares[thread_index()] = share;
-    barrier();
+        shared.shares[thread_index()] = share;
+        lds_barrier();
 
-    if (thread_index() < a.hidden) {
-        float sum = bias;
-        for (int i = 0; i < team; ++i) sum += shared.shares[thread_index() * team + i];
-        shared.hidden[thread_index()] = hidden_activation(sum, a.hidden_parameters[0], a.hidden_parameters[1]);
+        if (thread_index() < a.hidden) {
+            float sum = bias;
+            for (int i = 0; i < team; ++i) sum += shared.shares[thread_index() * team + i];
+            shared.hidden[thread_index()] = hidden_activation(sum, a.hidden_parameters[0], a.hidden_parameters[1]);
+        }
+        lds_barrier();
     }
-    barrier();
-}
+};
 
-DEVICE void compute_gates(const Arguments& a, Shared& shared, int first_channel) {
-    const int own = thread_index() % MAX_SLICE, part = thread_index() / MAX_SLICE;
-    const int channel = lesser(first_channel + own, a.channels - 1);
-    float share = a.gate_bias && part == 0 ? convert<float>(a.gate_bias[channel]) : 0.0f;
-    ROLLED for (int first = part; first < a.hidden; first += 3 * LOADS * PARTS) {
-        Element weights[3 * LOADS];
-        UNROLL for (int i = 0; i < 3 * LOADS; ++i) {
+// PARTS threads share each gate of the block's slice.
+class GateLayer {
+    static constexpr int ROWS = 3 * LOADS;
+    using Bits = Either<sizeof(Element) == 2, unsigned short, unsigned>;
+    const Arguments& a;
+    const int own = thread_index() % MAX_SLICE, part = thread_index() / MAX_SLICE, channel;
+    unsigned weights[ROWS];  // a register each, since to pack them would be to wait for them
+    Element bias{};
+
+    DEVICE void load(int first) {
+        UNROLL for (int i = 0; i < ROWS; ++i) {
             const int row = first + i * PARTS;
-            weights[i] = load_or_zero<1>(a.gate_weights, row * a.channels + channel, row < a.hidden)[0];
+            weights[i] = bit_cast<Bits>(a.gate_weights[lesser(row, a.hidden - 1) * a.channels + channel]);
         }
-        UNROLL for (int i = 0; i < 3 * LOADS; ++i)
-            if (first + i * PARTS < a.hidden) share += convert<float>(weights[i]) * shared.hidden[first + i * PARTS];
     }
-    shared.shares[thread_index()] = share;
-    barrier();
 
-    if (part == 0) {
-        UNROLL for (int other = 1; other < PARTS; ++other) share += shared.shares[other * MAX_SLICE + own];
-        shared.gates[own / VECTOR][own % VECTOR] = gate_activation(share, a.gate_parameters[0], a.gate_parameters[1]);
+public:
+    DEVICE GateLayer(const Arguments& a, int first_channel) : a(a), channel(lesser(first_channel + own, a.channels - 1)) {
+        if (a.gate_bias && part == 0) bias = a.gate_bias[channel];
+        if constexpr (LOADS_EARLY) load(part);
     }
-    barrier();
-}
+
+    DEVICE void compute(Shared& shared) {
+        float share = convert<float>(bias);
+        ROLLED for (int first = part; first < a.hidden; first += ROWS * PARTS) {
+            if (!LOADS_EARLY || first > part) load(first);
+            UNROLL for (int i = 0; i < ROWS; ++i)
+                if (first + i * PARTS < a.hidden)
+                    share += convert<float>(bit_cast<Element>(Bits(weights[i]))) * shared.hidden[first + i * PARTS];
+        }
+        shared.shares[thread_index()] = share;
+        lds_barrier();
+
+        if (part == 0) {
+            UNROLL for (int other = 1; other < PARTS; ++other) share += shared.shares[other * MAX_SLICE + own];
+            shared.gates[own / VECTOR][own % VECTOR] = gate_activation(share, a.gate_parameters[0], a.gate_parameters[1]);
+        }
+        lds_barrier();
+    }
+};
 
 KERNEL excite(const Arguments a) {
     Shared& shared = block_memory<Shared>();
     const auto [rest, slice] = divide(block_index(), a.slices);
     const auto [image, pixel_block] = divide(rest, a.pixel_blocks);
     const int first_channel = slice * a.slice_vectors.value * VECTOR;
-    compute_hidden(a, shared, image);
-    compute_gates(a, shared, first_channel);
-
     // A thread keeps to one vector of channels, so its gates stay in registers.
     const auto [own_pixel, vector] = divide(thread_index(), a.slice_vectors);
     const int channel = first_channel + vector * VECTOR, step = divide(THREADS, a.slice_vectors).quotient;
-    if (own_pixel >= step || channel >= a.channels) return;
-    const Pack<float, VECTOR> gates = shared.gates[vector];
     const int end = image * a.pixels + lesser((pixel_block + 1) * a.pixels_per_block, a.pixels);
     const int start = image * a.pixels + pixel_block * a.pixels_per_block + own_pixel;
-    ROLLED for (int first = start; first < end; first += LOADS / 2 * step) {
-        Pack<Scaled, VECTOR> inputs[LOADS / 2];
-        UNROLL for (int i = 0; i < LOADS / 2; ++i)
-            inputs[i] = a.x.load<VECTOR>(lesser(first + i * step, end - 1) * a.x_pitch + channel);
-        UNROLL for (int i = 0; i < LOADS / 2; ++i) {
-            Pack<float, VECTOR> scaled = convert<float>(inputs[i]);
+    Words<VECTOR * sizeof(Scaled)> inputs[BATCH];
+    const int real_channel = lesser(channel, a.channels - VECTOR);
+    const auto load = [&](int first, int from, int to) {
+        UNROLL for (int i = from; i < to; ++i)
+            inputs[i] = bit_cast<Words<sizeof inputs[i]>>(a.x.load<VECTOR>(lesser(first + i * step, end - 1) * a.x_pitch + real_channel));
+    };
+
+    constexpr int EARLY = LOADS_EARLY ? BATCH / 2 : 0;
+    HiddenLayer hidden(a);
+    GateLayer gate(a, first_channel);
+    load(start, 0, EARLY);
+    hidden.compute(shared, image);
+    if constexpr (LOADS_EARLY) load(start, EARLY, BATCH);
+    gate.compute(shared);
+
+    if (own_pixel >= step || channel >= a.channels) return;
+    const Pack<float, VECTOR> gates = shared.gates[vector];
+    ROLLED for (int first = start; first < end; first += BATCH * step) {
+        if (!LOADS_EARLY || first > start) load(first, 0, BATCH);
+        UNROLL for (int i = 0; i < BATCH; ++i) {
+            Pack<float, VECTOR> scaled = convert<float>(bit_cast<Pack<Scaled, VECTOR>>(inputs[i]));
             UNROLL for (int n = 0; n < VECTOR; ++n) scaled[n] *= gates[n];
-            if (first + i * step < end) a.y.store((first + i * step) * a.y_pitch + channel, scaled);
+            a.y.store_if(first + i * step < end, (first + i * step) * a.y_pitch + channel, scaled);
         }
     }
 }
