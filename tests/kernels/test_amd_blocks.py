@@ -57,7 +57,7 @@ def problems(dtype):
 
 
 def variants(target, turn):
-    """The likeliest of each problem, and some of the others in turn."""
+    """Some of each problem's, in turn. All of them would take minutes."""
     for index, problem in enumerate(each for dtype in FLOATS for each in problems(dtype)):
         try:
             ranked = sorted(FUSIONS[problem.kind].schedules(problem, target), key=lambda it: it.cost)
@@ -66,7 +66,7 @@ def variants(target, turn):
         is_known = problem.kind == "conv"  # The other tests have its GEMMs.
         new = (each.kernel for each in ranked if not is_known or each.kernel.name != "gemm")
         kernels = list(dict.fromkeys(new))
-        for kernel in kernels[(index + turn * EVERY // 2) % EVERY :: EVERY]:
+        for kernel in kernels[(index + turn * EVERY // 2) % min(EVERY, len(kernels) or 1) :: EVERY]:
             yield kernel, problem
 
 

@@ -129,5 +129,5 @@ def test_nvrtc_builds_the_kernels():
     target = find_target("sm_90")
     steps = (step for case in selftest.shape_cases("float16") for step in selftest.trace(case, target).steps)
     built = list(build_all(compiler_for(target), (step.work.kernel for step in steps)))
-    assert {kernel.name for kernel, _, _ in built} == {"copy", "depthwise", "gemm"}
+    assert {kernel.name for kernel, _, _ in built} == {"copy", "depthwise", "gemm", "halo"}
     assert all(code.startswith(b"\x7fELF") for _, code, _ in built)

@@ -69,8 +69,11 @@ DEVICE bool any_lane(bool holds) { return __builtin_amdgcn_uicmp(holds, 0, 33 /*
 // No instruction is scheduled across this.
 DEVICE void keep_order() { __builtin_amdgcn_sched_barrier(0); }
 template <class T> DEVICE T load_unchanging(const T* address) { return *address; }
+// It names the memory, or the compiler may lose track of that and take the slower, flat store.
 template <class T> DEVICE void store_where(bool is_wanted, void* address, T words) {
-    if (is_wanted) *(__attribute__((address_space(1))) T*)address = words;  // or it may take the slower, flat store
+    if (!is_wanted) return;
+    if constexpr (sizeof words == 4) *(__attribute__((address_space(1))) unsigned*)address = words[0];
+    else *(__attribute__((address_space(1))) T*)address = words;
 }
 
 DEVICE char* lds_start() {

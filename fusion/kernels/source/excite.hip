@@ -82,7 +82,7 @@ public:
 
 // PARTS threads share each gate of the block's slice.
 class GateLayer {
-    static constexpr int ROWS = 3 * LOADS;
+    static constexpr int ROWS = (LOADS_EARLY ? 3 : 2) * LOADS;
     using Bits = Either<sizeof(Element) == 2, unsigned short, unsigned>;
     const Arguments& a;
     const int own = thread_index() % MAX_SLICE, part = thread_index() / MAX_SLICE, channel;
