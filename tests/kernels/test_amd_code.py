@@ -120,7 +120,11 @@ def companions(target):
     for dtype in FLOATS:
         element = np.dtype(dtype)
         layer = ConvProblem(dtype, 1, 64, (1, 1), 64, window((1, 1)), epilogue=Epilogue(activation="SiLU"))
-        yield from (ExciteKernel(ExciteProblem(each, layer, layer), target).kernel for each in FLOATS)
+        for scaled, channels, hidden in (("float16", 512, 128), ("float32", 2048, 16), (dtype, 2048, 8)):
+            layers = (
+                replace(layer, channels=a, filters=b) for a, b in ((channels, hidden), (hidden, channels))
+            )
+            yield ExciteKernel(ExciteProblem(scaled, *layers), target).kernel
         yield Pool(reductions.MAX, element, window((3, 3), 2)).kernel
         yield Reduce(reductions.MEAN, element, element).kernel
         yield peak.launch(dtype, target, 1, 1).kernel

@@ -3,7 +3,7 @@
 // A block scales some pixels of a slice of one image's channels. It works out the hidden layer and
 // its own gates for itself: repeating that costs less than the two launches which would share it.
 // Where it LOADS_EARLY, the first loads of all three parts are under way together.
-#include "kernel.h"
+#include "wave.h"
 #include "generated.h"
 
 struct Arguments {
@@ -14,108 +14,123 @@ struct Arguments {
     int channels, hidden, pixels, x_pitch, y_pitch;
     int pixels_per_block;
     float hidden_parameters[2], gate_parameters[2];
-    Divisor row_threads;  // that share one dot product of the hidden layer
     Divisor slice_vectors, slices, pixel_blocks;
 };
 
-constexpr int LOADS = 8;  // that a thread has in flight
-constexpr int PARTS = THREADS / MAX_SLICE;
+constexpr int WAVES = THREADS / WAVE_SIZE, PARTS = THREADS / MAX_SLICE;
 
 using Vector = Words<VECTOR * sizeof(Element)>;
+using Floats = Words<VECTOR * sizeof(float)>;
 
 struct Shared {
-    Vector means[MAX_CHANNELS / VECTOR];
-    float shares[THREADS], hidden[MAX_HIDDEN];
-    Pack<float, VECTOR> gates[MAX_SLICE / VECTOR];
+    union {
+        Vector means[MAX_CHANNELS / VECTOR];
+        Floats shares[PARTS][MAX_SLICE];
+    };
+    Floats gates[MAX_SLICE];
+    float hidden[MAX_HIDDEN];
 };
 
-// A team of threads shares each row of the hidden layer.
+DEVICE Pack<float, VECTOR> widened(Vector words) { return convert<float>(bit_cast<Pack<Element, VECTOR>>(words)); }
+
+// A wave takes HIDDEN_ROWS rows at a time, and each of its lanes HIDDEN_VECTORS of each.
 class HiddenLayer {
     const Arguments& a;
-    const int vectors, team;
-    const Division own;  // the row, and the thread's rank in its team
-    Vector weights[LOADS];
+    const int vectors, own_row;
+    Vector weights[HIDDEN_VECTORS][HIDDEN_ROWS];
 
-    DEVICE int vector(int first, int i) const { return lesser(first + i * team, vectors - 1); }
-    DEVICE void load(int first) {
-        const int start = lesser(own.quotient, a.hidden - 1) * a.channels;
-        UNROLL for (int i = 0; i < LOADS; ++i)
-            weights[i] = bit_cast<Vector>(a.hidden_weights.load<VECTOR>(start + vector(first, i) * VECTOR));
+    static DEVICE int vector(int first, int j) { return first + j * WAVE_SIZE + lane_index(); }
+    DEVICE void load(int row, int first) {
+        UNROLL for (int j = 0; j < HIDDEN_VECTORS; ++j)
+            UNROLL for (int i = 0; i < HIDDEN_ROWS; ++i) {
+                const int index = lesser(row + i, a.hidden - 1) * a.channels + lesser(vector(first, j), vectors - 1) * VECTOR;
+                weights[j][i] = bit_cast<Vector>(a.hidden_weights.load<VECTOR>(index));
+            }
+    }
+    DEVICE void add_products(const Shared& shared, int first, float (&shares)[HIDDEN_ROWS]) const {
+        UNROLL for (int j = 0; j < HIDDEN_VECTORS; ++j) {
+            const auto means = widened(shared.means[lesser(vector(first, j), vectors - 1)]);
+            UNROLL for (int i = 0; i < HIDDEN_ROWS; ++i) {
+                const auto row = widened(weights[j][i]);
+                float sum = shares[i];
+                UNROLL for (int n = 0; n < VECTOR; ++n) sum += row[n] * means[n];
+                shares[i] = vector(first, j) < vectors ? sum : shares[i];
+                settle(shares[i]);
+            }
+        }
     }
 
 public:
-    DEVICE explicit HiddenLayer(const Arguments& a)
-        : a(a), vectors(a.channels / VECTOR), team(a.row_threads.value), own(divide(thread_index(), a.row_threads)) {
-        if constexpr (LOADS_EARLY) load(own.remainder);
+    DEVICE explicit HiddenLayer(const Arguments& a) : a(a), vectors(a.channels / VECTOR), own_row(wave_index() * HIDDEN_ROWS) {
+        if constexpr (LOADS_EARLY) load(own_row, 0);
     }
 
     DEVICE void compute(Shared& shared, int image) {
         const bool has_bias = a.hidden_bias && thread_index() < a.hidden;
-        const float bias = has_bias ? convert<float>(a.hidden_bias[thread_index()]) : 0.0f;
-        for (int v = thread_index(); v < vectors; v += THREADS)
+        const Element bias = has_bias ? a.hidden_bias[thread_index()] : Element{};
+        ROLLED for (int v = thread_index(); v < vectors; v += THREADS)
             shared.means[v] = bit_cast<Vector>(convert<Element>(a.means.load<VECTOR>(image * a.channels + v * VECTOR)));
+        if (thread_index() < a.hidden) shared.hidden[thread_index()] = convert<float>(bias);
         lds_barrier();
 
-        float share = 0.0f;
-        ROLLED for (int first = own.remainder; own.quotient < a.hidden && first < vectors; first += LOADS * team) {
-            if (!LOADS_EARLY || first > own.remainder) load(first);
-            UNROLL for (int i = 0; i < LOADS; ++i) {
-                const auto means = bit_cast<Pack<Element, VECTOR>>(shared.means[vector(first, i)]);
-                const auto row = bit_cast<Pack<Element, VECTOR>>(weights[i]);
-                float sum = 0.0f;
-                UNROLL for (int n = 0; n < VECTOR; ++n) sum += convert<float>(row[n]) * convert<float>(means[n]);
-                share += first + i * team < vectors ? sum : 0.0f;
-                settle(share);
+        ROLLED for (int row = own_row; row < a.hidden; row += WAVES * HIDDEN_ROWS) {
+            float shares[HIDDEN_ROWS] = {}, sum = 0.0f;
+            ROLLED for (int first = 0; first < vectors; first += HIDDEN_VECTORS * WAVE_SIZE) {
+                if (!LOADS_EARLY || first > 0 || row > own_row) load(row, first);
+                add_products(shared, first, shares);
             }
-        }
-        shared.shares[thread_index()] = share;
-        lds_barrier();
-
-        if (thread_index() < a.hidden) {
-            float sum = bias;
-            for (int i = 0; i < team; ++i) sum += shared.shares[thread_index() * team + i];
-            shared.hidden[thread_index()] = hidden_activation(sum, a.hidden_parameters[0], a.hidden_parameters[1]);
+            UNROLL for (int i = 0; i < HIDDEN_ROWS; ++i) {
+                const float total = across_lanes(shares[i], WAVE_SIZE - 1, [](float left, float right) { return left + right; });
+                sum = lane_index() == i ? total : sum;
+            }
+            if (lane_index() < lesser<int>(HIDDEN_ROWS, a.hidden - row)) {
+                float& own = shared.hidden[row + lane_index()];
+                own = hidden_activation(own + sum, a.hidden_parameters[0], a.hidden_parameters[1]);
+            }
         }
         lds_barrier();
     }
 };
 
-// PARTS threads share each gate of the block's slice.
+// PARTS threads share each vector of the slice's gates, and take GATE_ROWS rows at a time.
 class GateLayer {
-    static constexpr int ROWS = (LOADS_EARLY ? 3 : 2) * LOADS;
-    using Bits = Either<sizeof(Element) == 2, unsigned short, unsigned>;
     const Arguments& a;
-    const int own = thread_index() % MAX_SLICE, part = thread_index() / MAX_SLICE, channel;
-    unsigned weights[ROWS];  // a register each, since to pack them would be to wait for them
+    const int part, vector, channel;
+    Vector weights[GATE_ROWS];
     Element bias{};
 
     DEVICE void load(int first) {
-        UNROLL for (int i = 0; i < ROWS; ++i) {
-            const int row = first + i * PARTS;
-            weights[i] = bit_cast<Bits>(a.gate_weights[lesser(row, a.hidden - 1) * a.channels + channel]);
-        }
+        UNROLL for (int i = 0; i < GATE_ROWS; ++i)
+            weights[i] = bit_cast<Vector>(a.gate_weights.load<VECTOR>(lesser(first + i * PARTS, a.hidden - 1) * a.channels + channel));
     }
 
 public:
-    DEVICE GateLayer(const Arguments& a, int first_channel) : a(a), channel(lesser(first_channel + own, a.channels - 1)) {
-        if (a.gate_bias && part == 0) bias = a.gate_bias[channel];
-        if constexpr (LOADS_EARLY) load(part);
+    DEVICE GateLayer(const Arguments& a, int first_channel, int part, int vector)
+        : a(a), part(part), vector(vector), channel(lesser<int>(first_channel + vector * VECTOR, a.channels - VECTOR)) {
+        if (a.gate_bias) bias = a.gate_bias[lesser(first_channel + thread_index(), a.channels - 1)];
+        if (LOADS_EARLY && part < PARTS) load(part);
     }
 
     DEVICE void compute(Shared& shared) {
-        float share = convert<float>(bias);
-        ROLLED for (int first = part; first < a.hidden; first += ROWS * PARTS) {
-            if (!LOADS_EARLY || first > part) load(first);
-            UNROLL for (int i = 0; i < ROWS; ++i)
-                if (first + i * PARTS < a.hidden)
-                    share += convert<float>(bit_cast<Element>(Bits(weights[i]))) * shared.hidden[first + i * PARTS];
+        if (part < PARTS) {
+            Pack<float, VECTOR> share{};
+            ROLLED for (int first = part; first < a.hidden; first += GATE_ROWS * PARTS) {
+                if (!LOADS_EARLY || first > part) load(first);
+                UNROLL for (int i = 0; i < GATE_ROWS; ++i) {
+                    if (first + i * PARTS >= a.hidden) break;
+                    const auto row = widened(weights[i]);
+                    UNROLL for (int n = 0; n < VECTOR; ++n) share[n] += row[n] * shared.hidden[first + i * PARTS];
+                }
+            }
+            shared.shares[part][vector] = bit_cast<Floats>(share);
         }
-        shared.shares[thread_index()] = share;
         lds_barrier();
 
-        if (part == 0) {
-            UNROLL for (int other = 1; other < PARTS; ++other) share += shared.shares[other * MAX_SLICE + own];
-            shared.gates[own / VECTOR][own % VECTOR] = gate_activation(share, a.gate_parameters[0], a.gate_parameters[1]);
+        if (thread_index() < a.slice_vectors.value * VECTOR) {
+            const auto own = [](Floats* slice) -> float& { return reinterpret_cast<float*>(slice)[thread_index()]; };
+            float sum = convert<float>(bias);
+            UNROLL for (int each = 0; each < PARTS; ++each) sum += own(shared.shares[each]);
+            own(shared.gates) = gate_activation(sum, a.gate_parameters[0], a.gate_parameters[1]);
         }
         lds_barrier();
     }
@@ -138,19 +153,20 @@ KERNEL excite(const Arguments a) {
             inputs[i] = bit_cast<Words<sizeof inputs[i]>>(a.x.load<VECTOR>(lesser(first + i * step, end - 1) * a.x_pitch + real_channel));
     };
 
-    constexpr int EARLY = LOADS_EARLY ? BATCH / 2 : 0;
+    constexpr int EARLY = LOADS_EARLY ? BATCH / 4 : 0;
     HiddenLayer hidden(a);
-    GateLayer gate(a, first_channel);
+    GateLayer gate(a, first_channel, own_pixel, vector);
     load(start, 0, EARLY);
     hidden.compute(shared, image);
-    if constexpr (LOADS_EARLY) load(start, EARLY, BATCH);
+    if (LOADS_EARLY && start + EARLY * step < end) load(start, EARLY, BATCH);
     gate.compute(shared);
 
     if (own_pixel >= step || channel >= a.channels) return;
-    const Pack<float, VECTOR> gates = shared.gates[vector];
+    const auto gates = bit_cast<Pack<float, VECTOR>>(Floats(shared.gates[vector]));
     ROLLED for (int first = start; first < end; first += BATCH * step) {
         if (!LOADS_EARLY || first > start) load(first, 0, BATCH);
         UNROLL for (int i = 0; i < BATCH; ++i) {
+            if (LOADS_EARLY && first + i * step >= end) break;
             Pack<float, VECTOR> scaled = convert<float>(bit_cast<Pack<Scaled, VECTOR>>(inputs[i]));
             UNROLL for (int n = 0; n < VECTOR; ++n) scaled[n] *= gates[n];
             a.y.store_if(first + i * step < end, (first + i * step) * a.y_pitch + channel, scaled);
