@@ -15,7 +15,7 @@ struct Source {
 
 // One panel, with a key in each row of LDS, dealt as filters are.
 class PanelLoader {
-    using Loader = TileLoader<TILE_KEYS, PANEL_CHUNKS, RUN>;
+    using Loader = TileLoader<TILE_KEYS, PANEL_CHUNKS, RUN, TileCopy<Element, RUN, false>>;
     Loader loader;
 
     static DEVICE int key_in_row(int row) { return row / 32 * 32 + Matrix::filter_in_row(row % 32); }

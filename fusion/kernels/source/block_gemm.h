@@ -4,7 +4,7 @@
 #include "matrix.h"
 
 // One step's rows on their way to LDS. A thread moves the same chunk of several rows, in pieces of VECTOR elements.
-template <int ROWS, int CHUNKS, int VECTOR, class Copy = TileCopy<Element, VECTOR, false>, class Tile = Swizzled<CHUNKS>>
+template <int ROWS, int CHUNKS, int VECTOR, class Copy = TileCopy<Element, VECTOR, true>, class Tile = Swizzled<CHUNKS>>
 class TileLoader {
 public:
     static constexpr int ROW_STEP = THREADS / CHUNKS, OWN_ROWS = (ROWS + ROW_STEP - 1) / ROW_STEP, PIECES = TERMS / VECTOR;

@@ -100,8 +100,9 @@ struct Tap {
     }
 };
 
-using FilterLoader =
-    Either<DIRECT, DirectLoader<TILE_FILTERS, TILE_CHUNKS, VECTOR>, TileLoader<TILE_FILTERS, TILE_CHUNKS, VECTOR>>;
+// Short steps are for layers with few weights, at whose lines in the second cache all blocks would queue.
+using FilterLoader = Either<DIRECT, DirectLoader<TILE_FILTERS, TILE_CHUNKS, VECTOR>,
+                            TileLoader<TILE_FILTERS, TILE_CHUNKS, VECTOR, TileCopy<Element, VECTOR, TILE_CHUNKS <= 4>>>;
 static_assert(!DIRECT || (STAGES == 1 && PIXEL_WAVES * FILTER_WAVES == 1));
 
 // Where a thread's rows come from. `Copy` takes pixels from the `Source` to the LDS.
@@ -113,12 +114,17 @@ template <class Source, class Copy> class Rows {
     const Source x;
     int pixel_start[PIXEL_ROWS], top[PIXEL_ROWS], left[PIXEL_ROWS], shortcut_start[PIXEL_ROWS], filter_start[FILTER_ROWS];
     unsigned depth, end;
+    const int real_pixels;
     // If STEP_IN_ONE_TAP the whole block has the same, so AMD's scalar unit moves it.
     Tap tap;
     Preparation preparation;
 
     DEVICE int bundle_shift() const { return DIRECT ? a.bundle_shift : 0; }
     DEVICE bool is_in_depth(unsigned own) const { return (STEP_IN_ONE_TAP && !SHORTCUT ? depth : own) < end; }
+    // The least tile also serves a single row, whose repeats would be a third of its loads.
+    DEVICE bool is_worth_loading(int i) const {
+        return COPIES_NEED_REGISTERS || TILE_PIXELS > MATRIX_PIXELS || PixelLoader::row(i) < real_pixels;
+    }
 
 public:
     struct Copies {
@@ -132,7 +138,7 @@ public:
     };
 
     DEVICE Rows(const Arguments& a, const Source& x, const Job& job)
-        : a(a), x(x), depth(job.first_depth), end(job.first_depth + job.depth) {
+        : a(a), x(x), depth(job.first_depth), end(job.first_depth + job.depth), real_pixels(a.pixels - job.pixel) {
         UNROLL for (int i = 0; i < PIXEL_ROWS; ++i) {
             int pixel = real_row(job.pixel + PixelLoader::row(i), a.pixels);
             const auto [line, across] = divide(pixel, a.output_width);
@@ -174,7 +180,7 @@ public:
             const bool in_depth = is_in_depth(k) && (!SHORTCUT || in_shortcut || k < a.shortcut.end_of_main);
             UNROLL for (int i = 0; i < PIXEL_ROWS; ++i) {
                 int start = pixel_start[i], offset = k;
-                bool is_present = in_depth;
+                bool is_present = in_depth && is_worth_loading(i);
                 if constexpr (!POINTWISE) {
                     offset = start + tap.offset;
                     start = 0;

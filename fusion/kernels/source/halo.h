@@ -138,7 +138,7 @@ public:
 
 // What `multiply_steps` loads from.
 class HaloRows {
-    using Loader = TileLoader<CELLS, TILE_CHUNKS, TERMS, TileCopy<Element, TERMS, false>, Halo>;
+    using Loader = TileLoader<CELLS, TILE_CHUNKS, TERMS, TileCopy<Element, TERMS, true>, Halo>;
     const Arguments& a;
     FilterRows filters;
     Preparation preparation;

@@ -176,7 +176,8 @@ public:
     DEVICE auto result() const { return words; }
 };
 
-// As in amd.h, but the copy bypasses the registers, so that several tiles may be under way.
+// As in amd.h, but the copy bypasses the registers, so that several tiles may be under way. It bypasses the first
+// cache too, unless READ_AGAIN; that suits only long rows, of which each block has its own.
 constexpr bool COPIES_NEED_REGISTERS = false;
 
 template <class T, int N, bool READ_AGAIN> struct TileCopy {
