@@ -25,19 +25,21 @@ from fusion.kernels import nvidia_costs
 from fusion.targets import find_target
 
 COUNTS = {
-    "separable": (150, 36),
-    "pointwise": (90, 30),
-    "windowed": (75, 30),
+    "separable": (195, 36),
+    "pointwise": (120, 30),
+    "windowed": (105, 30),
     "depthwise": (54, 27),
     "product": (54, 0),
-    "grouped": (36, 18),
-    "extended": (36, 12),
-    "picture": (24, 9),
-    "stream": (90, 90),
+    "grouped": (48, 18),
+    "extended": (72, 18),
+    "picture": (30, 9),
+    "stream": (60, 60),
 }
 """Of the layers of each sort, in float16 and in float32."""
 MOST_ELEMENTS, MOST_PRODUCTS = 5e7, 1.2e10
 SPLITS_TIMED = 2
+SLOWEST_TIMED = 3
+"""Over the quickest schedule of its layer, by the present estimates."""
 CYCLES_PER_MICROSECOND = 1980
 PARTS = ("start", "busy", "waits", "memory")
 TEMPERATURE = 0.05
@@ -62,8 +64,10 @@ def candidates(problem, target):
     """The likeliest divisions of each variant. A separable block has too many to compile them all."""
     by_kernel = defaultdict(list)
     with contextlib.suppress(UnsupportedError):
-        for each in sorted(timing.schedules(problem, target), key=lambda it: it.cost):
-            by_kernel[each.kernel].append(each)
+        ranked = sorted(timing.schedules(problem, target), key=lambda it: it.cost)
+        for each in ranked:
+            if each.cost <= SLOWEST_TIMED * ranked[0].cost:
+                by_kernel[each.kernel].append(each)
     share = {"float16": 2, "float32": 4}[problem.dtype] if problem.kind == "separable" else 1
     kept = (own for kernel, own in by_kernel.items() if zlib.crc32(kernel.label.encode()) % share == 0)
     return [each for own in kept for each in own[:SPLITS_TIMED]]

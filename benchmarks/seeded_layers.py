@@ -20,10 +20,10 @@ def window(taps, stride=1):
 
 
 def images(random, least=5, most=160):
-    """A batch and a size. Half are one image, and most are square."""
+    """A batch and a size. A third are one image, a third many, and most are square."""
     side = between(random, least, most)
     size = (side, side if random.random() < 0.7 else between(random, side * 0.7, side * 1.8))
-    return 1 if random.random() < 0.45 else between(random, 2, 64), size
+    return random.choice([1, between(random, 2, 16), between(random, 16, 64)]), size
 
 
 def width_at(random, size, low, high, unit=8):
@@ -81,9 +81,9 @@ def picture(random, dtype):
 
 def extended(random, dtype):
     problem = ExtendedProblem.of(replace(pointwise(random, dtype), epilogue=RELU))
-    if random.random() < 0.5:
-        return replace(problem, prologue=Epilogue(activation="Relu"))
-    return replace(problem, shortcut=Shortcut(width_at(random, problem.size, 64, 1000), (2, 2)))
+    shortcut = Shortcut(width_at(random, problem.size, 64, 1000), (2, 2))
+    additions = [{"prologue": Epilogue(activation="Relu")}, {"shortcut": shortcut}, {"finds_means": True}]
+    return replace(problem, **random.choice(additions))
 
 
 def depthwise(random, dtype):

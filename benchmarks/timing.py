@@ -1,5 +1,6 @@
 """Times the schedules of one layer or block."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -31,7 +32,8 @@ class Stream(NamedTuple):
 
     @property
     def work(self):
-        return StreamWork(self.name, self.dtype, sum(each.size for each in self.tensors()))
+        run = math.prod(self.shape[2:]) if self.name == "reduce" else 1
+        return StreamWork(self.name, self.dtype, sum(each.size for each in self.tensors()), run)
 
     @property
     def kernel(self):

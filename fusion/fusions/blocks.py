@@ -17,9 +17,10 @@ from fusion.graph.domains import is_conv
 from fusion.graph.editing import constant, input_at, is_op
 from fusion.graph.eligibility import why_left_alone
 from fusion.graph.emitter import Emitter
-from fusion.kernels import conv
+from fusion.kernels import conv, costs
 from fusion.kernels.builder import Builder
 from fusion.kernels.tensor import Tensor, channels_last
+from fusion.kernels.work import StreamWork
 from fusion.targets import Target
 
 Layer = Operation[ConvProblem]
@@ -92,9 +93,14 @@ def least_cost(problem: ConvProblem, target: Target) -> float:
         return math.inf
 
 
-def why_no_gain(costs: Iterable[tuple[float, float]]) -> str | None:
-    """From those of one launch and of the best alternative, at each typical size."""
-    ratios = [together / apart for together, apart in costs]
+def mean_cost(dtype: str, shape: tuple[int, ...], target: Target) -> float:
+    """Of the mean of each plane, as a launch of its own."""
+    return costs.cycles(StreamWork("reduce", dtype, math.prod(shape), math.prod(shape[2:])), target)
+
+
+def why_no_gain(pairs: Iterable[tuple[float, float]]) -> str | None:
+    """From the costs of one launch and of the best alternative, at each typical size."""
+    ratios = [together / apart for together, apart in pairs]
     ratio = math.prod(ratios) ** (1 / len(ratios))
     return (
         None if ratio < 1 else f"on this chip it is expected to take {ratio:.2f} times as long as its parts"

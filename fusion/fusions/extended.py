@@ -195,7 +195,7 @@ def _with_means(block: _Block, scope: Scope) -> _Block | None:
 def _costs_apart(problem: ExtendedProblem, target: Target) -> Iterator[float]:
     """With each extension in turn as a launch of its own."""
 
-    def streaming(kernel: Literal["elementwise", "pool", "reduce"], *shapes: tuple[int, ...]) -> float:
+    def streaming(kernel: Literal["elementwise", "pool"], *shapes: tuple[int, ...]) -> float:
         return costs.cycles(StreamWork(kernel, problem.dtype, sum(map(math.prod, shapes))), target)
 
     def without(**changes: Any) -> float:
@@ -209,4 +209,4 @@ def _costs_apart(problem: ExtendedProblem, target: Target) -> Iterator[float]:
     if problem.pool:
         yield without(pool=None) + streaming("pool", problem.output_shape, problem.result_shape)
     if problem.finds_means:
-        yield without(finds_means=False) + streaming("reduce", problem.output_shape)
+        yield without(finds_means=False) + blocks.mean_cost(problem.dtype, problem.output_shape, target)

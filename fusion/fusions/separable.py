@@ -17,12 +17,11 @@ from fusion.fusions.protocol import Fusion, Match, Operation, Scope
 from fusion.graph.domains import is_conv
 from fusion.graph.editing import sole_reader
 from fusion.graph.emitter import Emitter
-from fusion.kernels import conv, costs, separable
+from fusion.kernels import conv, separable
 from fusion.kernels.builder import Builder
 from fusion.kernels.depthwise import is_depthwise
 from fusion.kernels.separable import SeparableSchedule
 from fusion.kernels.tensor import Tensor, Tensors
-from fusion.kernels.work import StreamWork
 from fusion.targets import Target
 
 _Schedules = Iterable[SeparableSchedule]
@@ -124,13 +123,13 @@ def _best(problem: SeparableProblem, target: Target) -> SeparableSchedule:
 def _cost_apart(problem: SeparableProblem, target: Target) -> float:
     """The least of all ways to take more than one launch."""
     first, last = problem.expansion, problem.projection
-    mean = StreamWork("reduce", problem.dtype, math.prod(problem.result_shape))
+    mean = blocks.mean_cost(problem.dtype, problem.result_shape, target)
     starts = [(problem, 0.0)] + (
         [(replace(problem, expansion=None), blocks.least_cost(first, target))] if first else []
     )
     ends = [0.0]
     if last or problem.finds_means:
-        ends.append(blocks.least_cost(last, target) if last else costs.cycles(mean, target))
+        ends.append(blocks.least_cost(last, target) if last else mean)
     return min(
         before
         + after

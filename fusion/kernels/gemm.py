@@ -101,11 +101,16 @@ class Tiling:
 
     def work(self, problem: ConvProblem, target: Target) -> GemmWork:
         pixel_tiles, filter_tiles, steps = self.blocks(problem)
-        pieces = VECTOR_BYTES // np.dtype(problem.dtype).itemsize // self.vectors(problem)[0]
+        itemsize = np.dtype(problem.dtype).itemsize
+        pieces = VECTOR_BYTES // itemsize // self.vectors(problem)[0]
         loop = self.tile, problem.dtype, self.windowing(problem), pieces
         grid = problem.groups, pixel_tiles, filter_tiles, self.splits, ceil_div(steps, self.splits)
         has_prologue = isinstance(problem, ExtendedProblem) and problem.prologue is not None
-        return GemmWork(*loop, *grid, *_bytes_of(problem), epilogue.effort(problem.epilogue), has_prologue)
+        effort, pitches = (
+            epilogue.effort(problem.epilogue),
+            (problem.channels * itemsize, problem.filters * itemsize),
+        )
+        return GemmWork(*loop, *grid, *_bytes_of(problem), effort, has_prologue, pitches)
 
     def laid_out(self, builder: Builder, problem: ConvProblem, tensors: Tensors) -> Tensors:
         """`x` is [pixel, group, channel]; `weights` are [group, filter, depth]."""

@@ -22,6 +22,8 @@ from fusion.targets import Target
 TABLE = Path(__file__).with_suffix(".csv")
 _MOST_THREADS, _MOST_BLOCKS, _RESERVED_LDS = 2048, 32, 1024
 """Of one unit, and of each block."""
+_SECTOR, _LINE = 32, 128
+"""Bytes, of the caches."""
 _Amounts: TypeAlias = Mapping[str, float]
 
 
@@ -56,9 +58,8 @@ def terms_of(work: Work, target: Target) -> Terms:
             return _block(work, target)
         case StreamWork():
             nbytes = work.elements * np.dtype(work.dtype).itemsize
-            return Terms(
-                work.kernel, {"launch": 1}, {"memory": _memory(nbytes, target), "waits": (1, {"block": 1})}
-            )
+            parts = {"memory": _memory(nbytes, target), "waits": (1, {"block": 1})}
+            return Terms(work.kernel, {"launch": 1, "halvings": math.log2(work.run)}, parts)
 
 
 def _gemm(work: GemmWork, target: Target) -> Terms:
@@ -76,11 +77,15 @@ def _gemm(work: GemmWork, target: Target) -> Terms:
         "operands": (tile.pixels * tile.waves[1] + tile.filters * tile.waves[0]) * row_bytes,
         "loads": loaded,
         "narrow loads": loaded * (work.pieces - 1),
+        "loads across sectors": loaded * (work.pitches[0] % _SECTOR > 0),
+        "loads across lines": loaded * (work.pitches[0] % min(tile.chunks * VECTOR_BYTES, _LINE) > 0),
         "window": steps * tile.pixels * tile.chunks * (work.windowing is not Windowing.POINTWISE),
         "taps": steps * threads * (work.windowing is Windowing.ANY_TAPS),
         "steps": steps * threads,
         "prologue": tile.pixels * row_bytes * work.has_prologue,
         "results": area * work.effort,
+        "results across sectors": area * (work.pitches[1] % _SECTOR > 0),
+        "results across lines": area * (work.pitches[1] % _LINE > 0),
         "partial sums": area * (tile.waves[2] - 1 + (work.splits > 1)),
         "threads": threads,
     }

@@ -33,6 +33,8 @@ class GemmWork(NamedTuple):
     effort: float = 1
     """Of finishing one result, as `epilogue.effort` has it."""
     has_prologue: bool = False
+    pitches: tuple[int, int] = (0, 0)
+    """The bytes of a pixel's channels, and of its results."""
 
     @property
     def tiles(self) -> int:
@@ -92,6 +94,8 @@ class StreamWork(NamedTuple):
     kernel: Literal["elementwise", "pool", "reduce"]
     dtype: str
     elements: int
+    run: int = 1
+    """Of a reduction: the elements that make one result."""
 
 
 Work: TypeAlias = GemmWork | DepthwiseWork | BlockWork | StreamWork
