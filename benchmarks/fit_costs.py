@@ -127,16 +127,15 @@ class Samples:
         self.losses = np.log(self.cycles / best[self.layers])
 
     def estimate(self, weights):
-        start, *others = parts = (self.parts * weights) @ self.amounts.T
-        root = np.sqrt(sum(each**2 for each in others))
-        slopes = np.stack([np.ones_like(start), *(parts[1:] / root)])
-        return start + root, slopes
+        start, *others = (self.parts * weights) @ self.amounts.T
+        norm = np.linalg.norm(others, nvidia_costs.NORM, axis=0)
+        return start + norm, np.stack([np.ones_like(start), *(others / norm) ** (nvidia_costs.NORM - 1)])
 
     def objective(self, logs):
         """The estimates' error, where fast schedules count most, and the time lost to a wrong choice."""
         weights = np.exp(logs)
         cycles, slopes = self.estimate(weights)
-        error, care = np.log(cycles / self.cycles), self.is_seen * np.exp(-2 * self.losses)
+        error, care = np.log(cycles / self.cycles), self.is_seen * np.exp(-self.losses)
         least = np.full(self.layers.max() + 1, np.inf)
         np.minimum.at(least, self.layers, cycles)
         odds = (least[self.layers] / cycles) ** (1 / TEMPERATURE)

@@ -1,8 +1,8 @@
 """Estimates, in cycles, of what a launch takes on one of NVIDIA's chips.
 
-After its start, a launch takes the root of the sum of squares of three times: the work of its busiest
-unit, the waits in its longest chain of blocks, and its traffic to memory. Each is a sum of terms, whose
-weights `benchmarks/fit_costs.py` fits to measured times.
+After its start, a launch takes a norm of three times that partly overlap: the work of its busiest unit,
+the waits in its longest chain of blocks, and its traffic to memory. Each is a sum of terms, whose weights
+`benchmarks/fit_costs.py` fits to measured times.
 """
 
 import csv
@@ -14,14 +14,16 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from fusion.kernels.architectures import REGISTERS_PER_UNIT, SIMDS, instruction_for, memory_of
+from fusion.kernels.architectures import REGISTERS_PER_UNIT, SIMDS, instruction_for, memory_of, occupancy_for
 from fusion.kernels.tensor import VECTOR_BYTES, ceil_div
 from fusion.kernels.work import BlockWork, DepthwiseWork, GemmWork, StreamWork, Windowing, Work
 from fusion.targets import Target
 
 TABLE = Path(__file__).with_suffix(".csv")
+NORM = 1.5
 _MOST_THREADS, _MOST_BLOCKS, _RESERVED_LDS = 2048, 32, 1024
 """Of one unit, and of each block."""
+_OTHER_REGISTERS = {"gemm": 72, "halo": 76, "separable": 88}
 _SECTOR, _LINE = 32, 128
 """Bytes, of the caches."""
 _Amounts: TypeAlias = Mapping[str, float]
@@ -43,9 +45,8 @@ def cycles(work: Work, target: Target) -> float:
     def total(part: str, amounts: _Amounts) -> float:
         return sum(weights[part, name] * amount for name, amount in amounts.items() if amount)
 
-    return total("start", start) + math.hypot(
-        *(count * total(part, it) for part, (count, it) in parts.items())
-    )
+    powers = sum(math.pow(count * total(part, it), NORM) for part, (count, it) in parts.items())
+    return total("start", start) + math.pow(powers, 1 / NORM)
 
 
 def terms_of(work: Work, target: Target) -> Terms:
@@ -86,6 +87,8 @@ def _gemm(work: GemmWork, target: Target) -> Terms:
         "results": area * work.effort,
         "results across sectors": area * (work.pitches[1] % _SECTOR > 0),
         "results across lines": area * (work.pitches[1] % _LINE > 0),
+        "stores": work.output_bytes / work.tiles,
+        "stores with spills": work.output_bytes / work.tiles * (tile.sums(target) > 128),
         "partial sums": area * (tile.waves[2] - 1 + (work.splits > 1)),
         "threads": threads,
     }
@@ -99,7 +102,7 @@ def _gemm(work: GemmWork, target: Target) -> Terms:
         "gathering": work.splits * area / threads * (work.splits > 1),
     }
     nbytes = work.input_bytes + work.weight_bytes + work.output_bytes
-    held = threads, tile.sums(target), tile.lds_bytes
+    held = threads, _registers("gemm", tile.sums(target)), tile.lds_bytes
     return _of_blocks("gemm", work.tiles * work.splits, held, busy, waits, nbytes, target)
 
 
@@ -123,7 +126,10 @@ def _block(work: BlockWork, target: Target) -> Terms:
         "split": bool(work.gathered),
         "gathering": work.gathered * work.sums,
     }
-    held = work.threads, work.sums, work.lds_bytes
+    allowed = (
+        REGISTERS_PER_UNIT / work.threads / occupancy_for(work.lds_bytes, work.threads, work.sums, target)
+    )
+    held = work.threads, min(_registers(work.kernel, work.sums), allowed), work.lds_bytes
     return _of_blocks(work.kernel, work.blocks, held, busy, waits, work.memory_bytes, target)
 
 
@@ -146,31 +152,37 @@ def _depthwise(work: DepthwiseWork, target: Target) -> Terms:
 def _of_blocks(
     kernel: str,
     blocks: int,
-    held: tuple[int, int, int],
+    held: tuple[int, float, int],
     busy: _Amounts,
     waits: _Amounts,
     nbytes: int,
     target: Target,
 ) -> Terms:
     """A block alone on its unit still waits for its own work, and for longer if it has few waves."""
-    threads, sums, lds_bytes = held
-    registers = threads * min(1.5 * sums + 60, 256)
+    threads, registers, lds_bytes = held
     room = (
         target.lds_per_unit // (lds_bytes + _RESERVED_LDS),
-        REGISTERS_PER_UNIT // registers,
+        REGISTERS_PER_UNIT // (threads * registers),
         _MOST_THREADS // threads,
     )
     on_a_unit, resident = ceil_div(blocks, target.compute_units), int(max(min(*room, _MOST_BLOCKS), 1))
     share = SIMDS * target.wave_size / threads
+    # The units share the second cache, so a load takes longer the more of them are at work.
+    busy = {**busy, "crowded loads": busy["loads"] * blocks / (on_a_unit * target.compute_units)}
     alone = {
         name: amount * share for name, amount in busy.items() if name not in ("steps", "threads", "taps")
     }
     parts = {
         "busy": (on_a_unit, busy),
-        "waits": (ceil_div(on_a_unit, resident), {**waits, **alone}),
+        "waits": (ceil_div(on_a_unit, resident), {**waits, **alone, "threads": threads}),
         "memory": _memory(nbytes, target),
     }
     return Terms(kernel, {"launch": 1}, parts)
+
+
+def _registers(kernel: str, sums: int) -> float:
+    """That NVRTC typically gives a thread."""
+    return min(1.5 * sums + _OTHER_REGISTERS[kernel], 256)
 
 
 def _memory(nbytes: int, target: Target) -> tuple[float, _Amounts]:

@@ -34,22 +34,15 @@ class SlabTile(NamedTuple):
 
 
 _NVIDIA_TILES = (
-    SlabTile(256, 32, (4, 1), Patch(2, 7, 2)),
     SlabTile(256, 32, (8, 1), Patch(2, 7, 2)),
     SlabTile(256, 32, (4, 1), Patch(1, 7, 2)),
-    SlabTile(256, 32, (4, 1), Patch(1, 7, 4)),
     SlabTile(256, 32, (8, 1), Patch(1, 7, 2)),
     SlabTile(256, 32, (8, 1), Patch(1, 4, 2)),
-    SlabTile(256, 32, (4, 1), Patch(2, 4, 2)),
-    SlabTile(256, 32, (16, 1), Patch(1, 2, 2)),
-    SlabTile(256, 64, (8, 1), Patch(2, 7, 2)),
     SlabTile(256, 64, (8, 1), Patch(1, 7, 2)),
     SlabTile(512, 32, (8, 1), Patch(1, 7, 2)),
     SlabTile(128, 32, (4, 1), Patch(1, 7, 2)),
     SlabTile(128, 32, (4, 1), Patch(1, 4, 2)),
-    SlabTile(128, 32, (8, 1), Patch(1, 2, 2)),
     SlabTile(128, 32, (8, 1), Patch(1, 4, 2)),
-    SlabTile(128, 64, (4, 1), Patch(2, 7, 2)),
     SlabTile(128, 64, (4, 2), Patch(1, 7, 2)),
     SlabTile(64, 32, (4, 1), Patch(1, 2, 2)),
     SlabTile(64, 32, (4, 1), Patch(1, 2, 4)),
