@@ -52,7 +52,9 @@ def row(session, feed, repeats):
     timed = benchmark(session, feed, repeats, by_step=False)
     if timed.device_ms is None:
         raise SystemExit("the model does not run on the GPU in one piece")
-    walls = on_device_ms(session, feed, repeats), timed.numpy_ms
+    pinned = {name: torch.from_numpy(each).pin_memory().numpy() for name, each in feed.items()}
+    from_pinned = benchmark(session, pinned, repeats, by_step=False)
+    walls = on_device_ms(session, feed, repeats), timed.numpy_ms, from_pinned.numpy_ms
     cells = [timed.device_ms, *(each for wall in walls for each in (wall, wall - timed.device_ms))]
     return " | ".join(f"{each:.3f}" for each in cells)
 
@@ -64,8 +66,8 @@ def main():
     parser.add_argument("--device", default="auto")
     parser.add_argument("--repeats", type=int, default=500)
     options = parser.parse_args()
-    print("| Model | Input | GPU, ms | `run_on_device` | adds | NumPy to NumPy | adds |")
-    print(f"|---|---|{'--:|' * 5}")
+    print("| Model | Input | GPU, ms | `run_on_device` | adds | NumPy to NumPy | adds | Pinned | adds |")
+    print(f"|---|---|{'--:|' * 7}")
     for name in options.models:
         for batch in options.batch:
             with fusion.InferenceSession(model_at(name, batch), options.device) as session:

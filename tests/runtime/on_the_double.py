@@ -159,6 +159,21 @@ def test_arrays_of_any_size_go_up_and_down(gpu, small_chunks, monkeypatch, cores
             assert not thread.is_alive()
 
 
+def test_an_array_that_is_pinned_already_is_not_staged(gpu, small_chunks):
+    expected = np.random.default_rng(0).integers(1, 256, 5000, np.uint8)
+    with contextlib.closing(open_device("hip")) as device:
+        address, host = device.allocate(expected.size), int(device.call("HostMalloc", expected.size, 0))
+        array = np.ctypeslib.as_array((ctypes.c_uint8 * expected.size).from_address(host))
+        array[:], pinned, pageable = expected, gpu.pinned_bytes, gpu.pageable_copies
+        device.upload(address, array)
+        array[:] = 0
+        assert (gpu.pinned_bytes, gpu.pageable_copies) == (pinned, pageable)
+        device.download(back := np.empty_like(expected), address)
+        device.call("HostFree", host)
+        device.free(address)
+    np.testing.assert_array_equal(back, expected)
+
+
 @pytest.mark.parametrize("in_helper", [False, True])
 def test_a_copy_that_is_cut_short_leaves_nothing_under_way(gpu, small_chunks, monkeypatch, in_helper):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: {0, 1})

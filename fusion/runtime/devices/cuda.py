@@ -17,6 +17,7 @@ _RENAMED = {
     "Free": "MemFree",
     "HostMalloc": "MemHostAlloc",
     "HostFree": "MemFreeHost",
+    "HostGetFlags": "MemHostGetFlags",
     "DeviceSynchronize": "CtxSynchronize",
     "StreamCreateWithFlags": "StreamCreate",
     "EventCreateWithFlags": "EventCreate",

@@ -37,7 +37,7 @@ class Staging:
 
     def upload(self, address: int, array: _Array) -> None:
         """Returns once the array has been read."""
-        if self._reserve(array.nbytes):
+        if not self._is_pinned(array) and self._reserve(array.nbytes):
             self._move(self._up, address, array)
         else:
             self._gpu.call("MemcpyHtoDAsync", address, array.ctypes.data, array.nbytes, self._gpu.stream)
@@ -61,6 +61,17 @@ class Staging:
     def close(self) -> None:
         self._crew.close()
         self._unpin()
+
+    def _is_pinned(self, array: _Array) -> bool:
+        """By its owner. Of a small array, the copy takes less time than to ask and then to wait."""
+        if array.nbytes <= MIN_CHUNK_BYTES:
+            return False
+        try:
+            for offset in (0, array.nbytes - 1):
+                self._gpu.call("HostGetFlags", array.ctypes.data + offset)
+        except DeviceError:
+            return False
+        return True
 
     def _up(self, device: int, pinned: int, host: int, nbytes: int) -> None:
         ctypes.memmove(pinned, host, nbytes)

@@ -202,6 +202,11 @@ int hipHostMalloc(void** address, size_t bytes, unsigned) {
     return count_objects(), SUCCESS;
 }
 
+int hipHostGetFlags(unsigned* flags, void* address) {
+    ENTER;
+    return *flags = 0, is_in(pinned, address, 1) ? SUCCESS : INVALID_VALUE;
+}
+
 // It waits for nothing, so a copy that is still queued gets wrong bytes.
 int hipHostFree(void* address) {
     ENTER;
