@@ -83,7 +83,7 @@ def ours(model, target):
     """The rows of each kernel file, with the most work first."""
     work, samples, rows = Counter(), {}, {name: [] for name in KERNELS}
     for launch in launches(model, target):
-        if launch.kernel.name.removeprefix("integer_") in rows:
+        if launch.kernel.name.removeprefix("integer_") in KERNELS:
             work[launch.kernel] += launch.operations
             samples[launch.kernel] = launch.arguments[KERNELS[launch.kernel.name.removeprefix("integer_")]]
     functions = machine_code.compiled(work, target)
@@ -95,8 +95,11 @@ def ours(model, target):
         if name == "depthwise":  # All that a thread runs: its loop is over the window's few rows.
             dtype = "float32"
             issue = function.issue(target, dtype, whole=True, rounds=sample.shape[-2])
+        elif name == "separable" or "IS_ONE_STEP = true" in kernel.definitions:  # No loop has its products.
+            name = name.replace("halo", "halo in one step")
+            issue = whole if (whole := function.issue(target, dtype, whole=True)).is_matrix else issue
         ceiling = machine_code.ceiling(issue, target, dtype)
-        rows[name].append(
+        rows.setdefault(name, []).append(
             Row(kernel.label, function, issue, function.waves_per_simd(target), ceiling, operations)
         )
     return rows
