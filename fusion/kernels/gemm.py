@@ -19,7 +19,15 @@ from fusion.kernels.architectures import architecture_of, instruction_for
 from fusion.kernels.builder import Builder
 from fusion.kernels.kernel import Argument, Kernel, Launch, define
 from fusion.kernels.tensor import VECTOR_BYTES, Tensor, Tensors, ceil_div, channels_last, widest_vector
-from fusion.kernels.tiles import Tile, plain_tile, quantizing, splits_for, takes_all_registers, tiles_for
+from fusion.kernels.tiles import (
+    Tile,
+    plain_tile,
+    quantizing,
+    splits_for,
+    takes_all_registers,
+    tiles_for,
+    with_shortcut,
+)
 from fusion.kernels.work import GemmWork, Windowing
 from fusion.targets import Family, Target
 
@@ -235,6 +243,8 @@ def variants(problem: ConvProblem, target: Target) -> list[Tiling]:
     tiles = tiles_for(problem.dtype, load_bytes, target)
     if isinstance(problem, IntegerConvProblem) and problem.integers.quantizes_input:
         tiles = quantizing(tiles, target)
+    if _shortcut_of(problem):
+        tiles = with_shortcut(tiles, target)
     return [Tiling(tile) for tile in tiles]
 
 

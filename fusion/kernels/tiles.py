@@ -194,6 +194,11 @@ def quantizing(tiles: tuple[Tile, ...], target: Target) -> tuple[Tile, ...]:
     )
 
 
+def with_shortcut(tiles: tuple[Tile, ...], target: Target) -> tuple[Tile, ...]:
+    """Beside gfx11's wide operands, a step that is twice as deep leaves no registers for a second input."""
+    return tuple(tile for tile in tiles if tile.stages > 1 or target.family is not Family.WMMA_GFX11)
+
+
 def takes_all_registers(dtype: str, load_bytes: int, target: Target) -> bool:
     """Whether a wave must have its SIMD to itself: a chunk of bytes in narrow loads takes up to 32."""
     return (

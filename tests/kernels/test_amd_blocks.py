@@ -13,6 +13,7 @@ from fusion.algebra.problems import ConvProblem
 from fusion.algebra.types import FLOATS
 from fusion.errors import UnsupportedError
 from fusion.fusions.registry import FUSIONS
+from fusion.kernels import gemm, halo
 from fusion.kernels.architectures import instruction_for
 from fusion.targets import find_target
 from tests.kernels.test_amd_code import CHIPS, MOST_OPERANDS, faults, loop_faults, rocm  # noqa: F401
@@ -89,3 +90,18 @@ def test_every_variant_of_a_block_is_fit_for_the_chip(name, rocm):  # noqa: F811
         report += [f"{kernel}: {fault}" for fault in found]
     assert {kernel.name for kernel in cases} >= {"gemm", "halo", "separable"}
     assert not report, "\n".join(report)
+
+
+def test_no_variant_spills_where_the_compiler_would_load_all_operands_first(rocm):  # noqa: F811
+    """gfx11's are the widest. A halo of one step has no loop to hold its products in place."""
+    target = find_target("gfx1151")
+    shallow, deep, pointwise = (
+        ConvProblem("float16", 2, channels, (64, 64), 64, window(taps), 1, RELU)
+        for channels, taps in ((16, 3), (256, 3), (256, 1))
+    )
+    joined = replace(ExtendedProblem.of(pointwise), shortcut=Shortcut(64, (2, 2)))
+    kernels = [it.kernel(each, target) for each in (shallow, deep) for it in halo.variants(each, target)]
+    kernels += [each.kernel(joined, target) for each in gemm.variants(joined, target)]
+    functions = machine_code.compiled(kernels, target)
+    assert len(functions) > 15
+    assert not [kernel.label for kernel, function in functions.items() if function.scratch_bytes]

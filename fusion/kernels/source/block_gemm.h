@@ -186,12 +186,14 @@ public:
                 if (offset == 0 && i == 0) meanwhile();
                 UNROLL for (int j = 0; j < FILTER_BLOCKS; ++j) this->add(sums[i][j], i, j, pixels, filters[j]);
             }
-            // Or AMD's compiler puts off the FMAs until all their operands are loaded, and spills those.
-            if constexpr (MATRIX_CHUNKS == 1 && COPIES_NEED_REGISTERS) {
-                keep_order();
-                each_quad([](Sum* own, int) { UNROLL for (int n = 0; n < 4; ++n) settle(own[n]); });
-            }
+            if constexpr (MATRIX_CHUNKS == 1 && COPIES_NEED_REGISTERS) settle_sums();
         }
+    }
+
+    // Or AMD's compiler puts off the products until all their operands are loaded, and spills those.
+    DEVICE void settle_sums() {
+        keep_order();
+        each_quad([](Sum* own, int) { UNROLL for (int n = 0; n < 4; ++n) settle(own[n]); });
     }
 
     // What one product along the depth takes from the LDS, for a loop that loads it a round ahead.

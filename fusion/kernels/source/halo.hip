@@ -55,6 +55,7 @@ public:
                 const int offset = y * DILATION_Y * a.line_cells.value + reach % STRIDE_X * a.phase_cells.value + reach / STRIDE_X;
                 Tap tap = {stage.halo + offset, stage.filters + (y * ACROSS + x) * TILE_FILTERS * TILE_CHUNKS, cells};
                 tile.multiply(tap, false, [&]() INLINED { if (x == 0 && y == 0) meanwhile(); });
+                if constexpr (MATRIX_CHUNKS > 1 && WAVE_SIZE == 32 && COPIES_NEED_REGISTERS) tile.settle_sums();
             }
     }
 };
