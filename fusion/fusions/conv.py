@@ -5,7 +5,7 @@ otherwise in our own domain.
 """
 
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -100,6 +100,9 @@ class Conv(Fusion[ConvProblem, ConvSchedule]):
 
     def schedules(self, problem: ConvProblem, target: Target, among: Schedules = ()) -> Schedules:
         return conv.schedules(problem, target, among)
+
+    def samples(self, problem: ConvProblem) -> Iterable[ConvProblem]:
+        return conv.samples(problem)
 
     def emit(
         self, builder: Builder, problem: ConvProblem, schedule: ConvSchedule, tensors: Tensors

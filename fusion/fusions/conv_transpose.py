@@ -120,6 +120,9 @@ class ConvTranspose(Fusion[ConvTransposeProblem, ConvSchedule]):
     def schedules(self, problem: ConvTransposeProblem, target: Target, among: Schedules = ()) -> Schedules:
         return conv.schedules(problem.as_convolution(), target, among)
 
+    def samples(self, problem: ConvTransposeProblem) -> Iterable[PhasedProblem]:
+        return conv.samples(problem.as_convolution())
+
     def helpers(self, operation: Operation[ConvTransposeProblem]) -> Iterable[Kernel]:
         is_packed_once = constant_tensor(operation.operands["weights"]) is not None
         return [] if is_packed_once else [lookups.remap_kernel(np.dtype(operation.problem.dtype))]

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Literal, TypeAlias
 
@@ -89,6 +89,9 @@ class Extended(Fusion[ExtendedProblem, ConvSchedule]):
 
     def schedules(self, problem: ExtendedProblem, target: Target, among: Schedules = ()) -> Schedules:
         return conv.schedules(problem, target, among)
+
+    def samples(self, problem: ExtendedProblem) -> Iterable[ExtendedProblem]:
+        return conv.samples(problem)
 
     def why_apart(self, problem: ExtendedProblem, target: Target) -> str | None:
         return blocks.why_no_gain(

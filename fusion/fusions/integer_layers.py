@@ -4,7 +4,7 @@ A session first brings every way to spell a quantized layer into this form: see 
 """
 
 import abc
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, TypeVar
 
@@ -132,6 +132,9 @@ class IntegerConv(_IntegerLayer[IntegerConvProblem]):
 
     def schedules(self, problem: IntegerConvProblem, target: Target, among: Schedules = ()) -> Schedules:
         return conv.schedules(problem, target, among)
+
+    def samples(self, problem: IntegerConvProblem) -> Iterable[IntegerConvProblem]:
+        return conv.samples(problem)
 
     def emit(
         self, builder: Builder, problem: IntegerConvProblem, schedule: ConvSchedule, tensors: Tensors

@@ -161,6 +161,10 @@ class Fusion(abc.ABC, Generic[P, S]):
         While sizes are open, one for each kernel to build. Raises `UnsupportedError` if there is none.
         """
 
+    def samples(self, problem: P) -> Iterable[Problem]:
+        """The static problems for which an open one's kernels are picked. With these, layers share some."""
+        return ()
+
     def why_apart(self, problem: P, target: Target) -> str | None:
         """Why its kernel is not worth having on this chip, if it is not. Not asked again for each size."""
         return None

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 
 import onnx_ir as ir
@@ -74,10 +74,14 @@ class Separable(Fusion[SeparableProblem, SeparableSchedule]):
     def schedules(self, problem: SeparableProblem, target: Target, among: _Schedules = ()) -> _Schedules:
         if problem.is_static:
             return separable.schedules(problem, target, among)
-        return list({each.kernel: each for each in (_best(it, target) for it in _samples(problem))}.values())
+        best = (_best(each, target) for each in self.samples(problem))
+        return list({each.kernel: each for each in best}.values())
+
+    def samples(self, problem: SeparableProblem) -> Iterable[SeparableProblem]:
+        return (problem.at(it.input_shape[0], it.input_shape[2:]) for it in conv.samples(problem.depthwise))
 
     def why_apart(self, problem: SeparableProblem, target: Target) -> str | None:
-        pairs = ((_best(each, target).cost, _cost_apart(each, target)) for each in _samples(problem))
+        pairs = ((_best(each, target).cost, _cost_apart(each, target)) for each in self.samples(problem))
         return blocks.why_no_gain(pairs)
 
     def emit(
@@ -109,10 +113,6 @@ def _operation(
         problem = problem.at(problem.depthwise.input_shape[0], problem.depthwise.input_shape[2:])
     nodes = (*(layer.anchor for layer in layers.values()), *filter(None, [mean]))
     return Operation(problem, operands, depthwise.anchor, nodes, (depthwise.anchor.outputs[0],) * bool(mean))
-
-
-def _samples(problem: SeparableProblem) -> Iterator[SeparableProblem]:
-    return (problem.at(each.input_shape[0], each.input_shape[2:]) for each in conv.samples(problem.depthwise))
 
 
 @functools.lru_cache(maxsize=1024)

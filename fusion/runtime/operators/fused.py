@@ -72,6 +72,9 @@ class Fused:
             shapes[role] = shape
         return problem.sized(shapes)
 
+    def at_typical_sizes(self) -> Iterable[Problem]:
+        return self._fusion.samples(self._operation.problem)
+
     def task(self, target: Target, inputs: Sequence[Tensor | None], shared: Sequence[Schedule] = ()) -> Task:
         problem = self._operation.problem
         tensors = dict(zip(self._operation.operands, filter(None, inputs), strict=True))

@@ -54,6 +54,25 @@ def test_fewer_kernels_lose_no_more_than_the_margin(emitted, monkeypatch, chip, 
     assert costs[1] <= costs[0] <= costs[1] * (1 + margin)
 
 
+@pytest.mark.parametrize("chip", ["gfx1102", "sm_90"])
+def test_where_the_height_is_open_each_layer_loses_no_more_than_its_margin(emitted, monkeypatch, chip):
+    widths = (32, 48, 64, 96, 128, 192, 256, 384)
+    weights = {f"W{it}": noise(it, 64, 1, 1) for it in widths}
+    outputs, body = ", ".join(f"y{it}" for it in widths), " ".join(f"y{it} = Conv(x, W{it})" for it in widths)
+    model, kernels, costs = parse(f"g (float[1, 64, h, w] x) => ({outputs}) {{ {body} }}", **weights), [], []
+    for share in (variants.share_variants, lambda *_: {}):
+        monkeypatch.setattr("fusion.runtime.load.lowering.share_variants", share)
+        emitted.clear()
+        session = fusion.InferenceSession(model, device := Dry(chip))
+        kernels.append(set(device.loaded))
+        for side in (8, 32, 256):
+            session.run(None, zeros_for(session, [(1, 64, side, side)]))
+        assert set(device.loaded) == kernels[-1]
+        costs.append([each.cost for each in emitted])
+    assert kernels[0] < kernels[1]
+    assert 1 < max(shared / own for shared, own in zip(*costs, strict=True)) <= 1 + variants.LAYER_MARGIN
+
+
 def test_a_new_batch_compiles_nothing():
     session = fusion.InferenceSession(funnel("n"), device := Dry())
     built = set(device.loaded)
@@ -78,10 +97,11 @@ def test_a_tuned_choice_stands(tuning_folder, monkeypatch, declared):
     assert launched[0] != launched[1] == launched[2]
 
 
-def test_layers_are_right_on_one_anothers_kernel(monkeypatch):
+@pytest.mark.parametrize("side", [8, "side"])
+def test_layers_are_right_on_one_anothers_kernel(monkeypatch, side):
     monkeypatch.setattr(variants, "MARGIN", 100)
-    monkeypatch.setattr(variants, "_options", variants._options.__wrapped__)
-    model, feed = funnel("n", 8, (32, 64, 32, 32, 96)), {"x": noise(3, 32, 8, 8)}
+    monkeypatch.setattr(variants, "LAYER_MARGIN", 100)
+    model, feed = funnel("n", side, (32, 64, 32, 32, 96)), {"x": noise(3, 32, 8, 8)}
     with fusion.InferenceSession(model, device := Logged()) as session:
         assert_matches(session.run(None, feed), model, feed)
     assert [each.name for each in device.loaded].count("gemm") == 1
