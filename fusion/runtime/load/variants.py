@@ -1,7 +1,6 @@
 """Lets layers share the variants of a kernel, where one of their own would gain them next to nothing."""
 
 import functools
-import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -40,21 +39,18 @@ _Account: TypeAlias = Sequence[_Options]
 def share_variants(layers: Iterable[Fused], target: Target) -> dict[Fused, Sequence[Schedule]]:
     """The layers that do without a kernel of their own, each with the schedules whose kernels it takes."""
     needed: set[Kernel] = set()
-    groups: defaultdict[object, dict[Fused, _Samples]] = defaultdict(dict)
-    of_open_size: defaultdict[object, dict[Fused, _Samples]] = defaultdict(dict)
+    groups: defaultdict[tuple[tuple[str, str], bool], dict[Fused, _Samples]] = defaultdict(dict)
     for layer in layers:
         own = layer.schedules(target)
-        if samples := _checked(filter(None, map(layer.at_batch, BATCHES)), own, target):
-            groups[_reported(own[0].kernel)][layer] = samples
-        elif samples := _checked(layer.at_typical_sizes(), own, target):
-            of_open_size[_reported(own[0].kernel)][layer] = samples
+        at_batches = _checked(filter(None, map(layer.at_batch, BATCHES)), own, target)
+        if samples := at_batches or _checked(layer.at_typical_sizes(), own, target):
+            groups[_reported(own[0].kernel), bool(at_batches)][layer] = samples
         else:
             needed.update(each.kernel for each in own)
     shared: dict[Fused, Sequence[Schedule]] = {}
-    for share, found in ((_share_in_sum, groups), (_share_by_layer, of_open_size)):
-        for group in found.values():
-            chosen = share(Counter(group.values()), needed, target)
-            shared |= {layer: chosen[samples] for layer, samples in group.items() if samples in chosen}
+    for (_, losses_add_up), group in groups.items():
+        chosen = _share(Counter(group.values()), losses_add_up, needed, target)
+        shared |= {layer: chosen[samples] for layer, samples in group.items() if samples in chosen}
     return shared
 
 
@@ -75,32 +71,20 @@ def _checked(problems: Iterable[Problem], own: Sequence[Schedule], target: Targe
     return samples if best == {each.kernel for each in own} else ()
 
 
-def _share_in_sum(
-    counts: Mapping[_Samples, int], needed: Collection[Kernel], target: Target
+def _share(
+    counts: Mapping[_Samples, int], losses_add_up: bool, needed: Collection[Kernel], target: Target
 ) -> dict[_Samples, Sequence[Schedule]]:
-    batches = [
-        _options(problems, tuple(counts.values()), MARGIN, target)
-        for problems in dict.fromkeys(zip(*counts, strict=True))
-    ]
-    by_layer = dict(zip(counts, zip(*batches, strict=True), strict=True))
-    return _replacements(by_layer, _fewest_kernels(batches, needed))
-
-
-def _share_by_layer(
-    layers: Iterable[_Samples], needed: Collection[Kernel], target: Target
-) -> dict[_Samples, Sequence[Schedule]]:
-    by_layer = {
-        samples: [_options((each,), (1,), LAYER_MARGIN, target)[0] for each in samples] for samples in layers
-    }
-    accounts = [[options] for options in itertools.chain(*by_layer.values())]
-    return _replacements(by_layer, _fewest_kernels(accounts, needed))
-
-
-def _replacements(
-    by_layer: Mapping[_Samples, Sequence[_Options]], kept: Collection[Kernel]
-) -> dict[_Samples, Sequence[Schedule]]:
+    by_layer: Sequence[Sequence[_Options]]
+    if losses_add_up:
+        batches = dict.fromkeys(zip(*counts, strict=True))
+        accounts = [_options(problems, tuple(counts.values()), MARGIN, target) for problems in batches]
+        by_layer = list(zip(*accounts, strict=True))
+    else:
+        by_layer = [[_options((it,), (1,), LAYER_MARGIN, target)[0] for it in samples] for samples in counts]
+        accounts = [[options] for at_each_size in by_layer for options in at_each_size]
+    kept = _fewest_kernels(accounts, needed)
     shared: dict[_Samples, Sequence[Schedule]] = {}
-    for samples, at_each_size in by_layer.items():
+    for samples, at_each_size in zip(counts, by_layer, strict=True):
         if any(next(iter(options)) not in kept for options in at_each_size):
             chosen = (next(each for each in options.items() if each[0] in kept) for options in at_each_size)
             shared[samples] = [option.schedule for option in dict(chosen).values()]
