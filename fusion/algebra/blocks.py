@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 from fusion.algebra.epilogue import Epilogue
+from fusion.algebra.integers import IntegerConvProblem, Integers
 from fusion.algebra.problems import POINTWISE, ConvProblem, Problem, Window, spell_shape
 from fusion.errors import UsageError
 
@@ -15,10 +16,13 @@ CONV_BLOCK = "conv-block"
 
 
 class Shortcut(NamedTuple):
-    """A 1x1 layer on another input, whose sums join the main layer's."""
+    """A 1x1 layer on another input, whose sums join the main layer's. In integers its results do."""
 
     channels: int
     strides: tuple[int, ...]
+    integers: Integers | None = None
+    role: str = ""
+    """Of those results, in the main layer's tail."""
 
 
 class MaxPool(NamedTuple):
@@ -39,12 +43,20 @@ class ExtendedProblem(ConvProblem):
 
     @staticmethod
     def of(problem: ConvProblem) -> ExtendedProblem:
-        return problem if isinstance(problem, ExtendedProblem) else ExtendedProblem(**_fields(problem))
+        if isinstance(problem, ExtendedProblem):
+            return problem
+        if isinstance(problem, IntegerConvProblem):
+            return IntegerExtendedProblem(**_fields(problem, IntegerConvProblem))
+        return ExtendedProblem(**_fields(problem, ConvProblem))
 
     @property
     def layer(self) -> ConvProblem:
         """By itself."""
-        return ConvProblem(**_fields(self))
+        return ConvProblem(**_fields(self, ConvProblem))
+
+    @property
+    def has_additions(self) -> bool:
+        return any((self.prologue, self.shortcut, self.pool, self.finds_means))
 
     @property
     def chain(self) -> str:
@@ -65,13 +77,13 @@ class ExtendedProblem(ConvProblem):
     def shortcut_layer(self) -> ConvProblem:
         """Of a static problem, on the least input that gives its size."""
         assert self.shortcut
-        channels, strides = self.shortcut
+        channels, strides, integers, _ = self.shortcut
         size = tuple(
             (length - 1) * step + 1 for length, step in zip(self.output_shape[2:], strides, strict=True)
         )
-        return ConvProblem(
-            self.dtype, self.batch, channels, size, self.filters, replace(POINTWISE, strides=strides)
-        )
+        window = replace(POINTWISE, strides=strides)
+        layer = ConvProblem(self.dtype, self.batch, channels, size, self.filters, window)
+        return IntegerConvProblem.like(layer, integers) if integers else layer
 
     def sized(self, shapes: Mapping[str, tuple[int, ...]]) -> Self:
         sized = super().sized(shapes)
@@ -82,6 +94,29 @@ class ExtendedProblem(ConvProblem):
             if (shape := sized.shortcut_layer.sized(own).output_shape) != sized.output_shape:
                 raise UsageError(f"its shortcut has shape {shape}, not {sized.output_shape}")
         return sized
+
+
+@dataclass(frozen=True)
+class IntegerExtendedProblem(IntegerConvProblem, ExtendedProblem):
+    """With a shortcut or a pool."""
+
+    kind = "extended-integer-conv"
+
+    @property
+    def layer(self) -> IntegerConvProblem:
+        return IntegerConvProblem(**_fields(self, IntegerConvProblem))
+
+    @property
+    def chain(self) -> str:
+        return self.integers.after("ConvInteger" + "+shortcut" * bool(self.shortcut)) + "+MaxPool" * bool(
+            self.pool
+        )
+
+    @property
+    def tensor_operands(self) -> tuple[str, ...]:
+        return tuple(
+            each for each in self.integers.per_element if not self.shortcut or each != self.shortcut.role
+        )
 
 
 @dataclass(frozen=True)
@@ -117,8 +152,12 @@ class SeparableProblem(Problem):
         return (self.expansion or self.depthwise).input_shape
 
     @property
+    def last(self) -> ConvProblem:
+        return self.projection or self.depthwise
+
+    @property
     def result_shape(self) -> tuple[int, ...]:
-        return (self.projection or self.depthwise).output_shape
+        return self.last.output_shape
 
     def at(self, batch: int, size: tuple[int, ...]) -> Self:
         """The static problem for an input of this size."""
@@ -145,11 +184,23 @@ class SeparableProblem(Problem):
         return f"{self.dtype} {shape} -> {widths}, {spell_shape(window.kernel)}{stride}, {self.chain}"
 
 
+@dataclass(frozen=True)
+class IntegerSeparableProblem(SeparableProblem):
+    """Its layers are of integers with the same type of levels, and constant weights and zero points."""
+
+    kind = "integer-separable"
+
+
+def named(layer: str, operands: Mapping[str, Any]) -> dict[str, Any]:
+    """As a block has them."""
+    return {f"{layer}_{role}": each for role, each in operands.items()}
+
+
 def operands_of(layer: str, operands: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     """Those of one of a block's layers, by their own roles."""
     prefix = f"{layer}_"
     return ((role.removeprefix(prefix), each) for role, each in operands.items() if role.startswith(prefix))
 
 
-def _fields(problem: ConvProblem) -> dict[str, Any]:
-    return {field.name: getattr(problem, field.name) for field in dataclasses.fields(ConvProblem)}
+def _fields(problem: ConvProblem, kind: type[ConvProblem]) -> dict[str, Any]:
+    return {field.name: getattr(problem, field.name) for field in dataclasses.fields(kind)}

@@ -70,11 +70,7 @@ class IntegerConvProblem(ConvProblem):
     integers: Integers = field(default_factory=Integers)
     padding: int = 0
     """The terms at the end of the depth that are 0 in both x and the weights, and are not to count."""
-    size_is_fixed: bool = False
-    """Whether the height and the width were known at load."""
-    quad_skips: tuple[int, ...] = ()
-    """If x is taken in quads of pixels: the rows and columns of its first one that the window leaves out."""
-    gives_sums: bool = False
+    skips_tail: bool = False
     """Whether the kernel is told to pass over its tail, as when it is checked."""
 
     @staticmethod
@@ -85,6 +81,18 @@ class IntegerConvProblem(ConvProblem):
     @property
     def chain(self) -> str:
         return self.integers.after("ConvInteger")
+
+    @property
+    def input_type(self) -> str:
+        return self.integers.stored
+
+    @property
+    def result_type(self) -> str:
+        return self.integers.tail.result.name
+
+    @property
+    def addends(self) -> int:
+        return len(self.tensor_operands)
 
     @property
     def tensor_operands(self) -> tuple[str, ...]:

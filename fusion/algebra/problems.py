@@ -159,6 +159,19 @@ class LayerProblem(Problem):
         return self.output_shape
 
     @property
+    def input_type(self) -> str:
+        return self.dtype
+
+    @property
+    def result_type(self) -> str:
+        return self.dtype
+
+    @property
+    def addends(self) -> int:
+        """The operands that have the output's shape."""
+        return self.epilogue.z + self.epilogue.residual
+
+    @property
     def tensor_operands(self) -> tuple[str, ...]:
         """The roles of those that have the output's shape."""
         return TENSOR_OPERANDS

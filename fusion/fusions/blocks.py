@@ -4,9 +4,11 @@ import functools
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from typing import Any, TypeVar
 
 import onnx_ir as ir
 
+from fusion.algebra.blocks import ExtendedProblem, MaxPool
 from fusion.algebra.problems import POINTWISE, ConvProblem, Window
 from fusion.algebra.types import FLOATS
 from fusion.errors import FusionError, UnsupportedError
@@ -14,9 +16,10 @@ from fusion.fusions import conv_nodes
 from fusion.fusions.epilogues import write_epilogue
 from fusion.fusions.protocol import Operation, Scope
 from fusion.graph.domains import is_conv
-from fusion.graph.editing import constant, input_at, is_op
+from fusion.graph.editing import constant, input_at, is_op, sole_reader
 from fusion.graph.eligibility import why_left_alone
 from fusion.graph.emitter import Emitter
+from fusion.graph.windows import read_pool
 from fusion.kernels import conv, costs
 from fusion.kernels.builder import Builder
 from fusion.kernels.tensor import Tensor, channels_last
@@ -24,6 +27,7 @@ from fusion.kernels.work import StreamWork
 from fusion.targets import Target
 
 Layer = Operation[ConvProblem]
+E = TypeVar("E", bound=ExtendedProblem)
 
 
 def layer_at(node: ir.Node | None, scope: Scope) -> Layer | None:
@@ -61,6 +65,29 @@ def mean_of(value: ir.Value, scope: Scope) -> ir.Node | None:
     return None
 
 
+def result_of(operation: Operation[Any]) -> ir.Value:
+    return operation.nodes[-1].outputs[0]
+
+
+def with_pool(block: Operation[E], scope: Scope) -> Operation[E] | None:
+    node = sole_reader(result_of(block))
+    if block.problem.shortcut or not scope.is_free(node, "MaxPool") or node.graph is not block.anchor.graph:
+        return None
+    try:
+        window = read_pool(node)
+    except FusionError:
+        return None
+    if len(node.outputs) > 1 or window.rank != 2 or window.may_skip_start((None, None)):
+        return None
+    pool = MaxPool(window, bool(node.attributes.get_int("ceil_mode")))
+    return replace(block, problem=replace(block.problem, pool=pool), nodes=(*block.nodes, node))
+
+
+def write_pool(emitter: Emitter, y: ir.Value, pool: MaxPool) -> ir.Value:
+    rounding = [ir.AttrInt64("ceil_mode", 1)] * pool.rounds_up
+    return emitter.op("MaxPool", [y], [*window_attributes(pool.window), *rounding])
+
+
 def results_of(builder: Builder, shape: tuple[int, ...], dtype: str, finds_means: bool) -> list[Tensor]:
     """Memory for the means, if there are any, and then for the result."""
     y = Tensor.empty(shape, dtype, channels_last(len(shape)))
@@ -78,9 +105,12 @@ def window_attributes(window: Window) -> list[ir.Attr]:
     return list(ir.convenience.convert_attributes({**sizes, **padding}))
 
 
+def layer_attributes(problem: ConvProblem) -> list[ir.Attr]:
+    return [*window_attributes(problem.window), ir.AttrInt64("group", problem.groups)]
+
+
 def write_layer(emitter: Emitter, problem: ConvProblem, operands: Mapping[str, ir.Value]) -> ir.Value:
-    attributes = [*window_attributes(problem.window), ir.AttrInt64("group", problem.groups)]
-    y = emitter.op("Conv", [operands["x"], operands["weights"]], attributes)
+    y = emitter.op("Conv", [operands["x"], operands["weights"]], layer_attributes(problem))
     return write_epilogue(emitter, y, problem.epilogue, operands, problem.dtype, 2)
 
 

@@ -24,7 +24,7 @@ TYPES = {name: row.types for name, row in ELEMENTWISE.items() if name != "GeluTa
 }
 """The operators that a chain may hold, each with the types of its first input."""
 _HALF, _SINGLE = np.dtype(np.float16), np.dtype(np.float32)
-_ORDINARY_SCALES = 2.0**-60, 2.0**60
+ORDINARY_SCALES = 2.0**-60, 2.0**60
 _MOST_RATIO = 256
 """Of an addend's scale to the sum's. Beyond it, taking the zero points off last would lose digits."""
 
@@ -146,7 +146,7 @@ def _quantizing(node: ir.Node) -> Step:
 
 
 def _kind_of_scale(quantizer: Quantizer) -> Scale:
-    scale, (low, high), source = scalar(quantizer.scale) or 0, _ORDINARY_SCALES, quantizer.x.producer()
+    scale, (low, high), source = scalar(quantizer.scale) or 0, ORDINARY_SCALES, quantizer.x.producer()
     if not low < scale < high:
         return Scale.ANY
     addends = [*map(dequantized_from, source.inputs)] if source and is_op(source, "Add") else [None]

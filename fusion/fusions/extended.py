@@ -9,10 +9,9 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 import onnx_ir as ir
 
-from fusion.algebra.blocks import CONV_BLOCK, ExtendedProblem, MaxPool, Shortcut, operands_of
+from fusion.algebra.blocks import CONV_BLOCK, ExtendedProblem, Shortcut, operands_of
 from fusion.algebra.epilogue import Epilogue
 from fusion.algebra.problems import POINTWISE
-from fusion.errors import FusionError
 from fusion.fusions import blocks
 from fusion.fusions.activations import match_activation
 from fusion.fusions.blocks import Layer
@@ -23,7 +22,6 @@ from fusion.graph.affine import Channels, narrowed
 from fusion.graph.domains import is_conv
 from fusion.graph.editing import constant, constant_tensor, loose_constant, sole_reader
 from fusion.graph.emitter import Emitter
-from fusion.graph.windows import read_pool
 from fusion.kernels import conv, costs
 from fusion.kernels.builder import Builder
 from fusion.kernels.conv import ConvSchedule, Schedules
@@ -61,7 +59,7 @@ class Extended(Fusion[ExtendedProblem, ConvSchedule]):
             return None
         alone = _Block(_extended(layer.problem), layer.operands, node, (node,))
         found = [_with_late_activation(alone, scope) or alone]
-        for extend in (_with_shortcut, _with_prologue, _with_pool, _with_means):
+        for extend in (_with_shortcut, _with_prologue, blocks.with_pool, _with_means):
             found = [each for block in found for each in (extend(block, scope), block) if each]
         candidates = [replace(each, nodes=scope.in_order(each.nodes)) for each in found if each is not alone]
         candidates.sort(key=lambda each: -len(each.nodes))
@@ -83,8 +81,7 @@ class Extended(Fusion[ExtendedProblem, ConvSchedule]):
             layer = replace(layer, epilogue=replace(layer.epilogue, z=True))
         y = blocks.write_layer(emitter, layer, operands)
         if problem.pool:
-            rounding = [ir.AttrInt64("ceil_mode", 1)] * problem.pool.rounds_up
-            y = emitter.op("MaxPool", [y], [*blocks.window_attributes(problem.pool.window), *rounding])
+            y = blocks.write_pool(emitter, y, problem.pool)
         return blocks.with_means(emitter, y, problem.finds_means)
 
     def schedules(self, problem: ExtendedProblem, target: Target, among: Schedules = ()) -> Schedules:
@@ -94,10 +91,7 @@ class Extended(Fusion[ExtendedProblem, ConvSchedule]):
         return conv.samples(problem)
 
     def why_apart(self, problem: ExtendedProblem, target: Target) -> str | None:
-        return blocks.why_no_gain(
-            (blocks.least_cost(each, target), min(_costs_apart(each, target), default=math.inf))
-            for each in conv.samples(problem)
-        )
+        return why_apart(problem, target)
 
     def emit(
         self, builder: Builder, problem: ExtendedProblem, schedule: ConvSchedule, tensors: Tensors
@@ -117,16 +111,12 @@ def _grown(block: _Block, nodes: Sequence[ir.Node], operands: dict[str, ir.Value
     return _Block(replace(block.problem, **changes), operands, block.anchor, (*nodes, *block.nodes))
 
 
-def _result(block: _Block) -> ir.Value:
-    return block.nodes[-1].outputs[0]
-
-
 def _with_late_activation(block: _Block, scope: Scope) -> _Block | None:
     problem, own = block.problem, block.problem.epilogue
     if own.activation or own.residual or not (own.scale or own.shift):
         return None
     dtype = ir.DataType.from_numpy(np.dtype(problem.dtype))
-    found = match_activation(_result(block), Channels(problem.filters, 4), dtype)
+    found = match_activation(blocks.result_of(block), Channels(problem.filters, 4), dtype)
     if found is None or found.slope is not None:
         return None
     epilogue = replace(own, activation=found.name, parameters=found.parameters, activates_last=True)
@@ -172,22 +162,8 @@ def _with_prologue(block: _Block, scope: Scope) -> _Block | None:
     return _grown(block, found.nodes, {**block.operands, **operands}, prologue=found.activation)
 
 
-def _with_pool(block: _Block, scope: Scope) -> _Block | None:
-    node = sole_reader(_result(block))
-    if block.problem.shortcut or not scope.is_free(node, "MaxPool") or node.graph is not block.anchor.graph:
-        return None
-    try:
-        window = read_pool(node)
-    except FusionError:
-        return None
-    if len(node.outputs) > 1 or window.rank != 2 or window.may_skip_start((None, None)):
-        return None
-    pool = MaxPool(window, bool(node.attributes.get_int("ceil_mode")))
-    return replace(block, problem=replace(block.problem, pool=pool), nodes=(*block.nodes, node))
-
-
 def _with_means(block: _Block, scope: Scope) -> _Block | None:
-    problem, y = block.problem, _result(block)
+    problem, y = block.problem, blocks.result_of(block)
     if problem.shortcut or problem.pool or (node := blocks.mean_of(y, scope)) is None:
         return None
     return _Block(
@@ -195,11 +171,18 @@ def _with_means(block: _Block, scope: Scope) -> _Block | None:
     )
 
 
+def why_apart(problem: ExtendedProblem, target: Target) -> str | None:
+    return blocks.why_no_gain(
+        (blocks.least_cost(each, target), min(_costs_apart(each, target), default=math.inf))
+        for each in conv.samples(problem)
+    )
+
+
 def _costs_apart(problem: ExtendedProblem, target: Target) -> Iterator[float]:
     """With each extension in turn as a launch of its own."""
 
     def streaming(kernel: Literal["elementwise", "pool"], *shapes: tuple[int, ...]) -> float:
-        return costs.cycles(StreamWork(kernel, problem.dtype, sum(map(math.prod, shapes))), target)
+        return costs.cycles(StreamWork(kernel, problem.result_type, sum(map(math.prod, shapes))), target)
 
     def without(**changes: Any) -> float:
         return blocks.least_cost(replace(problem, **changes), target)

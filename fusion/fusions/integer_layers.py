@@ -4,7 +4,7 @@ A session first brings every way to spell a quantized layer into this form: see 
 """
 
 import abc
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, TypeVar
 
@@ -22,15 +22,15 @@ from fusion.fusions.matmul_nodes import MatMulProblem, plain_product
 from fusion.fusions.protocol import Fusion, Match, Operation, Scope
 from fusion.fusions.tails import match_tails
 from fusion.graph.affine import Channels
-from fusion.graph.editing import constant, constant_tensor, is_op, sole_reader, why_shared
+from fusion.graph.editing import constant, constant_tensor, input_at, is_op, scalar, sole_reader, why_shared
 from fusion.graph.emitter import Emitter
 from fusion.graph.quantizers import is_range
 from fusion.graph.reading import check_types, dtype_of, known_dims, read_inputs
-from fusion.graph.sizes import dims_of, static
-from fusion.kernels import conv, ranges
+from fusion.kernels import conv, halo, ranges
 from fusion.kernels.builder import Builder
 from fusion.kernels.conv import ConvSchedule, Schedules
-from fusion.kernels.tensor import Tensor, Tensors, stretched
+from fusion.kernels.integers import spread
+from fusion.kernels.tensor import Tensor, Tensors
 from fusion.targets import Target
 
 
@@ -76,16 +76,8 @@ class _IntegerLayer(Fusion[P, ConvSchedule]):
         return ()
 
     def reference(self, emitter: Emitter, operation: Operation[P]) -> list[ir.Value]:
-        operands, integers, [op_type] = operation.operands, operation.problem.integers, self.anchors
-        x, zero = operands["x"], operands.get("x_zero")
-        if integers.quantizes_input:
-            x = emitter.op("QuantizeLinear", [x, operands["x_scale"], zero])
-        inputs = [x, operands["weights"], zero, operands.get("weight_zeros")]
-        sums = emitter.op(op_type, inputs, window_attributes(operation.anchor))
-        if integers.has_bias:
-            sums = emitter.op("Add", [sums, operands["bias"]])
-        y = chains.write(emitter, integers.tail, {**operands, "x0": sums})
-        return [y, *(emitter.several("DynamicQuantizeLinear", [y], 3)[1:] if integers.finds_range else ())]
+        [op_type], attributes = self.anchors, window_attributes(operation.anchor)
+        return write_integers(emitter, op_type, attributes, operation.problem.integers, operation.operands)
 
     def _read(self, node: ir.Node) -> tuple[Operation[P], Channels]:
         check_types(node, LEVELS)
@@ -126,9 +118,7 @@ class IntegerConv(_IntegerLayer[IntegerConvProblem]):
 
     def _problem(self, node: ir.Node, integers: Integers) -> tuple[IntegerConvProblem, Channels]:
         layer = read_layer(node, ir.DataType.INT8, Epilogue())
-        is_proven = bool(static((dims_of(node.inputs[0]) or ())[2:]))
-        problem = replace(IntegerConvProblem.like(layer, integers), size_is_fixed=is_proven)
-        return problem, Channels(layer.filters, len(layer.size) + 2)
+        return IntegerConvProblem.like(layer, integers), Channels(layer.filters, len(layer.size) + 2)
 
     def schedules(self, problem: IntegerConvProblem, target: Target, among: Schedules = ()) -> Schedules:
         return conv.schedules(problem, target, among)
@@ -139,16 +129,7 @@ class IntegerConv(_IntegerLayer[IntegerConvProblem]):
     def emit(
         self, builder: Builder, problem: IntegerConvProblem, schedule: ConvSchedule, tensors: Tensors
     ) -> list[Tensor]:
-        integers, operands = problem.integers, dict(tensors)
-        y = builder.result(problem.output_shape, integers.tail.result)
-        found = ranges.new_range(is_empty=not y.size) if integers.finds_range else {}
-        operands |= {
-            name: stretched(each.view((each.size,)), [problem.filters])
-            for name, each in tensors.items()
-            if name in problem.channel_operands
-        }
-        operands |= {name: stretched(tensors[name], y.shape) for name in integers.per_element}
-        return [schedule.emit(builder, {**operands, **found}, y), *found.values()]
+        return emit_layer(builder, problem, schedule, tensors)
 
 
 class IntegerMatMul(_IntegerLayer[IntegerMatMulProblem]):
@@ -182,24 +163,71 @@ class IntegerMatMul(_IntegerLayer[IntegerMatMulProblem]):
         return [*results, *found.values()]
 
 
+def write_integers(
+    emitter: Emitter,
+    op_type: str,
+    attributes: Iterable[ir.Attr],
+    integers: Integers,
+    operands: Mapping[str, ir.Value],
+) -> list[ir.Value]:
+    x, zero = operands["x"], operands.get("x_zero")
+    if integers.quantizes_input:
+        x = emitter.op("QuantizeLinear", [x, operands["x_scale"], zero])
+    sums = emitter.op(op_type, [x, operands["weights"], zero, operands.get("weight_zeros")], attributes)
+    if integers.has_bias:
+        sums = emitter.op("Add", [sums, operands["bias"]])
+    y = chains.write(emitter, integers.tail, {**operands, "x0": sums})
+    return [y, *(emitter.several("DynamicQuantizeLinear", [y], 3)[1:] if integers.finds_range else ())]
+
+
+def emit_layer(
+    builder: Builder, problem: IntegerConvProblem, schedule: ConvSchedule, tensors: Tensors
+) -> list[Tensor]:
+    y = builder.result(problem.result_shape, problem.integers.tail.result)
+    found = ranges.new_range(is_empty=not y.size) if problem.integers.finds_range else {}
+    return [schedule.emit(builder, {**spread(problem, tensors), **found}, y), *found.values()]
+
+
 def _with_quantizing(layer: Operation[Any], scope: Scope) -> Operation[Any] | None:
-    """If its input is quantized by the range that it has in this run, and so has to be there as floats."""
-    levels, zero = layer.operands["x"], layer.operands.get("x_zero")
-    node, finder = levels.producer(), zero.producer() if zero else None
-    if (
-        not scope.is_free(node, "QuantizeLinear")
-        or finder is None
-        or not is_op(finder, "DynamicQuantizeLinear")
+    levels = layer.operands["x"]
+    node = levels.producer()
+    if not (
+        scope.is_free(node, "QuantizeLinear")
+        and sole_reader(levels)
+        and layer.problem.integers.weights_are_known
     ):
         return None
-    is_its_range = (*node.inputs,) == (finder.inputs[0], *finder.outputs[1:])
-    if not (is_its_range and sole_reader(levels) and layer.problem.integers.weights_are_known):
+    if not _is_dynamic(node, layer) and not _is_of_a_picture(node, layer):
         return None
     inputs = read_inputs(node, "x x_scale x_zero")
     return _changed(
         replace(layer, operands={**layer.operands, **inputs}, nodes=(node, layer.anchor)),
         quantizes_input=True,
     )
+
+
+def _is_dynamic(node: ir.Node, layer: Operation[Any]) -> bool:
+    """Whether it quantizes by the range that x has in this run, so that x has to be there as floats."""
+    zero = layer.operands.get("x_zero")
+    finder = zero.producer() if zero else None
+    if finder is None or not is_op(finder, "DynamicQuantizeLinear"):
+        return False
+    return (*node.inputs,) == (finder.inputs[0], *finder.outputs[1:])
+
+
+def _is_of_a_picture(node: ir.Node, layer: Operation[Any]) -> bool:
+    """Whether a halo would quantize each pixel once, and no chain before it could have."""
+    problem, (x, scale, zero) = layer.problem, (input_at(node, index) for index in range(3))
+    if not isinstance(problem, IntegerConvProblem) or not halo.suits_picture(problem):
+        return False
+    if not (x and scale and zero and x.dtype == scale.dtype == ir.DataType.FLOAT) or (
+        (source := x.producer()) and chains.is_link(source)
+    ):
+        return False
+    low, high = chains.ORDINARY_SCALES
+    is_plain = not node.attributes.get_int("block_size") and not node.attributes.get_int("precision")
+    has_its_zero = scalar(zero) is not None and scalar(zero) == scalar(layer.operands.get("x_zero"))
+    return is_plain and has_its_zero and low < (scalar(scale) or 0) < high
 
 
 def _with_bias(layer: Operation[Any], channels: Channels, scope: Scope) -> Operation[Any] | None:

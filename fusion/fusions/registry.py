@@ -7,6 +7,8 @@ from fusion.fusions.protocol import AnyFusion
 _KINDS = (
     "conv:Conv",
     "conv_transpose:ConvTranspose",
+    "integer_blocks:IntegerSeparable",  # These two before the layers that they are made of.
+    "integer_blocks:IntegerExtended",
     "integer_layers:IntegerConv",
     "integer_layers:IntegerMatMul",
     "attention:Attention",

@@ -3,13 +3,15 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import ClassVar
 
 import onnx_ir as ir
 
 from fusion.algebra.blocks import CONV_BLOCK, SeparableProblem, operands_of
 from fusion.algebra.problems import ConvProblem
+from fusion.algebra.types import FLOATS
 from fusion.errors import UnsupportedError
 from fusion.fusions import blocks
 from fusion.fusions.blocks import Layer
@@ -32,7 +34,7 @@ class Separable(Fusion[SeparableProblem, SeparableSchedule]):
     reported_as = CONV_BLOCK
     anchors = ("Conv",)
     takes_fused_nodes = True
-    examples = (
+    examples: ClassVar[Sequence[str]] = (
         """(float[1, 8, 7, 6] x, float[24, 8, 1, 1] E, float[24] B, float[24, 1, 3, 3] D,
             float[8, 24, 1, 1] P) => (y) {
             e = Conv(x, E, B)  a = Relu(e)  d = Conv<group = 24, pads = [1, 1, 1, 1]>(a, D)  r = Relu(d)
@@ -46,29 +48,38 @@ class Separable(Fusion[SeparableProblem, SeparableSchedule]):
         return is_conv(node) and getattr(node.attributes.data.get("group"), "value", 1) != 1
 
     def match(self, node: ir.Node, scope: Scope) -> Match[SeparableProblem] | None:
-        depthwise = blocks.layer_at(node, scope)
-        if depthwise is None or not is_depthwise(depthwise.problem) or _has_addends(depthwise.problem):
+        depthwise = self.layer_at(node, scope)
+        if depthwise is None or not is_depthwise(depthwise.problem) or depthwise.problem.addends:
             return None
-        x, result = depthwise.operands["x"], node.outputs[0]
-        before = blocks.layer_at(x.producer(), scope) if sole_reader(x) is node else None
-        after = (
-            blocks.layer_at(reader, scope)
-            if (reader := sole_reader(result)) and reader.graph is node.graph
-            else None
-        )
-        if before and (not blocks.is_pointwise(before.problem) or _has_addends(before.problem)):
+        x, result = depthwise.operands["x"], blocks.result_of(depthwise)
+        before = self.layer_giving(x, scope) if sole_reader(x) is node else None
+        reader = sole_reader(result)
+        after = self.layer_at(reader, scope) if reader and reader.graph is node.graph else None
+        if before and (not _joins(before.problem, depthwise.problem) or before.problem.addends):
             before = None
-        if after and (not blocks.is_pointwise(after.problem) or after.operands["x"] is not result):
+        if after and (not _joins(after.problem, depthwise.problem) or after.operands["x"] is not result):
             after = None
-        ending = after or blocks.mean_of(result, scope)
+        ending = after or (blocks.mean_of(result, scope) if depthwise.problem.dtype in FLOATS else None)
         pairs = dict.fromkeys([(before, ending), (before, None), (None, ending)])
-        candidates = [_operation(depthwise, *each) for each in pairs if any(each)]
+        candidates = [_operation(depthwise, *each, self.problem_of) for each in pairs if any(each)]
         return Match("the block ends there", candidates) if candidates else None
+
+    def layer_at(self, node: ir.Node | None, scope: Scope) -> Layer | None:
+        return blocks.layer_at(node, scope)
+
+    def layer_giving(self, value: ir.Value, scope: Scope) -> Layer | None:
+        return blocks.layer_at(value.producer(), scope)
+
+    def problem_of(self, layers: Mapping[str, ConvProblem], finds_means: bool) -> SeparableProblem:
+        return SeparableProblem(layers["depthwise"].dtype, **layers, finds_means=finds_means)
+
+    def write_layer(self, emitter: Emitter, layer: ConvProblem, operands: Mapping[str, ir.Value]) -> ir.Value:
+        return blocks.write_layer(emitter, layer, operands)
 
     def reference(self, emitter: Emitter, operation: Operation[SeparableProblem]) -> list[ir.Value]:
         y = operation.operands["x"]
         for name, layer in operation.problem.layers.items():
-            y = blocks.write_layer(emitter, layer, {"x": y, **dict(operands_of(name, operation.operands))})
+            y = self.write_layer(emitter, layer, {"x": y, **dict(operands_of(name, operation.operands))})
         return blocks.with_means(emitter, y, operation.problem.finds_means)
 
     def schedules(self, problem: SeparableProblem, target: Target, among: _Schedules = ()) -> _Schedules:
@@ -88,18 +99,21 @@ class Separable(Fusion[SeparableProblem, SeparableSchedule]):
         self, builder: Builder, problem: SeparableProblem, schedule: SeparableSchedule, tensors: Tensors
     ) -> list[Tensor]:
         *means, y = results = blocks.results_of(
-            builder, problem.result_shape, problem.dtype, problem.finds_means
+            builder, problem.result_shape, problem.last.result_type, problem.finds_means
         )
         schedule.emit(builder, {**tensors, **dict(zip(["means"], means, strict=False))}, y)
         return results
 
 
-def _has_addends(problem: ConvProblem) -> bool:
-    return problem.epilogue.z or problem.epilogue.residual
+def _joins(neighbour: ConvProblem, depthwise: ConvProblem) -> bool:
+    return blocks.is_pointwise(neighbour) and neighbour.input_type == depthwise.input_type
 
 
 def _operation(
-    depthwise: Layer, before: Layer | None, ending: Layer | ir.Node | None
+    depthwise: Layer,
+    before: Layer | None,
+    ending: Layer | ir.Node | None,
+    problem_of: Callable[[Mapping[str, ConvProblem], bool], SeparableProblem],
 ) -> Operation[SeparableProblem]:
     after, mean = (None, ending) if isinstance(ending, ir.Node) else (ending, None)
     named = {"expansion": before, "depthwise": depthwise, "projection": after}
@@ -107,11 +121,10 @@ def _operation(
     operands = {"x": (before or depthwise).operands["x"]}
     for name, layer in layers.items():
         operands |= {f"{name}_{role}": value for role, value in layer.operands.items() if role != "x"}
-    first, last = (each.problem if each else None for each in (before, after))
-    problem = SeparableProblem(depthwise.problem.dtype, depthwise.problem, first, last, bool(mean))
+    problem = problem_of({name: layer.problem for name, layer in layers.items()}, bool(mean))
     if problem.depthwise.is_static:
         problem = problem.at(problem.depthwise.input_shape[0], problem.depthwise.input_shape[2:])
-    nodes = (*(layer.anchor for layer in layers.values()), *filter(None, [mean]))
+    nodes = (*(node for layer in layers.values() for node in layer.nodes), *filter(None, [mean]))
     return Operation(problem, operands, depthwise.anchor, nodes, (depthwise.anchor.outputs[0],) * bool(mean))
 
 

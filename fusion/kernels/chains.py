@@ -21,12 +21,13 @@ def function(
 ) -> str:
     """`compute<N>`, which gives N of the last expression. Those of float16 are not rounded on the way."""
     lines = [
-        "template <int N, class Operands> DEVICE auto compute(const Operands& operands, const float* p) {",
+        "template <int N, class Operands>",
+        "static DEVICE auto compute(const Operands& operands, const float* p) {",
         *(
             f"    const auto stored{index} = operands.template get<{DEVICE_TYPES[dtype.name]}, {index}>();"
             for index, dtype in enumerate(operands)
         ),
-        "    Rounded<Result> y[N];" if ends_rounding else "    Pack<Computed<Result>, N> y;",
+        f"    Pack<{'Rounded' if ends_rounding else 'Computed'}<Result>, N> y;",
         "    UNROLL for (int i = 0; i < N; ++i) {",
         *(
             f"        const auto x{index} = convert<{computed_type(dtype)}>(stored{index}[i]);"
@@ -38,7 +39,7 @@ def function(
         ),
         f"        y[i] = {'raw_' * ends_rounding}v{len(expressions) - 1};",
         "    }",
-        "    return levels_of(y);" if ends_rounding else "    return y;",
+        "    return y;",
         "}",
     ]
     return "\n".join(lines)

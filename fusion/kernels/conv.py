@@ -13,10 +13,11 @@ from fusion.algebra.integers import IntegerConvProblem
 from fusion.algebra.problems import POINTWISE, ConvProblem, PhasedProblem
 from fusion.algebra.types import FLOATS
 from fusion.errors import UnsupportedError, UsageError
-from fusion.kernels import costs, depthwise, gemm, halo, integers, quads, ranges, reference
+from fusion.kernels import costs, depthwise, gemm, halo, integers, ranges, reference
 from fusion.kernels.architectures import instruction_for
 from fusion.kernels.arguments import INDEX_LIMIT
 from fusion.kernels.builder import Builder
+from fusion.kernels.halo_tiles import PICTURE_CHANNELS
 from fusion.kernels.kernel import Kernel, Launch, Trial
 from fusion.kernels.tensor import Tensor, Tensors, channels_last
 from fusion.kernels.trials import trial_of
@@ -57,10 +58,10 @@ class ConvSchedule:
     @functools.cached_property
     def cost(self) -> float:
         problem, own = self.problem, costs.cycles(self.work, self.target)
-        is_picture = problem.channels <= halo.PICTURE_CHANNELS and problem.window.kernel != (1, 1)
+        is_picture = problem.channels <= PICTURE_CHANNELS and problem.window.kernel != (1, 1)
         if is_picture and isinstance(self.division, gemm.Tiling):  # It comes in another layout.
             own += costs.cycles(
-                StreamWork("elementwise", problem.dtype, 2 * math.prod(problem.input_shape)), self.target
+                StreamWork("elementwise", problem.input_type, 2 * math.prod(problem.input_shape)), self.target
             )
         return own
 
@@ -119,7 +120,7 @@ class ConvSchedule:
     def trial(self, kernel: Kernel) -> Trial:
         division, problem = self.division.miniature(self._built_for)
         if isinstance(problem, IntegerConvProblem):
-            problem = replace(problem, gives_sums=True, padding=0, quad_skips=())
+            problem = replace(problem, skips_tail=True, padding=0)
         else:
             own, parameters = problem.epilogue, reference.tried_parameters(problem.epilogue)
             seeds = not own.is_weighted  # Gemm's form has neither
@@ -136,11 +137,14 @@ class ConvSchedule:
             rows = builder.pixels(tensor, vector)
             return rows.view((rows.shape[0], problem.groups, rows.shape[1] // problem.groups))
 
-        if isinstance(problem, IntegerConvProblem):
-            is_gemm = isinstance(self.division, gemm.Tiling)
-            operands = integers.packed(builder, problem, operands, wants_sums=is_gemm)
         x, weights = operands["x"], operands["weights"]
-        if weights.shape[2:] != problem.window.kernel[4 - x.rank :]:
+        are_patches = weights.shape[2:] != problem.window.kernel[4 - x.rank :]
+        if isinstance(problem, IntegerConvProblem):
+            picture = () if are_patches else self._filled_up(weights.shape[1:])
+            wants_sums = not isinstance(self.division, depthwise.Patch)
+            operands = integers.packed(builder, problem, operands, wants_sums=wants_sums, picture=picture)
+            weights = operands["weights"]
+        if are_patches:
             x, weights = _as_patches(builder, x, weights)
         elif problem.channels != x.shape[1]:
             order = channels_last(x.rank)
@@ -153,6 +157,12 @@ class ConvSchedule:
             elif name != "means":
                 others[name] = builder.dense(each)
         return {**others, **factors}, grouped(y)
+
+    def _filled_up(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The shape of a filter, if its kernel multiplies more than it holds."""
+        if isinstance(self.division, halo.Halo) and halo.is_picture(self.problem):
+            return PICTURE_CHANNELS, *shape[1:-1], self.division.step_depth(self.problem) // PICTURE_CHANNELS
+        return (PICTURE_CHANNELS, *shape[1:]) if shape[0] != self.problem.weight_shape[1] else ()
 
 
 Schedules: TypeAlias = Iterable[ConvSchedule]
@@ -191,11 +201,11 @@ def _computed(problem: ConvProblem, reads_any_layout: bool) -> ConvProblem:
     are_patches = window.kernel == window.strides == window.extents and not any(window.pads)
     if are_patches and depth % 8 == 0 and problem.window.rank == 2 and not isinstance(problem, PhasedProblem):
         return replace(flat, channels=depth, size=flat.output_shape[2:], window=POINTWISE)
-    return (isinstance(flat, IntegerConvProblem) and quads.in_quads(flat)) or replace(flat, channels=4)
+    return replace(flat, channels=PICTURE_CHANNELS)
 
 
 def _has_additions(problem: ConvProblem) -> bool:
-    return isinstance(problem, ExtendedProblem) and problem != ExtendedProblem.of(problem.layer)
+    return isinstance(problem, ExtendedProblem) and problem.has_additions
 
 
 def _as_patches(builder: Builder, x: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
@@ -244,7 +254,7 @@ def _variants(problem: ConvProblem, target: Target) -> Sequence[Division]:
     )
     halos = (
         halo.variants(flat, target)
-        if type(flat) in (ConvProblem, ExtendedProblem) and (may_gain or not tilings)
+        if not isinstance(flat, PhasedProblem) and (may_gain or not tilings)
         else []
     )
     if not tilings and not halos:

@@ -7,8 +7,6 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from fusion.algebra.problems import ConvProblem, PhasedProblem, Window
 from fusion.algebra.types import FLOATS
 from fusion.kernels import epilogue
@@ -81,14 +79,16 @@ class Patch:
         rows, columns = self.span(problem.window)
         trips = 1 if self.is_unrolled else problem.window.kernel[0]
         loads = (rows if self.is_unrolled else trips) * columns + taps
-        itemsize, threads = np.dtype(problem.dtype).itemsize, math.prod(self.patches(problem))
-        memory_bytes = (math.prod(problem.input_shape) + math.prod(problem.output_shape)) * itemsize
+        (itemsize, _, result_size), threads = epilogue.item_sizes(problem), math.prod(self.patches(problem))
+        memory_bytes = (
+            math.prod(problem.input_shape) * itemsize + math.prod(problem.output_shape) * result_size
+        )
         if not is_depthwise(problem):
             width = problem.weight_shape[1]
             rounds = width // self.channels
             taps, loads, trips = taps * width, (loads - taps) * rounds + taps * width, trips * rounds
         each = outputs * self.channels, taps, loads, self.channels * itemsize, trips
-        return DepthwiseWork(problem.dtype, threads, *each, memory_bytes, epilogue.effort(problem.epilogue))
+        return DepthwiseWork(problem.dtype, threads, *each, memory_bytes, epilogue.effort(problem))
 
     def span(self, window: Window) -> tuple[int, int]:
         """The input rows and columns under the patch."""

@@ -1,8 +1,9 @@
 """What the convolution kernels share: how they begin and end, and the image's arguments."""
 
+import functools
 import math
 from dataclasses import dataclass, replace
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from fusion.algebra.problems import ConvProblem
 from fusion.kernels import integers
 from fusion.kernels.kernel import Argument, define
 from fusion.kernels.tensor import Tensor, Tensors
-from fusion.targets import Target
+from fusion.targets import Family, Target
 
 _QUICK: dict[tuple[str | None, str], str] = {
     ("Gelu", "float16"): "quick_gelu",
@@ -50,7 +51,7 @@ Ending: TypeAlias = FloatEnding | integers.IntegerEnding
 
 def ending_of(problem: ConvProblem, target: Target) -> Ending:
     if isinstance(problem, IntegerConvProblem):
-        return integers.ending_of(problem.integers, target)
+        return integers.ending_of(problem, target)
     return FloatEnding(variant_of(problem.epilogue), problem.dtype)
 
 
@@ -62,31 +63,53 @@ def variant_of(epilogue: Epilogue) -> Epilogue:
 def label_of(problem: ConvProblem, ending: Ending) -> str:
     if not isinstance(problem, ExtendedProblem):
         return ending.label
+    if isinstance(problem, IntegerConvProblem):
+        return ending.label + " with its shortcut" * bool(problem.shortcut) + "+MaxPool" * bool(problem.pool)
     prologue = problem.prologue and replace(problem.prologue, parameters=())
     return replace(
         problem, prologue=prologue, epilogue=replace(variant_of(problem.epilogue), parameters=())
     ).chain
 
 
-def effort(epilogue: Epilogue) -> float:
+def title_of(kernel: str, family: Family, ending: Ending) -> str:
+    if not ending.prefix:
+        return f"{kernel} on {family.value}"
+    return f"integer {kernel} on {'plain integers' if family is Family.FMA else family.value}"
+
+
+def effort(problem: ConvProblem) -> float:
     """Roughly the instructions that it takes to finish one result, over those of the plainest."""
+    if isinstance(problem, IntegerConvProblem):
+        shortcut = integers.shortcut_of(problem)
+        return len(problem.integers.tail.steps) / 2 + (effort(shortcut) if shortcut else 0)
+    own = problem.epilogue
+    return 1 + (own.activation not in _LINEAR) * 1.5 + 0.25 * (bool(own.activation) + own.scale)
+
+
+def item_sizes(problem: ConvProblem) -> tuple[int, ...]:
+    """Of x, the weights and the result."""
+    return tuple(np.dtype(each).itemsize for each in (problem.input_type, problem.dtype, problem.result_type))
+
+
+@functools.lru_cache(maxsize=256)
+def bytes_moved(problem: ConvProblem) -> tuple[int, int, int]:
+    """Of the inputs, the weights, and the result with its addends."""
+    x, weights = math.prod(problem.input_shape), math.prod(problem.weight_shape)
+    results = math.prod(problem.output_shape)
+    if isinstance(problem, ExtendedProblem) and problem.shortcut:
+        x += results // problem.filters * problem.shortcut.channels
+        weights += problem.filters * problem.shortcut.channels
+    sizes = item_sizes(problem)
     return (
-        1 + (epilogue.activation not in _LINEAR) * 1.5 + 0.25 * (bool(epilogue.activation) + epilogue.scale)
+        x * sizes[0],
+        weights * sizes[1],
+        (math.prod(problem.result_shape) + results * problem.addends) * sizes[2],
     )
 
 
-def addends(problem: ConvProblem) -> int:
-    return problem.epilogue.z + problem.epilogue.residual
-
-
-def bytes_moved(problem: ConvProblem) -> int:
-    shapes = (
-        problem.input_shape,
-        problem.weight_shape,
-        problem.result_shape,
-        *[problem.output_shape] * addends(problem),
-    )
-    return sum(map(math.prod, shapes)) * np.dtype(problem.dtype).itemsize
+def cell_of(problem: ConvProblem) -> np.dtype[Any]:
+    """The type in which results wait in the LDS."""
+    return np.dtype(integers.cell_of(problem) if isinstance(problem, IntegerConvProblem) else problem.dtype)
 
 
 def form(name: str, variant: Epilogue, dtype: str) -> str:
@@ -118,7 +141,8 @@ def function(name: str, variant: Epilogue, operands: tuple[str, ...], dtype: str
 def arguments(problem: ConvProblem, tensors: Tensors, y: Tensor, blocks: int) -> dict[str, Argument]:
     """`y`, Z and the residual have the pixels as their first axis. `blocks` get as far as storing."""
     if isinstance(problem, IntegerConvProblem):
-        return integers.arguments(problem, tensors, y, blocks)
+        is_pooled = isinstance(problem, ExtendedProblem) and problem.pool is not None
+        return integers.arguments(problem, tensors, y, blocks, is_inner=is_pooled)
     return float_arguments(problem.epilogue, tensors, y)
 
 
@@ -129,6 +153,12 @@ def float_arguments(epilogue: Epilogue, tensors: Tensors, y: Tensor | None) -> d
     pitches = {f"{name}_pitch": each.strides[0] for name, each in whole.items()}
     operands = {name: tensors[name] for name in epilogue.operands}
     return {"parameters": epilogue.parameters, **operands, **whole, **pitches}
+
+
+def changes_input(problem: ConvProblem) -> bool:
+    """Whether each number of x is worked on, on its way to the LDS."""
+    has_prologue = isinstance(problem, ExtendedProblem) and problem.prologue is not None
+    return has_prologue or (isinstance(problem, IntegerConvProblem) and problem.integers.quantizes_input)
 
 
 def prologue_arguments(problem: ConvProblem, tensors: Tensors) -> Argument:

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fusion.algebra.blocks import ExtendedProblem, Shortcut
+from fusion.algebra.blocks import ExtendedProblem, Shortcut, operands_of
 from fusion.algebra.integers import IntegerConvProblem
 from fusion.algebra.problems import POINTWISE, ConvProblem, PhasedProblem, Window
-from fusion.kernels import epilogue
+from fusion.kernels import epilogue, integers
 from fusion.kernels.architectures import architecture_of, instruction_for
 from fusion.kernels.builder import Builder
 from fusion.kernels.kernel import Argument, Kernel, Launch, define
@@ -59,7 +59,8 @@ class Tiling:
         pixel_tiles, filter_tiles, steps = self.blocks(problem)
         yield Tiling(self.tile)
         blocks = pixel_tiles * filter_tiles * problem.groups
-        yield from (Tiling(self.tile, each) for each in splits_for(blocks, steps, target))
+        if _may_split(problem):
+            yield from (Tiling(self.tile, each) for each in splits_for(blocks, steps, target))
 
     def plain(self, target: Target) -> Tiling:
         return Tiling(plain_tile(target), is_plain=True)
@@ -98,8 +99,9 @@ class Tiling:
         if isinstance(small, PhasedProblem):
             small, filters = replace(small, phases=(1, 2), crops=((0, height), (1, 8))), 2 * filters
         if isinstance(small, ExtendedProblem) and small.shortcut:
-            small = replace(small, shortcut=Shortcut(self.step_depth(problem) + vector, (2, 1)))
-        return replace(self, splits=2), replace(small, filters=filters)
+            shortcut = small.shortcut._replace(channels=self.step_depth(problem) + vector, strides=(2, 1))
+            small = replace(small, shortcut=shortcut)
+        return replace(self, splits=1 + _may_split(problem)), replace(small, filters=filters)
 
     def blocks(self, problem: ConvProblem) -> tuple[int, int, int]:
         """The tiles along the pixels and the filters of a group, and the steps along the depth."""
@@ -113,12 +115,9 @@ class Tiling:
         pieces = VECTOR_BYTES // itemsize // self.vectors(problem)[0]
         loop = self.tile, problem.dtype, self.windowing(problem), pieces
         grid = problem.groups, pixel_tiles, filter_tiles, self.splits, ceil_div(steps, self.splits)
-        has_prologue = isinstance(problem, ExtendedProblem) and problem.prologue is not None
-        effort, pitches = (
-            epilogue.effort(problem.epilogue),
-            (problem.channels * itemsize, problem.filters * itemsize),
-        )
-        return GemmWork(*loop, *grid, *_bytes_of(problem), effort, has_prologue, pitches)
+        pitches = problem.channels * itemsize, problem.filters * itemsize
+        ends = epilogue.effort(problem), epilogue.changes_input(problem)
+        return GemmWork(*loop, *grid, *epilogue.bytes_moved(problem), *ends, pitches)
 
     def laid_out(self, builder: Builder, problem: ConvProblem, tensors: Tensors) -> Tensors:
         """`x` is [pixel, group, channel]; `weights` are [group, filter, depth]."""
@@ -193,7 +192,10 @@ class Tiling:
             arguments |= {"other_x": other, "first_other_group": problem.groups - other.shape[1]}
         if shortcut := _shortcut_of(problem):
             other, (down, across) = tensors["shortcut_x"], shortcut.strides
+            apart = isinstance(problem, IntegerConvProblem) and integers.shortcut_of(problem)
+            own = dict(operands_of("shortcut", tensors))
             arguments["shortcut"] = {
+                "epilogue": integers.arguments(apart, own, None, is_inner=True) if apart else None,
                 "x": other,
                 "start": self.depth(problem) - shortcut.channels,
                 "end_of_main": depth,
@@ -243,8 +245,10 @@ def variants(problem: ConvProblem, target: Target) -> list[Tiling]:
     tiles = tiles_for(problem.dtype, load_bytes, target)
     if isinstance(problem, IntegerConvProblem) and problem.integers.quantizes_input:
         tiles = quantizing(tiles, target)
-    if _shortcut_of(problem):
-        tiles = with_shortcut(tiles, target)
+    if shortcut := _shortcut_of(problem):
+        tiles = with_shortcut(
+            tiles, shortcut.integers.tail.result.itemsize if shortcut.integers else 0, target
+        )
     return [Tiling(tile) for tile in tiles]
 
 
@@ -259,19 +263,14 @@ def _shortcut_of(problem: ConvProblem) -> Shortcut | None:
     return problem.shortcut if isinstance(problem, ExtendedProblem) else None
 
 
+def _may_split(problem: ConvProblem) -> bool:
+    """A shortcut of integers is finished before the main layer's sums, so a block needs all its depth."""
+    return not (isinstance(problem, IntegerConvProblem) and _shortcut_of(problem))
+
+
 def _filters_per_phase(problem: ConvProblem) -> int:
     phases = math.prod(problem.phases) if isinstance(problem, PhasedProblem) else 1
     return problem.filters // problem.groups // phases
-
-
-@functools.lru_cache(maxsize=256)
-def _bytes_of(problem: ConvProblem) -> tuple[int, int, int]:
-    shapes = problem.input_shape, problem.weight_shape, problem.output_shape
-    x, weights, y = (math.prod(shape) * np.dtype(problem.dtype).itemsize for shape in shapes)
-    if shortcut := _shortcut_of(problem):
-        x += y // problem.filters * shortcut.channels
-        weights += problem.filters * shortcut.channels * np.dtype(problem.dtype).itemsize
-    return x, weights, y * (1 + epilogue.addends(problem))
 
 
 @functools.cache
@@ -301,9 +300,7 @@ def _kernel(
     kind = windowing.value + " in phases" * phased
     label = f"{dtype} {tile} {kind} x{vectors[0]} to x{vectors[1]} {additions.label}" + " plain" * is_plain
     definitions = f"{constants}\n{ending.definitions}\n{additions.prologue}"
-    title = f"implicit GEMM on {family.value}"
-    if ending.prefix:
-        title = "integer " + title.replace(Family.FMA.value, "plain integers")
+    title = epilogue.title_of("implicit GEMM", family, ending)
     uses_buffers = bool(architecture_of(target).buffer_flags) and not is_plain
     block = tile.threads(target), tile.lds_bytes
     is_alone = takes_all_registers(dtype, vectors[0], target)

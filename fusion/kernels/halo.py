@@ -10,19 +10,18 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fusion.algebra.blocks import ExtendedProblem, MaxPool
+from fusion.algebra.integers import IntegerConvProblem
 from fusion.algebra.problems import POINTWISE, ConvProblem, Window
 from fusion.kernels import epilogue, means
 from fusion.kernels.architectures import architecture_of, fits_lds, instruction_for, occupancy_for
 from fusion.kernels.builder import Builder
-from fusion.kernels.halo_tiles import Footprint, Placement, halo_tiles, place
+from fusion.kernels.halo_tiles import PICTURE_CHANNELS, Footprint, Placement, halo_tiles, place
 from fusion.kernels.kernel import Argument, Kernel, Launch, define, define_window
 from fusion.kernels.tensor import VECTOR_BYTES, Tensor, Tensors, ceil_div, channels_last, widest_vector
 from fusion.kernels.tiles import Tile, splits_for
 from fusion.kernels.work import BlockWork
 from fusion.targets import Family, Target
 
-PICTURE_CHANNELS = 4
-"""The most that a picture has, and what each of its pixels is padded to."""
 MAX_EXTENT, MAX_STRIDE, MAX_POOL = 8, 2, 3
 
 
@@ -47,7 +46,7 @@ class Halo:
         return self if is_plain_already else replace(self, is_plain=True)
 
     def vectors(self, problem: ConvProblem) -> tuple[int, int]:
-        return _terms(problem), widest_vector(problem.filters, problem.dtype)
+        return _terms(problem), widest_vector(problem.filters, epilogue.cell_of(problem))
 
     def step_depth(self, problem: ConvProblem) -> int:
         return self.tile.chunks * _terms(problem)
@@ -71,7 +70,7 @@ class Halo:
         return place(self.footprint(problem), self.tile.pixels, batch, tuple(size), pool, is_per_image)
 
     def lds_bytes(self, problem: ExtendedProblem, target: Target) -> int:
-        tile, vector_bytes = self.tile, self.vectors(problem)[1] * np.dtype(problem.dtype).itemsize
+        tile, vector_bytes = self.tile, self.vectors(problem)[1] * epilogue.cell_of(problem).itemsize
         stages = tile.stages * self.footprint(problem).stage_bytes(tile)
         row_vectors = tile.filters // self.vectors(problem)[1]
         rows = tile.pixels if problem.pool or problem.finds_means else 1
@@ -107,13 +106,13 @@ class Halo:
         kind = "picture" if is_picture(problem) else "groups" if problem.groups > 1 else "dense"
         label = f"{problem.dtype} {tile} {window.spelled} {kind} {epilogue.label_of(problem, ending)}"
         return Kernel(
-            "halo",
+            f"{ending.prefix}halo",
             "\n".join(parts),
             label + " plain" * self.is_plain,
             tile.threads(target),
             self.lds_bytes(whole, target),
             family,
-            f"implicit GEMM on {family.value}",
+            epilogue.title_of("implicit GEMM", family, ending),
             bool(architecture_of(target).buffer_flags) and not self.is_plain,
             occupancy_for(self.lds_bytes(whole, target), tile.threads(target), tile.sums(target), target),
             minds_nans=_has_strays(problem, tile),
@@ -143,7 +142,7 @@ class Halo:
 
     def work(self, problem: ConvProblem, target: Target) -> BlockWork:
         whole, tile, footprint = ExtendedProblem.of(problem), self.tile, self.footprint(problem)
-        placement, itemsize = self.placement(whole), np.dtype(problem.dtype).itemsize
+        placement, (input_size, itemsize, result_size) = self.placement(whole), epilogue.item_sizes(problem)
         steps, area = ceil_div(self.steps(problem), self.splits), tile.pixels * tile.filters
         depth, cells = steps * footprint.taps * self.step_depth(problem), footprint.capacity(tile.pixels)
         halo = steps * placement.cells * self.step_depth(problem)
@@ -152,7 +151,7 @@ class Halo:
         )
         copies = steps * footprint.stage_bytes(tile) / VECTOR_BYTES
         if is_picture(problem):
-            halo, copies = placement.cells * _terms(problem), copies + cells * _terms(problem)
+            halo, copies = placement.cells * footprint.numbers, copies + cells * footprint.numbers
         stored = area * math.prod(whole.result_shape[2:]) / math.prod(problem.output_shape[2:])
         return BlockWork(
             "halo",
@@ -164,16 +163,19 @@ class Halo:
             products=area * depth,
             operand_bytes=(tile.pixels * tile.waves[1] + tile.filters * tile.waves[0]) * depth * itemsize,
             fmas=0,
-            widenings=halo * bool(whole.prologue) + area * (2 * bool(whole.pool) + whole.finds_means),
+            widenings=halo * epilogue.changes_input(problem)
+            + area * (2 * bool(whole.pool) + whole.finds_means),
             copies=copies + cells,
-            results=area * epilogue.effort(problem.epilogue),
-            loaded_bytes=(halo + tile.filters * depth * share + area * epilogue.addends(problem)) * itemsize,
-            stored_bytes=stored * itemsize + 4 * area * (tile.waves[2] - 1 + (self.splits > 1)),
+            results=area * epilogue.effort(problem),
+            loaded_bytes=halo * input_size
+            + tile.filters * depth * share * itemsize
+            + area * problem.addends * result_size,
+            stored_bytes=stored * result_size + 4 * area * (tile.waves[2] - 1 + (self.splits > 1)),
             trips=1 + (steps - 1) / max(tile.stages - 1, 1),
             barriers=steps,
             gathered=self.splits * (self.splits > 1)
             or whole.finds_means * (placement.tiles > (whole.batch or 1)),
-            memory_bytes=epilogue.bytes_moved(problem),
+            memory_bytes=sum(epilogue.bytes_moved(problem)),
         )
 
     def laid_out(self, builder: Builder, problem: ConvProblem, tensors: Tensors) -> Tensors:
@@ -181,7 +183,7 @@ class Halo:
         x, weights = tensors["x"], tensors["weights"]
         order, depth = channels_last(x.rank), self.step_depth(problem)
         if is_picture(problem):
-            height, width = problem.window.kernel
+            height, width = problem.window.kernel[0], weights.shape[-1]
             pixels = builder.dense(weights, order, padded_to=PICTURE_CHANNELS).permute(order)
             lines = pixels.view((1, problem.filters, height, width * PICTURE_CHANNELS))
             return {"x": x.view(problem.input_shape), "weights": builder.dense(lines, padded_to=depth)}
@@ -248,9 +250,18 @@ def is_picture(problem: ConvProblem) -> bool:
     return is_narrow and problem.groups == 1
 
 
+def suits_picture(problem: ConvProblem) -> bool:
+    window = problem.window
+    return is_picture(problem) and window.rank == 2 and window.kernel != (1, 1) and not refusal(problem)
+
+
 def refusal(problem: ConvProblem) -> str | None:
-    """For a problem of floats in 2-D."""
+    """For a problem in 2-D."""
     window, whole = problem.window, ExtendedProblem.of(problem)
+    if isinstance(problem, IntegerConvProblem) and (
+        problem.groups > 1 or not problem.integers.weights_are_known
+    ):
+        return "it is of integers, and in groups or with weights that are not constant"
     if max(window.extents) > MAX_EXTENT or max(window.strides) > MAX_STRIDE:
         return f"its window spans more than {MAX_EXTENT} pixels, or its stride is over {MAX_STRIDE}"
     if is_picture(problem) and window.dilations[1] > 1:
@@ -295,13 +306,25 @@ def _fits(variant: Halo, problem: ExtendedProblem, target: Target) -> bool:
         return False
     if target.is_amd:  # Its copies pass through registers.
         copies = footprint.stage_bytes(tile) / threads / 4 * (1 + (variant.steps(problem) > 1) / 4)
-        copies += footprint.capacity(tile.pixels) * _terms(problem) / threads * is_picture(problem)
+        copies += footprint.capacity(tile.pixels) * footprint.numbers / threads
+        if isinstance(problem, IntegerConvProblem):
+            copies += _integer_registers(variant, problem, target)
         if (
             copies + tile.sums(target) + 24 * bool(problem.prologue) + 12 * (problem.groups > 1)
             > architecture_of(target).spare_registers
         ):
             return False
     return fits_lds(variant.lds_bytes(problem, target), threads, target)
+
+
+def _integer_registers(variant: Halo, problem: IntegerConvProblem, target: Target) -> float:
+    """For x as floats, a residual that loads early, and the sums of pixels."""
+    tile, integers = variant.tile, problem.integers
+    chunks = variant.footprint(problem).capacity(tile.pixels) * tile.chunks * (not is_picture(problem))
+    floats = 12 * ceil_div(chunks, tile.threads(target)) * integers.quantizes_input
+    return floats + tile.sums(target) * (
+        problem.addends / 4 + integers.has_weight_zeros * 32 * tile.waves[1] / tile.filters
+    )
 
 
 def _pool_refusal(pool: MaxPool) -> str | None:
@@ -318,7 +341,9 @@ def _terms(problem: ConvProblem) -> int:
 
 
 def _has_strays(problem: ConvProblem, tile: Tile) -> bool:
-    """Whether a weight that is only filling can meet a real input."""
+    """Whether a weight that is only filling can meet a real input, which may be infinite."""
+    if isinstance(problem, IntegerConvProblem):
+        return False
     if is_picture(problem):
         return problem.window.kernel[1] * PICTURE_CHANNELS < tile.chunks * _terms(problem)
     return problem.groups > 1

@@ -1,4 +1,4 @@
-"""The tiles of halo.hip, the cells of LDS under them, and how they cover a result."""
+"""The tiles of halo.h, the cells of LDS under them, and how they cover a result."""
 
 import functools
 import math
@@ -12,6 +12,9 @@ from fusion.kernels.kernel import Argument
 from fusion.kernels.tensor import VECTOR_BYTES, ceil_div
 from fusion.kernels.tiles import Tile
 from fusion.targets import Family, Target
+
+PICTURE_CHANNELS = 4
+"""The most that a picture has, and what each of its pixels is padded to."""
 
 _NVIDIA_MATRIX_TILES = (
     Tile(256, 64, 2, (4, 1, 1), 2),
@@ -60,7 +63,7 @@ def halo_tiles(dtype: str, target: Target) -> tuple[Tile, ...]:
 
 
 class Footprint(NamedTuple):
-    """What lies under some results, as halo.h lays it out."""
+    """What lies under some results, as halo_operands.h lays it out."""
 
     window: Window
     chunks: int
@@ -70,6 +73,11 @@ class Footprint(NamedTuple):
     @property
     def taps(self) -> int:
         return self.window.kernel[0] if self.chunk_pixels else math.prod(self.window.kernel)
+
+    @property
+    def numbers(self) -> int:
+        """That are loaded one by one for each cell."""
+        return PICTURE_CHANNELS * min(self.window.strides[1], self.chunk_pixels)
 
     def lines_under(self, lines: int) -> int:
         return (lines - 1) * self.window.strides[0] + self.window.extents[0]
@@ -81,8 +89,7 @@ class Footprint(NamedTuple):
         stride = self.window.strides[1]
         if not self.chunk_pixels:
             return self.phase_cells(columns) * stride
-        pixels = (columns - 1) * stride + (self.chunks - 1) * self.chunk_pixels
-        return pixels // math.gcd(stride, self.chunk_pixels) + 1
+        return ((columns - 1) * stride + self.chunks * self.chunk_pixels) // min(stride, self.chunk_pixels)
 
     @functools.lru_cache(maxsize=1024)  # noqa: B019 (it is a value)
     def capacity(self, pixels: int) -> int:

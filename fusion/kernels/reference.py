@@ -8,14 +8,14 @@ import numpy as np
 import numpy.typing as npt
 
 from fusion.algebra.attention import SCORES, AttentionProblem
-from fusion.algebra.blocks import ExtendedProblem, SeparableProblem, operands_of
+from fusion.algebra.blocks import ExtendedProblem, SeparableProblem, named, operands_of
 from fusion.algebra.elementwise import evaluate, formula
 from fusion.algebra.epilogue import TENSOR_OPERANDS, Epilogue
 from fusion.algebra.formula import Variable
 from fusion.algebra.integers import IntegerConvProblem
 from fusion.algebra.problems import ConvProblem, PhasedProblem
 
-TOLERANCES = {"float32": 1e-5, "float16": 2e-3, "int8": 0, "int32": 0}
+TOLERANCES = {"float32": 1e-5, "float16": 2e-3, "int8": 0, "uint8": 0, "int32": 0}
 """On `relative_error`."""
 PARAMETERS = {"LeakyRelu": (0.1,), "Clip": (-0.5, 0.75), "HardSigmoid": (0.3, 0.4), "Elu": (1.5,)}
 PARAMETERS["QuickGelu"] = (1.702,)
@@ -39,13 +39,28 @@ def result_shape(problem: ConvProblem) -> tuple[int, ...]:
 
 
 def result_type(problem: ConvProblem) -> np.dtype[Any]:
-    return np.dtype(np.int32 if isinstance(problem, IntegerConvProblem) else problem.dtype)
+    """Integers give their sums, unless those stay in the kernel."""
+    is_pooled = isinstance(problem, ExtendedProblem) and problem.pool
+    return np.dtype(
+        np.int32 if isinstance(problem, IntegerConvProblem) and not is_pooled else problem.result_type
+    )
+
+
+def scrambled(sums: npt.NDArray[np.float64], dtype: str) -> npt.NDArray[np.float64]:
+    """What integers.h gives in the place of the results of a tail that it skips."""
+    hashes = (sums.astype(np.int64) * 2654435761 >> 24).astype(np.int8)
+    return hashes.astype(dtype).astype(np.float64)
 
 
 def random_operands(problem: ConvProblem) -> dict[str, npt.NDArray[Any]]:
     """Seeded, of both signs, and with sums of order one. Integers take their whole range."""
-    if isinstance(problem, IntegerConvProblem):
-        return _random_integers(problem)
+    arrays = _random_integers(problem) if isinstance(problem, IntegerConvProblem) else _random_floats(problem)
+    if isinstance(problem, ExtendedProblem) and problem.shortcut:
+        arrays |= named("shortcut", random_operands(problem.shortcut_layer))
+    return arrays
+
+
+def _random_floats(problem: ConvProblem) -> dict[str, npt.NDArray[Any]]:
     result, random = result_shape(problem), np.random.default_rng(0)
     shapes = {"x": problem.input_shape, "weights": problem.weight_shape}
     if not isinstance(problem, PhasedProblem):
@@ -57,8 +72,6 @@ def random_operands(problem: ConvProblem) -> dict[str, npt.NDArray[Any]]:
     if isinstance(problem, ExtendedProblem) and problem.prologue:
         for name in ("input_scale", "input_shift"):
             typed[name] = random.standard_normal(problem.channels).astype(np.float32)
-    if isinstance(problem, ExtendedProblem) and problem.shortcut:
-        typed |= {f"shortcut_{role}": it for role, it in random_operands(problem.shortcut_layer).items()}
     return typed
 
 
@@ -72,11 +85,12 @@ def separate(problem: SeparableProblem, arrays: Mapping[str, npt.NDArray[Any]]) 
     y = arrays["x"]
     for name, layer in problem.layers.items():
         y = convolve(layer, {"x": y, **dict(operands_of(name, arrays))})
+        y = scrambled(y, layer.result_type) if isinstance(layer, IntegerConvProblem) else y
     return y
 
 
 def _random_integers(problem: IntegerConvProblem) -> dict[str, npt.NDArray[Any]]:
-    integers, random = problem.integers, np.random.default_rng(0)
+    integers, random = problem.integers, np.random.default_rng(problem.weight_shape)
 
     def levels(shape: tuple[int, ...], dtype: str) -> npt.NDArray[Any]:
         return np.asarray(random.integers(256, size=shape, dtype=np.uint8)).view(dtype)
@@ -145,11 +159,17 @@ def _convolve_extended(
         arrays["x"] = evaluate(
             problem.prologue.formula(), {"x": arrays["x"].astype(np.float64) * scale + shift}
         )
-    if problem.shortcut:
-        own = {role: arrays.pop(f"shortcut_{role}") for role in ("x", "weights")}
+    own = {role: arrays.pop(f"shortcut_{role}") for role, _ in [*operands_of("shortcut", arrays)]}
+    if isinstance(layer, IntegerConvProblem):
+        y = convolve(layer, arrays)
+        if problem.shortcut:
+            y += scrambled(convolve(problem.shortcut_layer, own), problem.shortcut_layer.result_type)
+        y = scrambled(y, layer.result_type) if problem.pool else y
+    elif problem.shortcut:
         arrays["z"] = convolve(problem.shortcut_layer, own) + arrays.get("z", 0)
-        layer = replace(layer, epilogue=replace(layer.epilogue, z=True))
-    y = convolve(layer, arrays)
+        y = convolve(replace(layer, epilogue=replace(layer.epilogue, z=True)), arrays)
+    else:
+        y = convolve(layer, arrays)
     if problem.pool:
         window, (height, width) = problem.pool.window.at(y.shape[2:]), problem.result_shape[2:]
         pads = [(0, 0), (0, 0), *zip(window.pads[:2], np.add(window.kernel, window.strides), strict=True)]

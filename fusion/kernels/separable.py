@@ -9,11 +9,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fusion.algebra.blocks import SeparableProblem, operands_of
+from fusion.algebra.blocks import SeparableProblem, named, operands_of
 from fusion.algebra.epilogue import Epilogue
+from fusion.algebra.integers import IntegerConvProblem
 from fusion.algebra.problems import ConvProblem
+from fusion.algebra.types import FLOATS
 from fusion.errors import UnsupportedError, UsageError
-from fusion.kernels import costs, epilogue, means, reference
+from fusion.kernels import costs, epilogue, integers, means, reference
 from fusion.kernels.architectures import architecture_of, instruction_for, occupancy_for
 from fusion.kernels.builder import Builder
 from fusion.kernels.kernel import Argument, Kernel, Launch, Trial, define, define_window
@@ -72,9 +74,9 @@ class SeparableSchedule:
         pixels, halo, splits = math.prod(placement.size), math.prod(placement.halo), self.division[2]
         widenings = rounds * (math.prod(patch.span(layout.window)) + taps) * slab
         products, operands, resident = 0, widenings * 1.0, 0
-        results = mixed * epilogue.effort(problem.depthwise.epilogue)
+        results = mixed * epilogue.effort(problem.depthwise)
         copies, loaded, stored, last = (
-            layout.cells * slab * itemsize / VECTOR_BYTES,
+            layout.cells * slab * epilogue.cell_of(problem.depthwise).itemsize / VECTOR_BYTES,
             halo * slab,
             pixels * slab,
             0,
@@ -84,7 +86,7 @@ class SeparableSchedule:
             depth = tile.stages * tile.chunks * VECTOR_BYTES // itemsize
             products += tile.pixels * slab * depth
             operands += (tile.pixels * tile.waves[1] + slab * tile.waves[0]) * depth + tile.pixels * slab
-            results += tile.pixels * slab * epilogue.effort(problem.expansion.epilogue)
+            results += tile.pixels * slab * epilogue.effort(problem.expansion)
             copies, loaded = slab * tile.stages * tile.chunks, slab * inputs
             resident = tile.pixels * depth
         if problem.projection:
@@ -105,7 +107,7 @@ class SeparableSchedule:
             fmas=count * mixed * taps,
             widenings=count * widenings,
             copies=count * copies + resident * itemsize / VECTOR_BYTES,
-            results=count * results + 2 * last,
+            results=count * results + last * (1 + epilogue.effort(problem.last)),
             loaded_bytes=(count * loaded + resident) * itemsize,
             stored_bytes=(count * stored + last) * itemsize + 4 * last * (splits > 1),
             trips=1,
@@ -116,7 +118,8 @@ class SeparableSchedule:
 
     def emit(self, builder: Builder, tensors: Tensors, y: Tensor) -> None:
         """The tensors have ONNX's shapes, in any layout, and `means` is dense. `y` has its channels last."""
-        if types := {each.dtype.name for each in tensors.values()} - {self.problem.dtype}:
+        types = {each.dtype.name for each in tensors.values()} - {self.problem.dtype}
+        if types and self.problem.dtype in FLOATS:
             raise UsageError(f"it mixes {self.problem.dtype} with {', '.join(sorted(types))}")
         if y.size:
             operands, rows = self._laid_out(builder, tensors), builder.pixels(y)
@@ -138,9 +141,7 @@ class SeparableSchedule:
 
     def _kernel(self) -> Kernel:
         problem, layout, target = self.problem, self.layout, self.target
-        last = problem.projection or problem.depthwise
         constants = define(
-            Element=np.dtype(problem.dtype),
             **layout.expansion.constants(),
             **layout.tile.patch.constants(),
             SLAB=layout.tile.slab,
@@ -153,24 +154,19 @@ class SeparableSchedule:
             MIXED_PIXELS=layout.projection.pixels,
             MIXED_WAVES=layout.projection.waves[0],
             PROJECTED_FILTERS=layout.projection.filters,
-            OUTPUT_VECTOR=widest_vector(last.filters, problem.dtype),
+            INPUT_VECTOR=widest_vector(problem.input_shape[1], problem.dtype),
+            OUTPUT_VECTOR=_output_vector(problem),
         )
-        variants = {name: epilogue.variant_of(layer.epilogue) for name, layer in problem.layers.items()}
-        forms = (
-            epilogue.form(each, variants.get(name, Epilogue()), problem.dtype)
-            for name, each in _FORMS.items()
-        )
+        ending, forms, chain = _endings(problem, target)
         family = Family.FMA if self.is_plain else instruction_for(problem.dtype, target).family
-        steps = ["+".join([name, *variant.steps]) for name, variant in variants.items()]
-        chain = "+".join(steps + ["mean"] * problem.finds_means)
         return Kernel(
-            "separable",
-            "\n".join((constants, define_window(layout.window), *forms)),
+            f"{ending.prefix}separable",
+            "\n".join((constants, define_window(layout.window), forms)),
             f"{problem.dtype} {layout.tile} {layout.window.spelled} {chain}" + " plain" * self.is_plain,
             layout.threads,
             layout.lds_bytes,
             family,
-            f"separable block on {family.value}",
+            epilogue.title_of("separable block", family, ending),
             bool(architecture_of(target).buffer_flags) and not self.is_plain,
             occupancy_for(layout.lds_bytes, layout.threads, self._sums, target),
         )
@@ -190,7 +186,7 @@ class SeparableSchedule:
         expansion = problem.expansion and replace(_tried(problem.expansion), filters=count)
         projection = problem.projection and replace(_tried(problem.projection), channels=count)
         side = math.isqrt(self.layout.tile.pixels)
-        small = SeparableProblem(problem.dtype, depthwise, expansion, projection, problem.finds_means)
+        small = replace(problem, depthwise=depthwise, expansion=expansion, projection=projection)
         return replace(self, problem=small.at(2, (side + 3, side + 6)), slabs_per_block=2).on_constants(
             kernel
         )
@@ -202,15 +198,25 @@ class SeparableSchedule:
             return self._launch(kernel, self._laid_out(builder, tensors), builder.pixels(y))
 
         expected = reference.separate(self.problem, arrays)
-        return trial_of(launch, arrays, expected, np.dtype(self.problem.dtype), self.problem.finds_means)
+        return trial_of(
+            launch, arrays, expected, np.dtype(self.problem.last.result_type), self.problem.finds_means
+        )
 
     def _laid_out(self, builder: Builder, tensors: Tensors) -> Tensors:
+        operands = dict(tensors)
+        for name, layer in self.problem.layers.items():
+            if isinstance(layer, IntegerConvProblem):
+                own = integers.spread(layer, dict(operands_of(name, tensors)))
+                operands |= named(name, integers.packed(builder, layer, own, wants_sums=name != "depthwise"))
+
         def laid_out(role: str, tensor: Tensor) -> Tensor:
-            if role in ("x", "projection_z", "projection_residual"):
+            if role == "x":
                 return builder.pixels(tensor, widest_vector(tensor.shape[1], tensor.dtype))
+            if role.removeprefix("projection_") in self.problem.last.tensor_operands:
+                return builder.pixels(tensor, _output_vector(self.problem))
             return builder.dense(tensor, (1, 2, 3, 0) if role == "depthwise_weights" else None)
 
-        return {role: laid_out(role, each) for role, each in tensors.items()}
+        return {role: laid_out(role, each) for role, each in operands.items()}
 
     def _launch(self, kernel: Kernel, tensors: Tensors, y: Tensor) -> Launch:
         problem, placement, layer = self.problem, self.placement, self.problem.depthwise.as_2d()
@@ -234,8 +240,11 @@ class SeparableSchedule:
             "slabs_per_block": self.slabs_per_block,
         }
         for name, each in problem.layers.items():
-            own, is_last = dict(operands_of(name, tensors)), each is (problem.projection or problem.depthwise)
-            arguments |= {name: epilogue.float_arguments(each.epilogue, own, y if is_last else None)}
+            own, result = dict(operands_of(name, tensors)), y if each is problem.last else None
+            if isinstance(each, IntegerConvProblem):
+                arguments[name] = integers.arguments(each, own, result, is_inner=True)
+            else:
+                arguments[name] = epilogue.float_arguments(each.epilogue, own, result)
             arguments[f"{name}_weights"] = own["weights"]
         if problem.finds_means:
             pixels = math.prod(layer.output_shape[2:])
@@ -267,6 +276,7 @@ def form_of(problem: SeparableProblem) -> Form:
         problem.expansion.channels if problem.expansion else 0,
         problem.projection.filters if problem.projection else 0,
         problem.finds_means,
+        isinstance(problem.last, IntegerConvProblem) and problem.last.integers.has_weight_zeros,
     )
 
 
@@ -279,8 +289,9 @@ def schedules(
         raise UnsupportedError(
             f"its window spans more than {MAX_EXTENT} pixels, or its stride is over {MAX_STRIDE}"
         )
-    if any(layer.channels % terms for layer in problem.layers.values()):
-        raise UnsupportedError(f"its channels are no multiple of {terms}")
+    for channels, unit in ((problem.input_shape[1], min(terms, 8)), (problem.depthwise.channels, terms)):
+        if channels % unit:
+            raise UnsupportedError(f"its channels are no multiple of {unit}")
     if not (found := [each.layout for each in among] or layouts(form_of(problem), target)):
         raise UnsupportedError("no tile of it fits the chip's registers and LDS")
     for layout in found:
@@ -294,6 +305,33 @@ def schedules(
         yield from (SeparableSchedule(problem, target, layout, each) for each in counts)
 
 
+def _output_vector(problem: SeparableProblem) -> int:
+    return widest_vector(problem.last.filters, epilogue.cell_of(problem.last))
+
+
+def _endings(problem: SeparableProblem, target: Target) -> tuple[epilogue.Ending, str, str]:
+    """The last layer's, the definitions of all, and their label."""
+    layers, ending = problem.layers, epilogue.ending_of(problem.last, target)
+    if isinstance(last := problem.last, IntegerConvProblem):
+        tails = {name: it.integers for name, it in layers.items() if isinstance(it, IntegerConvProblem)}
+        inner = {_FORMS[name]: tails.get(name, last.integers) for name in ("expansion", "depthwise")}
+        own = integers.ending_of(last, target, inner)
+        steps = (replace(each, has_bias=False).after(name) for name, each in tails.items())
+        return own, own.definitions, f"{own.operands} {'+'.join(steps)}"
+    variants = {name: epilogue.variant_of(layer.epilogue) for name, layer in layers.items()}
+    forms = (
+        epilogue.form(each, variants.get(name, Epilogue()), problem.dtype) for name, each in _FORMS.items()
+    )
+    chain = "+".join(step for name, variant in variants.items() for step in (name, *variant.steps))
+    return (
+        ending,
+        "\n".join((define(Element=np.dtype(problem.dtype)), *forms)),
+        chain + "+mean" * problem.finds_means,
+    )
+
+
 def _tried(layer: ConvProblem) -> ConvProblem:
+    if isinstance(layer, IntegerConvProblem):
+        return replace(layer, skips_tail=True)
     own = layer.epilogue
     return replace(layer, epilogue=replace(own, bias=True, parameters=reference.tried_parameters(own)))

@@ -1,4 +1,4 @@
-"""The tiles of separable.hip, what each needs of a chip, and how they cover a result."""
+"""The tiles of separable.h, what each needs of a chip, and how they cover a result."""
 
 from __future__ import annotations
 
@@ -72,6 +72,8 @@ class Form(NamedTuple):
     filters: int
     """Of its projection, or 0."""
     finds_means: bool
+    sums_pixels: bool
+    """For weights with zero points."""
 
 
 @dataclass(frozen=True)
@@ -108,7 +110,7 @@ class Placement(NamedTuple):
 def layouts(form: Form, target: Target) -> tuple[Layout, ...]:
     """Those that the chip holds."""
     fitted = (_fitted(tile, form, target) for tile in (_AMD_TILES if target.is_amd else _NVIDIA_TILES))
-    return tuple(each for each in fitted if _fits(each, form, target))
+    return tuple(each for each in dict.fromkeys(fitted) if _fits(each, form, target))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -150,8 +152,9 @@ def place(layout: Layout, size: tuple[int, ...], output: tuple[int, ...], form: 
 
 def _fitted(tile: SlabTile, form: Form, target: Target) -> Layout:
     itemsize, family = np.dtype(form.dtype).itemsize, instruction_for(form.dtype, target).family
+    tile = tile._replace(slab=max(tile.slab, family.chunks * VECTOR_BYTES // itemsize))
     waves, slab_chunks = math.prod(tile.waves), tile.slab * itemsize // VECTOR_BYTES
-    depth = max(form.inputs * itemsize // VECTOR_BYTES, 1)
+    depth = max(ceil_div(form.inputs * itemsize, VECTOR_BYTES), 1)
     chunks = max(2 if depth <= 2 else 8 if depth % 8 == 0 else 4, family.chunks)
     stages = ceil_div(depth, chunks)
     expansion = Tile(tile.pixels, tile.slab, chunks, (*tile.waves, 1), stages)
@@ -166,7 +169,8 @@ def _fitted(tile: SlabTile, form: Form, target: Target) -> Layout:
     side = math.ceil(math.sqrt(tile.pixels))
     cells = ceil_div(math.prod(side + extent - 1 for extent in form.window.extents), 8) * 8
     # Lanes that hold different pixels store the same chunk of each, except under `mma.sync`.
-    cell_chunks = slab_chunks + (bool(form.inputs) and (family is not Family.MMA or slab_chunks > 4))
+    cell_chunks = tile.slab * max(itemsize, 2) // VECTOR_BYTES
+    cell_chunks += bool(form.inputs) and (family is not Family.MMA or cell_chunks > 4)
     chunk_count = stages * (tile.pixels + tile.slab if form.inputs else 2) * chunks + cells * cell_chunks
     chunk_count += (
         (projection.pixels + filters + max(8 // slab_chunks, 1)) * slab_chunks + 1 if form.filters else 3
@@ -189,10 +193,12 @@ def _fits(layout: Layout, form: Form, target: Target) -> bool:
     if not target.is_amd:
         return is_roomy
     family = instruction_for(form.dtype, target).family
-    sums = (
-        layout.expansion.sums(target) * bool(form.inputs),
-        layout.projection.sums(target) * bool(form.filters),
-    )
+    sums = [
+        each.sums(target)
+        * bool(is_there)
+        * (1 + form.sums_pixels * _BLOCK_FILTERS * each.waves[1] / each.filters)
+        for each, is_there in ((layout.expansion, form.inputs), (layout.projection, form.filters))
+    ]
     if (form.dtype, family, target.wave_size) == ("float16", Family.FMA, 64) and max(sums) > 8:
         return False
     loaded = (

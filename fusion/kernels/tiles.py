@@ -194,9 +194,18 @@ def quantizing(tiles: tuple[Tile, ...], target: Target) -> tuple[Tile, ...]:
     )
 
 
-def with_shortcut(tiles: tuple[Tile, ...], target: Target) -> tuple[Tile, ...]:
-    """Beside gfx11's wide operands, a step that is twice as deep leaves no registers for a second input."""
-    return tuple(tile for tile in tiles if tile.stages > 1 or target.family is not Family.WMMA_GFX11)
+def with_shortcut(tiles: tuple[Tile, ...], held_bytes: int, target: Target) -> tuple[Tile, ...]:
+    """Beside gfx11's wide operands, a step that is twice as deep leaves no registers for a second input.
+
+    A lane holds so many bytes of the shortcut for each of its sums.
+    """
+    most_held = (32 if _has_few_registers(target) else 64) if target.is_amd else 256
+    return tuple(
+        tile
+        for tile in tiles
+        if (tile.stages > 1 or target.family is not Family.WMMA_GFX11)
+        and tile.sums(target) * held_bytes <= most_held
+    )
 
 
 def takes_all_registers(dtype: str, load_bytes: int, target: Target) -> bool:

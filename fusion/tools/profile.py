@@ -86,6 +86,6 @@ def _type_at_peak(launch: Launch, result: Tensor) -> str:
     """Whatever is not on the matrix units is held to the rate of FMAs."""
     if launch.kernel.family is Family.FMA:
         return "float32"
-    if launch.kernel.name == "integer_gemm":
+    if launch.kernel.name.startswith("integer_"):
         return "int8"
     return "float16" if result.dtype == np.float16 else "float32"

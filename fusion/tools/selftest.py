@@ -106,7 +106,7 @@ def integer_cases(target: Target) -> Iterator[Case]:
         yield from itertools.islice(variant_cases("int8", target, integers), turn, None, len(INTEGERS))
     kinds = itertools.cycle(INTEGERS)
     for case in shape_cases("int8"):
-        yield Case(replace(IntegerConvProblem.like(case.problem, next(kinds)), size_is_fixed=True))
+        yield Case(IntegerConvProblem.like(case.problem, next(kinds)))
 
 
 def attention_cases(dtype: str, target: Target) -> Iterator[TrialCase]:

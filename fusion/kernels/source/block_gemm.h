@@ -155,14 +155,14 @@ public:
     }
 
     // Starts each pixel's sums at `first(filter)`, which gives N of them and is called once for each.
-    template <int N, class First> DEVICE void seed(int tile_filter, First first) {
-        constexpr int DISTINCT = RUNS * RUN / Matrix::LANE_PIXELS;
-        each_vector<N, 1>(0, tile_filter, [&](Sum* own, int, int filter, Slot slot) INLINED {
+    template <int N, int JOINED = 1, class First> DEVICE void seed(int tile_filter, First first) {
+        constexpr int DISTINCT = RUNS * RUN / Matrix::LANE_PIXELS, PART = N / JOINED;
+        each_vector<N, JOINED>(0, tile_filter, [&](Sum* own, int, int filter, Slot slot) INLINED {
             if (slot.i == 0 && slot.n < DISTINCT) {
                 const auto loaded = first(filter);
                 UNROLL for (int k = 0; k < N; ++k) own[k] = loaded[k];
             } else {
-                UNROLL for (int k = 0; k < N; ++k) own[k] = sums[0][slot.j][slot.n % DISTINCT / RUN][slot.n % RUN + k];
+                UNROLL for (int k = 0; k < N; ++k) own[k] = sums[0][slot.j + k / PART][slot.n % DISTINCT / RUN][slot.n % RUN + k % PART];
             }
         });
     }

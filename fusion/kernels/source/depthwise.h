@@ -18,7 +18,7 @@ struct Arguments {
     Divisor group_filters;
 };
 
-class Patch : PatchSums {
+class Patch : PatchSums<SumOf<Element>> {
     const Arguments& a;
     int image, first_y, first_x;
 

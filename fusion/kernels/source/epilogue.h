@@ -41,6 +41,8 @@ public:
             y[i] = Form::of(sums[i], slope[i], scale[i], shift[i], residual[i], e.parameters[0], e.parameters[1]);
         return y;
     }
+    // That of integers.h chooses here between two ways.
+    template <class Use> DEVICE void apply(Use use) const { use(*this); }
 };
 
 template <int N> DEVICE void finish_and_store(const Epilogue& e, Place at, const float* sums, bool is_real = true) {

@@ -4,7 +4,7 @@
 // When tiles alone cannot fill the chip, the depth is split too: among the block's waves, and among
 // the blocks along the grid's y.
 //
-// With a SHORTCUT, the depth goes on into a strided 1x1 layer on another input, so the sums are those of both.
+// With a SHORTCUT, the depth goes on into a strided 1x1 layer on another input, whose weights follow the main layer's.
 //
 // A kernel first declares its `Epilogue`, and the type in which x is `Stored`.
 #pragma once
@@ -12,6 +12,7 @@
 #include "prologue.h"
 
 struct alignas(8) Shortcut {
+    Epilogue epilogue;  // if its sums are apart
     Input<Stored> x;
     int start;          // along the depth, at the first whole step after the main layer's
     int end_of_main;
@@ -70,6 +71,11 @@ struct Job {
         depth = lesser<unsigned>(1u * a.steps_per_split * TILE_DEPTH, a.depth - first_depth);
         steps = (depth + TILE_DEPTH - 1u) / TILE_DEPTH;
     }
+    DEVICE Job between(int start, int end) const {
+        Job part = *this;
+        part.first_depth = start, part.depth = end - start, part.steps = (part.depth + TILE_DEPTH - 1u) / TILE_DEPTH;
+        return part;
+    }
 };
 
 // A place along the depth, as one in the window. It moves by adding.
@@ -105,8 +111,11 @@ using FilterLoader = Either<DIRECT, DirectLoader<TILE_FILTERS, TILE_CHUNKS, VECT
                             TileLoader<TILE_FILTERS, TILE_CHUNKS, VECTOR, TileCopy<Element, VECTOR, TILE_CHUNKS <= 4>>>;
 static_assert(!DIRECT || (STAGES == 1 && PIXEL_WAVES * FILTER_WAVES == 1));
 
+enum class Depth { MAIN_ONLY, SHORTCUT_ONLY, BOTH };
+
 // Where a thread's rows come from. `Copy` takes pixels from the `Source` to the LDS.
-template <class Source, class Copy> class Rows {
+template <class Source, class Copy, Depth PART> class Rows {
+    static constexpr bool HAS_BOTH = PART == Depth::BOTH;
     using PixelLoader = TileLoader<TILE_PIXELS, TILE_CHUNKS, VECTOR, Copy>;
     static constexpr int PIXEL_ROWS = PixelLoader::OWN_ROWS, FILTER_ROWS = FilterLoader::OWN_ROWS;
     static constexpr int PIECES = PixelLoader::PIECES;
@@ -120,7 +129,7 @@ template <class Source, class Copy> class Rows {
     Preparation preparation;
 
     DEVICE int bundle_shift() const { return DIRECT ? a.bundle_shift : 0; }
-    DEVICE bool is_in_depth(unsigned own) const { return (STEP_IN_ONE_TAP && !SHORTCUT ? depth : own) < end; }
+    DEVICE bool is_in_depth(unsigned own) const { return (STEP_IN_ONE_TAP && PART == Depth::MAIN_ONLY ? depth : own) < end; }
     // The least tile also serves a single row, whose repeats would be a third of its loads.
     DEVICE bool is_worth_loading(int i) const {
         return COPIES_NEED_REGISTERS || TILE_PIXELS > MATRIX_PIXELS || PixelLoader::row(i) < real_pixels;
@@ -174,10 +183,10 @@ public:
 
     DEVICE Copies load_next(Stage& stage) {
         Copies copies;
-        const bool in_shortcut = SHORTCUT && depth >= a.shortcut.start;
+        const bool in_shortcut = HAS_BOTH ? depth >= a.shortcut.start : PART == Depth::SHORTCUT_ONLY;
         UNROLL for (int piece = 0; piece < PIECES; ++piece) {
             const unsigned k = depth + PixelLoader::depth(piece);
-            const bool in_depth = is_in_depth(k) && (!SHORTCUT || in_shortcut || k < a.shortcut.end_of_main);
+            const bool in_depth = is_in_depth(k) && (!HAS_BOTH || in_shortcut || k < a.shortcut.end_of_main);
             UNROLL for (int i = 0; i < PIXEL_ROWS; ++i) {
                 int start = pixel_start[i], offset = k;
                 bool is_present = in_depth && is_worth_loading(i);
@@ -186,11 +195,10 @@ public:
                     start = 0;
                     is_present = inside(top[i] + tap.down, in_depth ? a.height : 0) & inside(left[i] + tap.across, a.width);
                 }
-                if constexpr (SHORTCUT)
-                    copies.pixels.start(stage.pixels(), i, piece, in_shortcut ? a.shortcut.x : x,
-                                        in_shortcut ? shortcut_start[i] : start, in_shortcut ? k - a.shortcut.start : offset,
-                                        in_shortcut ? in_depth : is_present);
-                else copies.pixels.start(stage.pixels(), i, piece, x, start, offset, is_present);
+                Source source = x;
+                if constexpr (HAS_BOTH) source = in_shortcut ? a.shortcut.x : x;
+                copies.pixels.start(stage.pixels(), i, piece, source, in_shortcut ? shortcut_start[i] : start,
+                                    in_shortcut ? k - a.shortcut.start : offset, in_shortcut ? in_depth : is_present);
             }
             if constexpr (!POINTWISE) tap.advance(a, piece + 1 < PIECES ? VECTOR : TILE_DEPTH - piece * VECTOR);
         }

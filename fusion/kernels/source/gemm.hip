@@ -1,4 +1,4 @@
-// The implicit GEMM, on floats.
+// The implicit GEMM, on floats. A shortcut's products join the same sums.
 #include "kernel.h"
 #include "generated.h"
 #include "epilogue.h"
@@ -9,7 +9,7 @@ KERNEL gemm(const Arguments a) {
     const Epilogue& e = a.epilogue;
     const Job job(a);
     const Input<Element> x = POINTWISE && a.other_x && job.group >= a.first_other_group ? a.other_x : a.x;
-    Rows<Input<Element>, TileCopy<Element, VECTOR, !POINTWISE>> rows(a, x, job);
+    Rows<Input<Element>, TileCopy<Element, VECTOR, !POINTWISE>, SHORTCUT ? Depth::BOTH : Depth::MAIN_ONLY> rows(a, x, job);
     Accumulator<PlainProducts> tile;
     multiply(shared, job, rows, tile, [&]() INLINED {
         if (!tile.is_owner() || blockIdx.y > 0) return;

@@ -1,224 +1,126 @@
-// The operands of halo.hip, on their way to the LDS.
+// An implicit GEMM whose block keeps all the inputs under its tile in the LDS, so that the taps share them. A step is
+// some channels, under every tap. Filters of several groups share a tile, as a matrix with zeros between its blocks.
 //
-// A tile is some lines of results, which may run on from one image into the next. Its halo is the inputs under them,
-// padding included, as lines of cells. Under a stride, a line's cells are sorted by phase, so that neighbouring
-// results read neighbouring cells. Each chunk of the cells has a plane to itself, so a tap is a constant away.
-//
-// A PICTURE has four channels at most, and any layout. There a cell is one chunk of whole pixels, a tap is a line of
-// the window, and the depth runs along it through the cells that follow.
+// The result may go on through the LDS, to a MaxPool or to the mean of each plane.
 #pragma once
-#include "block_gemm.h"
-#include "means.h"
-#include "prologue.h"
+#include "halo_operands.h"
 
-struct Arguments {
-    Epilogue epilogue;
-    Input<Element> x, weights;
-    Output<float> partial_sums;
-    Output<int> arrivals;
-    int channels, height, width, pad_top, pad_left;
-    int image_stride, line_stride, pixel_stride, channel_stride;
-    int filters, group_depth;  // the second is of one tap
-    int filter_pitch, tap_pitch, step_pitch;
-    int splits, steps_per_split, last_block;
-    // Tiles lie in strips, of one image each or of all, and advance by less than their size under a pool.
-    int strip_lines, tile_lines, advance_down, advance_across, output_width;
-    Divisor filter_tiles, tiles_across, tiles_down, tile_width, output_height, group_filters;
-    Divisor padded_height, line_cells, phase_cells;
-    Prologue prologue;
-    Means means;
-    // Unused unless POOLS.
-    int pool_top, pool_left, pooled_height, pooled_width, pooled_lines;
-    Divisor pooled_columns;  // of a tile, as the lines are
+using Tile = TileSums<TILE_PIXELS, TILE_FILTERS, TILE_CHUNKS, PIXEL_WAVES, FILTER_WAVES, DEPTH_WAVES, LayerProducts>;
+constexpr int N = OUTPUT_VECTOR, ROW_VECTORS = TILE_FILTERS / N, MEAN_PARTS = THREADS / ROW_VECTORS;
+using Vector = Words<N * sizeof(Cell)>;
+
+struct Results {
+    Vector rows[POOLS || FINDS_MEANS ? TILE_PIXELS : 1][ROW_VECTORS + 1];  // one more, against bank conflicts
+    MeanShares<FINDS_MEANS ? MEAN_PARTS : 1, TILE_FILTERS> means;
+};
+union Shared {
+    Stage stages[STAGES];
+    Tile::WaveSums wave_sums;
+    Results results;
+    int is_last;
 };
 
-constexpr int STEP_DEPTH = TILE_CHUNKS * TERMS, TAPS = KERNEL_HEIGHT * (PICTURE ? 1 : KERNEL_WIDTH);
-constexpr int CHUNK_PIXELS = TERMS / 4, CELL_STEP = STRIDE_X % CHUNK_PIXELS ? 1 : CHUNK_PIXELS;  // in a picture
-using Halo = Planes<PICTURE ? CHUNK_PIXELS / CELL_STEP : staggered(CELLS, TILE_CHUNKS)>;
-
-struct Stage {
-    Chunk filters[TAPS * TILE_FILTERS * TILE_CHUNKS];
-    Chunk halo[PICTURE ? CELLS : TILE_CHUNKS * staggered(CELLS, TILE_CHUNKS)];
-};
-
-// The block's tile, and the channels that its filters read.
-struct Job {
-    int strip, down, across, filter_tile, filter;
-    int top, left, line, lines;  // of the results; `top` is in the strip, and `line` in all images
-    int first_row, channel, end_channel, steps;
-
-    DEVICE explicit Job(const Arguments& a) {
-        const auto [tile, own_filter_tile] = divide(block_in_order(a.last_block), a.filter_tiles);
-        const auto [band, own_across] = divide(tile, a.tiles_across);
-        const auto [own_strip, own_down] = divide(band, a.tiles_down);
-        strip = own_strip, down = own_down, across = own_across, filter_tile = own_filter_tile;
-        top = greater(down * a.advance_down - a.pool_top, 0);
-        left = greater(across * a.advance_across - a.pool_left, 0);
-        line = strip * a.strip_lines + top;
-        lines = lesser(a.tile_lines, a.strip_lines - top);
-        first_row = row_under(a, line);
-        filter = filter_tile * TILE_FILTERS;
-        channel = group_start(a, filter) / TERMS * TERMS + blockIdx.y * a.steps_per_split * STEP_DEPTH;
-        end_channel = group_start(a, lesser(filter + TILE_FILTERS, a.filters) - 1) + a.group_depth;
-        end_channel = lesser(end_channel, channel + a.steps_per_split * STEP_DEPTH);
-        steps = (end_channel - channel + STEP_DEPTH - 1u) / STEP_DEPTH;
-    }
-
-    static DEVICE int group_start(const Arguments& a, int filter) {
-        return IS_GROUPED ? divide(filter, a.group_filters).quotient * a.group_depth : 0;
-    }
-    // Among those of all images, each with its padding.
-    static DEVICE int row_under(const Arguments& a, int line) {
-        const auto [image, y] = divide(line, a.output_height);
-        return image * a.padded_height.value + y * STRIDE_Y;
-    }
-
-    // A result that is not real stands for the tile's first.
-    struct Result { int line, column; bool is_real; };
-    DEVICE Result result(const Arguments& a, int pixel) const {
-        const auto [y, x] = divide(pixel, a.tile_width);
-        const bool is_real = (y < lines) & (left + x < a.output_width);
-        return {line + (is_real ? y : 0), left + (is_real ? x : 0), is_real};
-    }
-    DEVICE int cell_under(const Arguments& a, int pixel) const {
-        const Result own = result(a, pixel);
-        return (row_under(a, own.line) - first_row) * a.line_cells.value +
-               (own.column - left) * (PICTURE ? STRIDE_X / CELL_STEP : 1);
-    }
-
-    struct Source { int start, x; bool has_line; };
-    DEVICE Source source_of(const Arguments& a, int cell) const {
-        const auto [row, place] = divide(cell, a.line_cells);
-        const auto [image, padded_y] = divide(first_row + row, a.padded_height);
-        int x = place * (PICTURE ? CELL_STEP : 1);
-        if constexpr (!PICTURE && STRIDE_X > 1) {
-            const auto [phase, rank] = divide(place, a.phase_cells);
-            x = rank * STRIDE_X + phase;
-        }
-        x += left * STRIDE_X - a.pad_left;
-        const int y = padded_y - a.pad_top;
-        const int last_row = row_under(a, line + lines - 1) + (KERNEL_HEIGHT - 1) * DILATION_Y;
-        return {image * a.image_stride + y * a.line_stride + x * a.pixel_stride, x,
-                inside(y, a.height) && first_row + row <= last_row};
-    }
-};
-
-// Every tap of the tile's filters, for one step. Where a filter's group does not reach, they are zeros.
-class FilterRows {
-    using Loader = TileLoader<TAPS * TILE_FILTERS, TILE_CHUNKS, WEIGHT_VECTOR>;
-    static constexpr int OWN = greater(TILE_FILTERS / Loader::ROW_STEP, 1);
-    static_assert(TILE_FILTERS % Loader::ROW_STEP == 0 || Loader::ROW_STEP % TILE_FILTERS == 0);
-    int starts[OWN], depths[OWN];  // the second is within the group
-
-public:
-    using Copies = Loader;
-
-    DEVICE FilterRows(const Arguments& a, const Job& job) {
-        UNROLL for (int i = 0; i < OWN; ++i) {
-            const int filter = real_row(job.filter + dealt_filter(Loader::row(i) % TILE_FILTERS), a.filters);
-            const int before = job.channel - Job::group_start(a, filter);
-            depths[i] = before + Loader::depth(0);
-            starts[i] = filter * a.filter_pitch + Loader::row(i) / TILE_FILTERS * a.tap_pitch + Loader::depth(0) +
-                        (IS_GROUPED ? before : blockIdx.y * a.steps_per_split * a.step_pitch);
-        }
-    }
-    DEVICE Loader load_next(const Arguments& a, Stage& stage, bool is_wanted) {
-        Loader copies;
-        const int depth = is_wanted ? a.group_depth : 0;
-        UNROLL for (int i = 0; i < Loader::OWN_ROWS; ++i)
-            UNROLL for (int piece = 0; piece < Loader::PIECES; ++piece) {
-                const int offset = i * Loader::ROW_STEP / TILE_FILTERS * a.tap_pitch + piece * WEIGHT_VECTOR;
-                const bool is_present = inside(depths[i % OWN] + piece * WEIGHT_VECTOR, depth);
-                copies.start({stage.filters}, i, piece, a.weights, 0, starts[i % OWN] + offset, is_present);
-            }
-        UNROLL for (int i = 0; i < OWN; ++i) starts[i] += a.step_pitch, depths[i] += STEP_DEPTH;
-        return copies;
-    }
-};
-
-// What `multiply_steps` loads from.
-class HaloRows {
-    using Loader = TileLoader<CELLS, TILE_CHUNKS, TERMS, TileCopy<Element, TERMS, true>, Halo>;
+class Products {
+    static constexpr int HALVES = TILE_PIXELS / PIXEL_WAVES / 8;  // of blocks of pixels
     const Arguments& a;
-    FilterRows filters;
-    Preparation preparation;
-    int starts[Loader::OWN_ROWS];  // negative in the padding
-    int channel, end_channel;
+    int cells[HALVES];
 
-public:
-    struct Copies {
-        Loader halo;
-        FilterRows::Copies filters;
+    // A stage, as one tap sees it.
+    struct Tap {
+        static constexpr bool HAS_FILTERS = true;
+        Chunk *halo, *weights;
+        const int* cells;
+
+        DEVICE Chunk& at(int first, int, int chunk) const { return Halo{halo}.at(0, cells[first / 8], chunk); }
+        DEVICE Tap pixels(int) const { return *this; }
+        DEVICE Swizzled<TILE_CHUNKS> filters(int first) const { return {weights + first * TILE_CHUNKS}; }
     };
 
-    DEVICE HaloRows(const Arguments& a, const Job& job)
-        : a(a), filters(a, job), channel(job.channel), end_channel(job.end_channel) {
-        UNROLL for (int i = 0; i < Loader::OWN_ROWS; ++i) {
-            const auto source = job.source_of(a, Loader::row(i));
-            starts[i] = source.has_line & inside(source.x, a.width) ? source.start : -1;
+public:
+    Tile tile;
+
+    DEVICE explicit Products(const Arguments& a) : a(a) {}
+    DEVICE void find_cells(const Job& job) {
+        UNROLL for (int i = 0; i < HALVES; ++i) cells[i] = job.cell_under(a, Tile::first_pixel() + i * 8 + Matrix::pixel_row());
+    }
+
+    template <class Copies = bool, class Meanwhile = Idle>
+    DEVICE void multiply(Stage& stage, const Copies& = {}, Meanwhile meanwhile = {}) {
+        constexpr int ACROSS = TAPS / KERNEL_HEIGHT, LINE_UNROLL = MATRIX_CHUNKS > 1 ? KERNEL_HEIGHT : 1;
+        _Pragma("unroll LINE_UNROLL") for (int y = 0; y < KERNEL_HEIGHT; ++y)
+            UNROLL for (int x = 0; x < ACROSS; ++x) {
+                const int reach = x * DILATION_X;
+                const int offset = y * DILATION_Y * a.line_cells.value + reach % STRIDE_X * a.phase_cells.value + reach / STRIDE_X;
+                Tap tap = {stage.halo + offset, stage.filters + (y * ACROSS + x) * TILE_FILTERS * TILE_CHUNKS, cells};
+                tile.multiply(tap, false, [&]() INLINED { if (x == 0 && y == 0) meanwhile(); });
+                if constexpr (MATRIX_CHUNKS > 1 && WAVE_SIZE == 32 && COPIES_NEED_REGISTERS) tile.settle_sums();
+            }
+    }
+};
+
+// Calls `visit(sums, place, is_real, pixel, filter)` on each N sums. The last two count from the tile's first.
+template <class Visit> DEVICE void each_result(const Arguments& a, const Job& job, Tile& tile, Visit visit) {
+    tile.each_vector<N, 1>(0, 0, [&](Sum* sums, int pixel, int own_filter, Slot slot) INLINED {
+        const auto result = job.result(a, pixel);
+        const int filter = lesser(job.filter + own_filter, a.filters - N);
+        const Place at = {result.line * a.output_width + result.column, filter, filter, 0, slot.ordinal};
+        visit(sums, at, result.is_real & (job.filter + own_filter < a.filters), pixel, own_filter);
+    });
+}
+template <class Visit> DEVICE void each_place(const Arguments& a, const Job& job, Tile& tile, Visit visit) {
+    each_result(a, job, tile, [&](Sum* sums, Place at, bool is_real, int, int) INLINED { visit(sums, at, is_real); });
+}
+
+// A maximum does not mind repeats, so a tap in the padding takes the nearest result.
+DEVICE void store_maxima(const Arguments& a, const Job& job, const Results& results) {
+    const int vector = thread_index() % ROW_VECTORS, filter = job.filter + vector * N;
+    const int pixels = filter < a.filters ? a.pooled_lines * a.pooled_columns.value : 0;
+    ROLLED for (int own = thread_index() / ROW_VECTORS; own < pixels; own += THREADS / ROW_VECTORS) {
+        const auto [line, column] = divide(own, a.pooled_columns);
+        const int y = job.down * a.pooled_lines + line, x = job.across * a.pooled_columns.value + column;
+        if (y >= a.pooled_height || x >= a.pooled_width) continue;
+        Pack<Cell, N> most;
+        UNROLL for (int tap = 0; tap < POOL_HEIGHT * POOL_WIDTH; ++tap) {
+            const int down = greater(lesser(y * POOL_STRIDE_Y - a.pool_top + tap / POOL_WIDTH, a.strip_lines - 1), 0);
+            const int across = greater(lesser(x * POOL_STRIDE_X - a.pool_left + tap % POOL_WIDTH, a.output_width - 1), 0);
+            const Vector next = results.rows[(down - job.top) * a.tile_width.value + across - job.left][vector];
+            most = tap ? maxima(most, bit_cast<Pack<Cell, N>>(next)) : bit_cast<Pack<Cell, N>>(next);
         }
-        if constexpr (HAS_PROLOGUE) preparation.start(a.prologue, channel + Loader::depth(0), a.channels);
+        a.epilogue.y.store(((job.strip * a.pooled_height + y) * a.pooled_width + x) * a.epilogue.y_pitch + filter, most);
     }
-    DEVICE Copies load_next(Stage& stage) {
-        Copies copies;
-        const int own = channel + Loader::depth(0);
-        UNROLL for (int i = 0; i < Loader::OWN_ROWS; ++i)
-            copies.halo.start({stage.halo}, i, 0, a.x, 0, starts[i] + own, (starts[i] >= 0) & (own < end_channel));
-        copies.filters = filters.load_next(a, stage, channel < end_channel);
-        channel += STEP_DEPTH;
-        return copies;
-    }
-    DEVICE void finish(const Copies& copies, Stage& stage) {
-        if constexpr (HAS_PROLOGUE) {
-            copies.halo.finish({stage.halo}, [&](Chunk chunk, int i) {
-                const Chunk changed = preparation(a.prologue, chunk);
-                return starts[i] < 0 ? Chunk{} : changed;
+}
+
+// Leaves the sums with their owners. False in a block that has handed its own to another.
+template <class Meanwhile> DEVICE bool sum_up(const Arguments& a, const Job& job, Products& products, Meanwhile meanwhile) {
+    Shared& shared = block_memory<Shared>();
+    const Epilogue& e = a.epilogue;
+    Either<PICTURE, PictureRows, HaloRows> rows(a, job);
+    Tile& tile = products.tile;
+    const auto channel_of = [&](int filter) { return lesser(job.filter + filter, a.filters - N); };
+    multiply_all<IS_ONE_STEP>(shared.stages, job.steps, rows, products, [&]() INLINED {
+        products.find_cells(job);
+        const bool seeds = tile.is_owner() && blockIdx.y == 0;
+        tile.seed<N>(0, [&](int filter) { return bias_of<N>(e, a.weights, channel_of(filter), seeds); });
+        meanwhile(seeds);
+    });
+    subtract_zeros<N>(e, tile, (IS_ONE_STEP ? 1 : job.steps) * (TAPS * STEP_DEPTH / DEPTH_WAVES), channel_of);
+    tile.gather_waves(shared.wave_sums);
+    return IS_ONE_STEP || IS_GROUPED || FINDS_MEANS || tile.gather_blocks(a, shared.is_last);
+}
+
+// In the LDS. For a mean they are stored too, and those that are not real are 0.
+DEVICE Results& keep_results(const Arguments& a, const Job& job, Tile& tile) {
+    const Epilogue& e = a.epilogue;
+    Results& results = block_memory<Shared>().results;
+    lds_barrier();
+    if (tile.is_owner())
+        each_result(a, job, tile, [&](Sum* sums, Place at, bool is_real, int pixel, int filter) INLINED {
+            Finisher<Ending, N>(e, at.channel).apply([&](auto finished) INLINED {
+                const auto y = as_cells(finished(sums, at), 0);
+                if constexpr (FINDS_MEANS) e.y.store_if(is_real, at.index(e.y_pitch), y);
+                results.rows[pixel][filter / N] = POOLS || is_real ? bit_cast<Vector>(y) : Vector{};
             });
-            preparation.advance(a.prologue, STEP_DEPTH, a.channels);
-        } else {
-            copies.halo.finish({stage.halo});
-        }
-        copies.filters.finish({stage.filters});
-    }
-};
-
-// What `multiply_once` loads from, in a picture.
-class PictureRows {
-    static constexpr int OWN_CELLS = (CELLS + THREADS - 1) / THREADS;
-    const Arguments& a;
-    const Job& job;
-    FilterRows filters;
-
-public:
-    struct Copies {
-        LoadOrZero<Element, 1> numbers[OWN_CELLS][CHUNK_PIXELS][PICTURE_CHANNELS];
-        FilterRows::Copies filters;
-
-        DEVICE void finish(Stage& stage) const {
-            UNROLL for (int i = 0; i < OWN_CELLS; ++i) {
-                Pack<Element, TERMS> cell{};
-                UNROLL for (int pixel = 0; pixel < CHUNK_PIXELS; ++pixel)
-                    UNROLL for (int c = 0; c < PICTURE_CHANNELS; ++c)
-                        cell[pixel * 4 + c] = bit_cast<Element>(numbers[i][pixel][c].result());
-                const int own = i * THREADS + thread_index();
-                if ((i + 1) * THREADS <= CELLS || own < CELLS) stage.halo[own] = bit_cast<Chunk>(cell);
-            }
-            filters.finish({stage.filters});
-        }
-    };
-
-    DEVICE PictureRows(const Arguments& a, const Job& job) : a(a), job(job), filters(a, job) {}
-
-    DEVICE Copies load_next(Stage& stage) {
-        Copies copies;
-        copies.filters = filters.load_next(a, stage, true);
-        UNROLL for (int i = 0; i < OWN_CELLS; ++i) {
-            const auto source = job.source_of(a, i * THREADS + thread_index());
-            UNROLL for (int pixel = 0; pixel < CHUNK_PIXELS; ++pixel)
-                UNROLL for (int c = 0; c < PICTURE_CHANNELS; ++c)
-                    copies.numbers[i][pixel][c].start(a.x, 0, source.start + pixel * a.pixel_stride + c * a.channel_stride,
-                                                      source.has_line & inside(source.x + pixel, a.width));
-        }
-        return copies;
-    }
-};
+        });
+    lds_barrier();
+    return results;
+}

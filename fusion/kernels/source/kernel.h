@@ -77,8 +77,12 @@ template <class T> struct Output {
         words<N>(index) = bit_cast<Words<N * sizeof(T)>>(convert<T>(values));
     }
     template <class From, int N> DEVICE void store_if(bool is_wanted, int index, const Pack<From, N>& values) const {
-        if (is_wanted) CHECK_ACCESS(data, element_at(data, index), N * sizeof(T));
-        store_where(is_wanted, element_at(data, index), bit_cast<Words<N * sizeof(T)>>(convert<T>(values)));
+        if constexpr (N * sizeof(T) < 2 || N * sizeof(T) > 16) {  // No one instruction has a condition and this size.
+            if (is_wanted) store(index, values);
+        } else {
+            if (is_wanted) CHECK_ACCESS(data, element_at(data, index), N * sizeof(T));
+            store_where(is_wanted, element_at(data, index), bit_cast<Words<N * sizeof(T)>>(convert<T>(values)));
+        }
     }
     template <class From> DEVICE void store(int index, From value) const { store(index, Pack<From, 1>{{value}}); }
 };

@@ -7,8 +7,7 @@ constexpr int SPAN_Y = (ROWS - 1) * STRIDE_Y + (KERNEL_HEIGHT - 1) * DILATION_Y 
 constexpr int SPAN_X = (COLUMNS - 1) * STRIDE_X + (KERNEL_WIDTH - 1) * DILATION_X + 1;
 constexpr int ROW_UNROLL = IS_UNROLLED ? SPAN_Y : 1;
 
-struct PatchSums {
-    using Sum = SumOf<Element>;
+template <class Sum> struct PatchSums {
     Sum sums[ROWS][COLUMNS][VECTOR] = {};
 
     // As a product and a sum, CDNA's compiler would pair the products, and widen their factors apart.

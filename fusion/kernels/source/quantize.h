@@ -10,7 +10,7 @@ template <class T> constexpr float HIGHEST = LOWEST<T> + ((1 << 8 * sizeof(T)) -
 constexpr float ROUNDER = 12582912.0f;
 
 // A level of type T, yet to be rounded. Whatever reads it next takes it as a T, or as a float.
-template <class T> struct Rounded {
+template <class T> struct alignas(16) Rounded {
     float steps, zero;
     bool is_in_range = false, has_zero = true;  // both known when it is compiled
 
@@ -25,10 +25,11 @@ template <class T> struct Rounded {
     DEVICE float less(float other_zero) const { return biased() + (zero - other_zero - ROUNDER); }
 };
 
-template <class T, int N> DEVICE Pack<T, N> levels_of(const Rounded<T> (&levels)[N]) {
+template <class T, int N> DEVICE Pack<T, N> settled(const Pack<T, N>& results) { return results; }
+template <class T, int N> DEVICE Pack<T, N> settled(const Pack<Rounded<T>, N>& levels) {
     if constexpr (sizeof(T) == 1 && N % 4 == 0) {
         Pack<unsigned, N / 4> words;
-        UNROLL for (int i = 0; i < N / 4; ++i) words[i] = four_bytes<(LOWEST<T> < 0)>(levels + 4 * i);
+        UNROLL for (int i = 0; i < N / 4; ++i) words[i] = four_bytes<(LOWEST<T> < 0)>(levels.items + 4 * i);
         return bit_cast<Pack<T, N>>(words);
     } else {
         Pack<T, N> stored;

@@ -80,7 +80,7 @@ class SelfCheck:
             engine.functions = self._engine.functions
             trace = Trace([Step.of(trial.launch)], [trial.result], [trial.result])
             with contextlib.closing(Plan(trace, engine)) as plan:
-                poison = np.nan if trial.result.dtype.kind == "f" else -1
+                poison = np.nan if trial.result.dtype.kind == "f" else 85
                 (actual,) = plan.run([np.full(trial.result.shape, poison, trial.result.dtype)])
         with np.errstate(all="ignore"):
             return relative_error(actual, trial.expected) <= TOLERANCES[actual.dtype.name]
