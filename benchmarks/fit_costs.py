@@ -24,18 +24,19 @@ from fusion.errors import UnsupportedError
 from fusion.kernels import nvidia_costs
 from fusion.targets import find_target
 
+TYPES = ("float16", "float32", "int8")
 COUNTS = {
-    "separable": (195, 36),
-    "pointwise": (120, 30),
-    "windowed": (105, 30),
-    "depthwise": (54, 27),
-    "product": (54, 0),
-    "grouped": (48, 18),
-    "extended": (72, 18),
-    "picture": (30, 9),
-    "stream": (60, 60),
+    "separable": (195, 36, 120),
+    "pointwise": (120, 30, 105),
+    "windowed": (105, 30, 75),
+    "depthwise": (54, 27, 45),
+    "product": (54, 0, 24),
+    "grouped": (48, 18, 0),
+    "extended": (72, 18, 45),
+    "picture": (30, 9, 24),
+    "stream": (60, 60, 45),
 }
-"""Of the layers of each sort, in float16 and in float32."""
+"""Of the layers of each sort, in each type."""
 MOST_ELEMENTS, MOST_PRODUCTS = 5e7, 1.2e10
 SPLITS_TIMED = 2
 SLOWEST_TIMED = 3
@@ -56,8 +57,8 @@ def layer(sort, dtype, seed):
         parts = problem.layers.values() if sort == "separable" else [problem]
         sizes = [math.prod(shape) for each in parts for shape in (each.input_shape, each.output_shape)]
         products = sum(math.prod((*each.output_shape, *each.weight_shape[1:])) for each in parts)
-        if max(sizes) <= MOST_ELEMENTS and products <= MOST_PRODUCTS / (1 if dtype == "float16" else 4):
-            return problem
+        if max(sizes) <= MOST_ELEMENTS and products <= MOST_PRODUCTS / (4 if dtype == "float32" else 1):
+            return seeded_layers.quantized(generator, problem) if dtype == "int8" else problem
 
 
 def candidates(problem, target):
@@ -68,12 +69,12 @@ def candidates(problem, target):
         for each in ranked:
             if each.cost <= SLOWEST_TIMED * ranked[0].cost:
                 by_kernel[each.kernel].append(each)
-    share = {"float16": 2, "float32": 4}[problem.dtype] if problem.kind == "separable" else 1
+    share = (4 if problem.dtype == "float32" else 2) if problem.kind.endswith("separable") else 1
     kept = (own for kernel, own in by_kernel.items() if zlib.crc32(kernel.label.encode()) % share == 0)
     return [each for own in kept for each in own[:SPLITS_TIMED]]
 
 
-def sweep(path):
+def sweep(path, types):
     from fusion.runtime.devices import open_device
     from fusion.runtime.execute.engine import Engine
 
@@ -81,8 +82,8 @@ def sweep(path):
     keys = [
         (sort, dtype, seed)
         for sort, counts in COUNTS.items()
-        for dtype, count in zip(("float16", "float32"), counts, strict=True)
-        for seed in range(count)
+        for dtype, count in zip(TYPES, counts, strict=True)
+        for seed in range(count * (dtype in types))
     ]
     random.Random(0).shuffle(keys)  # so that a sweep that is cut short still has some of each
     jobs = {key: candidates(layer(*key), engine.device.target) for key in keys}
@@ -171,12 +172,15 @@ class Samples:
                 yield sort, len(chosen), np.expm1(self.losses[chosen].mean()), np.median(errors)
 
 
-def fit(path):
-    rows, table = [json.loads(line) for line in path.read_text().splitlines()], []
+def fit(path, types):
+    """The table keeps its rows for the other types."""
+    rows = [json.loads(line) for line in path.read_text().splitlines()]
+    head, *table = csv.reader(nvidia_costs.TABLE.read_text().splitlines())
+    table = [each for each in table if each[0] not in types]
     print(
         "| Layers | Type | Unseen | Lost to the best | Error of the estimate, median |\n|---|---|--:|--:|--:|"
     )
-    for dtype in ("float16", "float32"):
+    for dtype in types:
         samples = Samples([each for each in rows if each["layer"][1] == dtype], find_target("sm_90"))
         weights = samples.fit()
         table += [
@@ -185,14 +189,13 @@ def fit(path):
         for sort, count, lost, error in samples.report(weights):
             print(f"| {sort} | {dtype} | {count} | {lost:.1%} | {error:.0%} |")
     with nvidia_costs.TABLE.open("w", newline="") as file:
-        csv.writer(file, lineterminator="\n").writerows(
-            [("type", "kernel", "part", "term", "cycles"), *table]
-        )
+        csv.writer(file, lineterminator="\n").writerows([head, *sorted(table, key=lambda it: it[0])])
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("action", choices=("sweep", "fit"))
     parser.add_argument("times", type=Path)
+    parser.add_argument("--types", nargs="+", choices=TYPES, default=TYPES)
     arguments = parser.parse_args()
-    {"sweep": sweep, "fit": fit}[arguments.action](arguments.times)
+    {"sweep": sweep, "fit": fit}[arguments.action](arguments.times, arguments.types)

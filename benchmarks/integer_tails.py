@@ -1,5 +1,7 @@
 """The chains after a layer of integers, as a session makes them of what ONNX Runtime's quantizer writes."""
 
+import functools
+
 import onnx
 
 from fusion import pipeline
@@ -23,16 +25,19 @@ def integers_of(result, body):
     return found
 
 
+@functools.cache
 def requantizing():
     return integers_of("uint8[1, 2, 4, 4] q", _STATIC)
 
 
+@functools.cache
 def residual():
     return integers_of(
         "uint8[1, 2, 4, 4] y", f"{_STATIC}  y = com.microsoft.QLinearAdd(q, t, o, a, s, z, u, z)"
     )
 
 
+@functools.cache
 def silu():
     """With weights that are unsigned, and have a zero point."""
     body = """q = QLinearConv(x, s, z, U, s, o, t, o, B)  g = com.microsoft.QLinearSigmoid(q, t, o, s, z)
@@ -40,8 +45,9 @@ def silu():
     return integers_of("uint8[1, 2, 4, 4] y", body)
 
 
-def dynamic():
-    body = """q, k, zero = DynamicQuantizeLinear(f)  c = ConvInteger(q, U, zero, o)  d = Cast<to = 1>(c)
-        m = Mul(k, s)  p = Mul(d, m)  e = Add(p, F)  r = Add(e, b)  y = Relu(r)
+@functools.cache
+def dynamic(adds=True):
+    body = f"""q, k, zero = DynamicQuantizeLinear(f)  c = ConvInteger(q, U, zero, o)  d = Cast<to = 1>(c)
+        m = Mul(k, s)  p = Mul(d, m)  e = Add(p, F)  r = {"Add(e, b)" if adds else "Identity(e)"}  y = Relu(r)
         unused, next, unread = DynamicQuantizeLinear(y)"""
     return integers_of("float[1, 2, 4, 4] y, float next", body)

@@ -3,9 +3,12 @@
 import math
 from dataclasses import replace
 
+import integer_tails
+
 from fusion.algebra.blocks import ExtendedProblem, MaxPool, SeparableProblem, Shortcut
 from fusion.algebra.epilogue import Epilogue
 from fusion.algebra.problems import POINTWISE, ConvProblem, Window
+from fusion.tools.integer_cases import in_integers
 
 RELU, SILU = Epilogue(bias=True, activation="Relu"), Epilogue(bias=True, activation="SiLU")
 
@@ -81,14 +84,24 @@ def picture(random, dtype):
 
 def extended(random, dtype):
     problem = ExtendedProblem.of(replace(pointwise(random, dtype), epilogue=RELU))
-    shortcut = Shortcut(width_at(random, problem.size, 64, 1000), (2, 2))
+    shortcut = Shortcut(width_at(random, problem.size, 64, 1000, 16 if dtype == "int8" else 8), (2, 2))
     additions = [{"prologue": Epilogue(activation="Relu")}, {"shortcut": shortcut}, {"finds_means": True}]
-    return replace(problem, **random.choice(additions))
+    return replace(problem, **(additions[1] if dtype == "int8" else random.choice(additions)))
+
+
+def quantized(random, problem):
+    """A fifth are quantized dynamically. A picture comes as floats."""
+    plain, adding = integer_tails.requantizing(), integer_tails.residual()
+    if isinstance(problem, ConvProblem) and random.random() < 0.2:
+        plain, adding = replace(integer_tails.dynamic(adds=False), finds_range=False), integer_tails.dynamic()
+    elif problem.input_shape[1] == 3:
+        plain = replace(plain, quantizes_input=True)
+    return in_integers(problem, plain, adding)
 
 
 def depthwise(random, dtype):
     batch, size = images(random)
-    channels = width_at(random, size, 150, 1200)
+    channels = width_at(random, size, 150, 1200, 16 if dtype == "int8" else 8)
     own = window(*random.choice([(3, 1), (3, 1), (3, 2), (5, 1), (5, 1), (5, 2)]))
     return ConvProblem(dtype, batch, channels, size, channels, own, channels, RELU)
 
@@ -98,6 +111,7 @@ def separable(random, dtype):
     expands, projects, finds_means = random.choice(
         [(1, 0, 0), (1, 0, 1), (1, 0, 1), (1, 1, 0), (1, 1, 0), (0, 1, 0), (0, 0, 1)]
     )
+    finds_means, expands = (0, expands or not projects) if dtype == "int8" else (finds_means, expands)
     layer = replace(layer, epilogue=SILU if finds_means else RELU)
     inputs, filters = (between(random, layer.channels / 8, layer.channels / 2.5, 8) for _ in range(2))
     one = replace(layer, window=POINTWISE, groups=1)

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from seeded_layers import window
 
-from fusion.algebra.blocks import ExtendedProblem, SeparableProblem
+from fusion.algebra.blocks import ExtendedProblem, SeparableProblem, named
+from fusion.algebra.integers import IntegerConvProblem
 from fusion.fusions.registry import FUSIONS
 from fusion.kernels import halo, reductions
 from fusion.kernels.builder import Builder
@@ -64,19 +65,45 @@ def schedules(problem, target):
     return list(FUSIONS[problem.kind].schedules(problem, target))
 
 
-def operand_shapes(problem):
+def operands_of(problem):
+    """The shape and the type of each."""
     if isinstance(problem, Stream):
         return {}
     if isinstance(problem, SeparableProblem):
-        layers = problem.layers.items()
-        shapes = {f"{name}_{role}": it for name, layer in layers for role, it in layer.operand_shapes.items()}
-        return {"x": problem.input_shape} | {role: it for role, it in shapes.items() if role[-2:] != "_x"}
-    shapes = dict(problem.operand_shapes)
+        found = {
+            role: it
+            for name, layer in problem.layers.items()
+            for role, it in named(name, operands_of(layer)).items()
+        }
+        return {"x": (problem.input_shape, problem.depthwise.input_type)} | {
+            role: it for role, it in found.items() if role[-2:] != "_x"
+        }
+    found = {role: (shape, problem.dtype) for role, shape in problem.operand_shapes.items()}
+    if isinstance(problem, IntegerConvProblem):
+        found |= integer_operands(problem)
     if isinstance(problem, ExtendedProblem) and problem.prologue:
-        shapes |= dict.fromkeys(("input_scale", "input_shift"), (problem.channels,))
+        found |= dict.fromkeys(("input_scale", "input_shift"), ((problem.channels,), "float32"))
     if isinstance(problem, ExtendedProblem) and problem.shortcut:
-        shapes |= {f"shortcut_{role}": it for role, it in problem.shortcut_layer.operand_shapes.items()}
-    return shapes
+        found |= named("shortcut", operands_of(problem.shortcut_layer))
+        found.pop(problem.shortcut.role, None)
+    return found
+
+
+def integer_operands(problem):
+    integers, number = problem.integers, ((), "float32")
+    found = {"x": (problem.input_shape, integers.stored), "weights": (problem.weight_shape, integers.weights)}
+    found |= {"x_zero": ((), integers.levels), "x_scale": number, "bias": ((problem.filters,), "int32")}
+    found["weight_zeros"] = (), integers.weights
+    shapes = dict.fromkeys(integers.per_channel, (problem.filters,)) | dict.fromkeys(
+        integers.per_element, problem.output_shape
+    )
+    found |= {
+        f"x{at}": (shapes.get(f"x{at}", ()), dtype)
+        for at, (dtype, _) in enumerate(integers.tail.tensors)
+        if at
+    }
+    inputs = {name for step in integers.tail.steps for name in step.inputs if name and name[0] == "p"}
+    return found | {f"p[{at}]": number for at in range(len(inputs))}
 
 
 class Timer:
@@ -85,11 +112,11 @@ class Timer:
     def __init__(self, engine, problem):
         self.engine, self.problem, self.tensors = engine, problem, {}
         numbers = np.random.default_rng(0).standard_normal(65537, np.float32) / 4
-        for role, shape in operand_shapes(problem).items():
-            dtype = np.float32 if role.startswith("input_") else problem.dtype
+        for role, (shape, dtype) in operands_of(problem).items():
             is_last = len(shape) == 4 and "weights" not in role and shape[1] >= halo.PICTURE_CHANNELS
             self.tensors[role] = tensor = Tensor.empty(shape, dtype, channels_last(4) if is_last else None)
-            tensor.storage.contents = np.resize(numbers.astype(dtype), tensor.size)
+            own = numbers if tensor.dtype.kind == "f" else (numbers * 100).astype(np.int32)
+            tensor.storage.contents = np.resize(own.astype(dtype), tensor.size)
 
     def microseconds(self, schedule):
         builder = Builder(self.engine.device.target)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 REPOSITORY = Path(__file__).parent.parent
-KERNEL_TOLERANCE = {"float32": 1e-5, "float16": 2e-3}
+KERNEL_TOLERANCE = {"float32": 1e-5, "float16": 2e-3, "int8": 0}
 MODEL_TOLERANCE = {"float32": 1e-4, "float16": 2e-2}
 ROOTS = {"ROCm 6.4": "FUSE_TEST_MIOPEN_ROOT", "ROCm 7.2": "FUSE_TEST_MIOPEN_7_ROOT"}
 

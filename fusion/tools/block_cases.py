@@ -2,23 +2,33 @@
 
 import contextlib
 import itertools
+import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
 from fusion.algebra.blocks import ExtendedProblem, MaxPool, SeparableProblem, Shortcut
 from fusion.algebra.epilogue import Epilogue
+from fusion.algebra.integers import Integers
 from fusion.algebra.problems import ConvProblem, Problem, Window
 from fusion.errors import UnsupportedError
 from fusion.fusions.registry import FUSIONS
 from fusion.kernels.conv import ConvSchedule
 from fusion.kernels.separable import SeparableSchedule
 from fusion.targets import Target
+from fusion.tools.integer_cases import in_integers, requantized
 
 BlockSchedule: TypeAlias = ConvSchedule | SeparableSchedule
 
 _RELU, _SCALED = Epilogue(activation="Relu"), Epilogue(activation="HardSwish", scale=True, shift=True)
 _PROLOGUE = Epilogue(activation="LeakyRelu", parameters=(0.1,))
+_TILE_OF: dict[str, Callable[[Any], Hashable]] = {
+    "halo": operator.attrgetter(*(f"division.tile.{each}" for each in ("pixels", "filters", "waves"))),
+    "gemm": operator.attrgetter("division.tile"),
+    "depthwise": operator.attrgetter("division"),
+    "separable": operator.attrgetter("layout.tile"),
+}
+"""What tells a kernel's tiles apart. A problem decides the rest."""
 
 
 def block_schedules(dtype: str, target: Target) -> Iterator[BlockSchedule]:
@@ -32,7 +42,9 @@ def block_schedules(dtype: str, target: Target) -> Iterator[BlockSchedule]:
             dtype, 1, channels, (32, 32), filters, window, groups, **{"epilogue": _RELU, **rest}
         )
 
-    def separable(inputs: int, taps: int, stride: int, filters: int, finds_means: bool = False) -> Problem:
+    def separable(
+        inputs: int, taps: int, stride: int, filters: int, finds_means: bool = False
+    ) -> SeparableProblem:
         expansion = layer(inputs, 96, 1, epilogue=_SCALED if filters else _RELU) if inputs else None
         projection = layer(96, filters, 1, epilogue=Epilogue(z=True)) if filters else None
         depthwise = layer(96, 96, taps, stride, 96, epilogue=_SCALED)
@@ -49,7 +61,7 @@ def block_schedules(dtype: str, target: Target) -> Iterator[BlockSchedule]:
     )
     gemms = (
         layer(64, 64, 1, prologue=_PROLOGUE),
-        *(layer(64, 64, taps, shortcut=Shortcut(8, (2, 2))) for taps in (1, 3)),
+        *(layer(64, 64, taps, shortcut=Shortcut(16, (2, 2))) for taps in (1, 3)),
     )
     blocks = (
         separable(16, 3, 2, 0),
@@ -58,15 +70,26 @@ def block_schedules(dtype: str, target: Target) -> Iterator[BlockSchedule]:
         separable(0, 3, 1, 72),
         separable(0, 5, 2, 0, finds_means=True),
     )
-    yield from _in_turn(halos, "halo", lambda it: _size_of(it.division.tile), target)
-    yield from _in_turn(gemms, "gemm", lambda it: it.division.tile, target)
-    yield from _in_turn([layer(64, 64, 3, groups=16)], "depthwise", lambda it: it.division, target)
-    yield from _in_turn(blocks, "separable", lambda it: it.layout.tile, target)
+    problems: dict[str, Sequence[ConvProblem | SeparableProblem]] = {
+        "halo": halos,
+        "gemm": gemms,
+        "depthwise": [layer(64, 64, 3, groups=16)],
+        "separable": blocks,
+    }
+    for kernel, own in problems.items():
+        if dtype == "int8":
+            yield from _in_turn([*_of_integers(own)], f"integer_{kernel}", _TILE_OF[kernel], target)
+        else:
+            yield from _in_turn(own, kernel, _TILE_OF[kernel], target)
 
 
-def _size_of(tile: Any) -> Hashable:
-    """A problem decides the rest."""
-    return tile.pixels, tile.filters, tile.waves
+def _of_integers(problems: Sequence[ConvProblem | SeparableProblem]) -> Iterator[Problem]:
+    """By turns signed, and unsigned with zero points. A pooled picture comes as floats."""
+    kinds = itertools.cycle((Integers("int8"), Integers("uint8", "uint8", has_weight_zeros=True)))
+    for problem, kind in zip(problems, kinds, strict=False):
+        own = replace(kind, quantizes_input=isinstance(problem, ExtendedProblem) and bool(problem.pool))
+        if isinstance(problem, SeparableProblem) or problem.groups == 1:
+            yield in_integers(problem, requantized(own), requantized(own, adds=True))
 
 
 def _in_turn(

@@ -97,7 +97,7 @@ def cases(target: Target) -> list[Case | TrialCase]:
     for dtype in FLOATS:
         found += [*variant_cases(dtype, target), *shape_cases(dtype), *epilogue_cases(dtype)]
         found += [*map(TrialCase, block_schedules(dtype, target)), *attention_cases(dtype, target)]
-    return [*found, *integer_cases(target)]
+    return [*found, *integer_cases(target), *map(TrialCase, block_schedules("int8", target))]
 
 
 def integer_cases(target: Target) -> Iterator[Case]:

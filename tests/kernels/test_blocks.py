@@ -8,6 +8,7 @@ import pytest
 
 from fusion.algebra.blocks import ExtendedProblem, MaxPool, SeparableProblem, Shortcut
 from fusion.algebra.epilogue import Epilogue
+from fusion.algebra.integers import LEVELS, Integers
 from fusion.algebra.problems import POINTWISE, ConvProblem, Window
 from fusion.errors import UnsupportedError
 from fusion.fusions.registry import FUSIONS
@@ -18,6 +19,7 @@ from fusion.runtime.execute.engine import Engine
 from fusion.runtime.execute.plan import Plan
 from fusion.targets import find_target
 from fusion.tools.block_cases import block_schedules
+from fusion.tools.integer_cases import in_integers, requantized
 from fusion.tools.selftest import TrialCase
 from tests.kernels.test_conv import FAMILIES, failures
 from tests.support import KERNEL_TOLERANCE, relative_error
@@ -26,11 +28,11 @@ from tests.support import KERNEL_TOLERANCE, relative_error
 def deal(dtype, chip):
     """RDNA's and CDNA's families each have one list of tiles, so their chips share the cases."""
     sharers = next((it for it in (FAMILIES[:2], FAMILIES[2:5]) if chip in it), [chip])
-    count = len(sharers) * (1 if dtype == "float16" else 3)
+    count = len(sharers) * {"float16": 1, "float32": 3, "int8": 2}[dtype]
     return [*map(TrialCase, block_schedules(dtype, find_target(chip)))][sharers.index(chip) :: count]
 
 
-@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize("dtype", ["float16", "float32", "int8"])
 @pytest.mark.parametrize("chip", FAMILIES)
 def test_every_tile_matches_numpy(chip, dtype):
     assert not failures(chip, deal(dtype, chip))
@@ -89,25 +91,51 @@ def any_block(draw, dtype):
     )
 
 
-def any_schedule(draw, target):
+def any_of_integers(draw):
+    problem, has_zeros = any_block(draw, "int8"), draw.random() < 0.5
+    is_dynamic = isinstance(problem, ConvProblem) and draw.random() < 0.3
+    kind = Integers(*draw.choices(LEVELS, k=2), has_weight_zeros=has_zeros, quantizes_input=is_dynamic)
+    return in_integers(problem, requantized(kind), requantized(kind, adds=True))
+
+
+def any_schedule(draw, target, is_of_integers):
     while True:
-        problem = any_block(draw, draw.choice(["float16", "float16", "float32"]))
+        problem = (
+            any_of_integers(draw)
+            if is_of_integers
+            else any_block(draw, draw.choice(["float16", "float16", "float32"]))
+        )
         try:
             found = (
                 [*FUSIONS[problem.kind].schedules(problem, target)] if min(problem.result_shape) > 0 else []
             )
         except UnsupportedError:
             continue
+        if is_of_integers:  # A plain layer's GEMM has tests of its own.
+            found = [each for each in found if problem.kind != "integer-conv" or "halo" in str(each)]
         if found:
             return draw.choice([each for each in found if "halo" in str(each)] or found)
 
 
-@pytest.mark.parametrize("seed", range(28))
+def without_tails(schedule):
+    """Those of integers have no reference in NumPy. `tests/quantized` compares them with ONNX Runtime."""
+    problem = schedule.problem
+    if problem.dtype != "int8":
+        return schedule
+    if isinstance(problem, ConvProblem):
+        return replace(schedule, problem=replace(problem, skips_tail=True))
+    layers = {name: replace(each, skips_tail=True) for name, each in problem.layers.items()}
+    return replace(schedule, problem=replace(problem, **layers))
+
+
+@pytest.mark.parametrize("seed", range(49))
 def test_any_block_matches_numpy(seed):
     engine = Engine(open_device(f"emulator:{FAMILIES[seed % len(FAMILIES)]}"))
-    schedule = any_schedule(random.Random(seed), engine.device.target)
-    launch, result, expected = schedule.on_constants(schedule.kernel)
+    schedule = any_schedule(random.Random(seed), engine.device.target, seed >= 28)
+    launch, result, expected = without_tails(schedule).on_constants(schedule.kernel)
     plan = Plan(Trace([Step.of(launch)], [result], [result]), engine)
     for _ in range(2):  # The second shows that the first left its counters at zero.
-        (actual,) = plan.run([np.full(result.shape, np.nan, result.dtype)])
+        (actual,) = plan.run(
+            [np.full(result.shape, np.nan if result.dtype.kind == "f" else 85, result.dtype)]
+        )
         assert relative_error(actual, expected) <= KERNEL_TOLERANCE[schedule.problem.dtype], schedule.problem
