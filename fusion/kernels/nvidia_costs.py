@@ -39,8 +39,7 @@ class Terms(NamedTuple):
 
 def cycles(work: Work, target: Target) -> float:
     kernel, start, parts = terms_of(work, target)
-    # Integers differ from float16 in the instruction's rate, which the amounts allow for.
-    weights = _table()["float32" if work.dtype == "float32" else "float16", kernel]
+    weights = _table()["int8" if work.dtype == "uint8" else work.dtype, kernel]
 
     def total(part: str, amounts: _Amounts) -> float:
         return sum(weights[part, name] * amount for name, amount in amounts.items() if amount)
