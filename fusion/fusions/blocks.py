@@ -51,18 +51,18 @@ def is_pointwise(problem: ConvProblem, *, may_stride: bool = False) -> bool:
 
 
 def mean_of(value: ir.Value, scope: Scope) -> ir.Node | None:
-    """The node that takes the mean of each of its planes, and keeps their axes."""
-    for node in value.consumers():
-        if not scope.is_free(node, "GlobalAveragePool", "ReduceMean") or node.graph is not value.graph:
-            continue
-        if is_op(node, "GlobalAveragePool"):
-            return node
-        given = constant(input_at(node, 1))
-        axes = node.attributes.get_ints("axes", ()) if given is None else given.reshape(-1).tolist()
-        keeps_axes = node.attributes.get_int("keepdims") != 0
-        if keeps_axes and sorted(axis + 4 * (axis < 0) for axis in axes) == [2, 3]:
-            return node
-    return None
+    free = (node for node in value.consumers() if node not in scope.taken and node.graph is value.graph)
+    return next(filter(is_mean_of_planes, free), None)
+
+
+def is_mean_of_planes(node: ir.Node) -> bool:
+    """Whether it takes the mean of each, and keeps their axes."""
+    if not is_op(node, "ReduceMean"):
+        return is_op(node, "GlobalAveragePool")
+    given = constant(input_at(node, 1))
+    axes = node.attributes.get_ints("axes", ()) if given is None else given.reshape(-1).tolist()
+    keeps_axes = node.attributes.get_int("keepdims") != 0
+    return keeps_axes and sorted(axis + 4 * (axis < 0) for axis in axes) == [2, 3]
 
 
 def result_of(operation: Operation[Any]) -> ir.Value:

@@ -7,6 +7,7 @@ from fusion.fusions.protocol import AnyFusion
 _KINDS = (
     "conv:Conv",
     "conv_transpose:ConvTranspose",
+    "integer_mean:IntegerMean",  # Before the layers, whose tails would dequantize for it.
     "integer_blocks:IntegerSeparable",  # These two before the layers that they are made of.
     "integer_blocks:IntegerExtended",
     "integer_layers:IntegerConv",

@@ -68,7 +68,7 @@ def _gemm_cycles(work: GemmWork, target: Target) -> float:
     multiplying = step + _BARRIER * (3 - tile.stages)
     loading = _TRIP + _BARRIER * (2 - tile.stages)  # With one stage, the next loads start after a barrier.
     waits = 2 * _TRIP + (work.steps - 1) * max(multiplying, loading) + multiplying
-    waits += 2 * _BARRIER * (tile.waves[2] > 1)
+    waits += 2 * _BARRIER * (tile.waves[2] > 1) + _BARRIER * work.restarts
     if work.splits > 1:  # The stores, the count, and then each block's sums in turn.
         waits += _TRIP * (3 + work.splits / 2)
     return math.hypot(max(issuing, filling), moving, ceil_div(blocks, resident) * waits)

@@ -59,7 +59,7 @@ class Tiling:
         pixel_tiles, filter_tiles, steps = self.blocks(problem)
         yield Tiling(self.tile)
         blocks = pixel_tiles * filter_tiles * problem.groups
-        if _may_split(problem):
+        if not _sums_apart(problem):
             yield from (Tiling(self.tile, each) for each in splits_for(blocks, steps, target))
 
     def plain(self, target: Target) -> Tiling:
@@ -101,7 +101,7 @@ class Tiling:
         if isinstance(small, ExtendedProblem) and small.shortcut:
             shortcut = small.shortcut._replace(channels=self.step_depth(problem) + vector, strides=(2, 1))
             small = replace(small, shortcut=shortcut)
-        return replace(self, splits=1 + _may_split(problem)), replace(small, filters=filters)
+        return replace(self, splits=2 - _sums_apart(problem)), replace(small, filters=filters)
 
     def blocks(self, problem: ConvProblem) -> tuple[int, int, int]:
         """The tiles along the pixels and the filters of a group, and the steps along the depth."""
@@ -117,7 +117,7 @@ class Tiling:
         grid = problem.groups, pixel_tiles, filter_tiles, self.splits, ceil_div(steps, self.splits)
         pitches = problem.channels * itemsize, problem.filters * itemsize
         ends = epilogue.effort(problem), epilogue.changes_input(problem)
-        return GemmWork(*loop, *grid, *epilogue.bytes_moved(problem), *ends, pitches)
+        return GemmWork(*loop, *grid, *epilogue.bytes_moved(problem), *ends, pitches, _sums_apart(problem))
 
     def laid_out(self, builder: Builder, problem: ConvProblem, tensors: Tensors) -> Tensors:
         """`x` is [pixel, group, channel]; `weights` are [group, filter, depth]."""
@@ -263,9 +263,9 @@ def _shortcut_of(problem: ConvProblem) -> Shortcut | None:
     return problem.shortcut if isinstance(problem, ExtendedProblem) else None
 
 
-def _may_split(problem: ConvProblem) -> bool:
+def _sums_apart(problem: ConvProblem) -> bool:
     """A shortcut of integers is finished before the main layer's sums, so a block needs all its depth."""
-    return not (isinstance(problem, IntegerConvProblem) and _shortcut_of(problem))
+    return isinstance(problem, IntegerConvProblem) and bool(_shortcut_of(problem))
 
 
 def _filters_per_phase(problem: ConvProblem) -> int:

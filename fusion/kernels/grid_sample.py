@@ -8,9 +8,8 @@ import numpy as np
 
 from fusion.kernels.kernel import Argument, Kernel, Launch, define
 from fusion.kernels.lookups import ignoring, launch_over, moves_in_vectors
-from fusion.kernels.reduce import first_of_rows
 from fusion.kernels.tensor import Tensor
-from fusion.kernels.walk import Walk, vector_of
+from fusion.kernels.walk import Walk, first_of_rows, vector_of
 
 TAPS = {"nearest": 1, "linear": 2, "cubic": 4}
 """Along each side, by mode."""

@@ -9,9 +9,8 @@ import numpy as np
 import numpy.typing as npt
 
 from fusion.kernels.kernel import Argument, Kernel, Launch, define
-from fusion.kernels.reduce import first_of_rows
 from fusion.kernels.tensor import Tensor
-from fusion.kernels.walk import Walk, vector_of
+from fusion.kernels.walk import Walk, first_of_rows, vector_of
 
 
 class Taps(NamedTuple):

@@ -88,6 +88,7 @@ def _gemm(work: GemmWork, target: Target) -> Terms:
         "results across lines": area * (work.pitches[1] % _LINE > 0),
         "stores": work.output_bytes / work.tiles,
         "stores with spills": work.output_bytes / work.tiles * (tile.sums(target) > 128),
+        "restarts": area * work.restarts,
         "partial sums": area * (tile.waves[2] - 1 + (work.splits > 1)),
         "threads": threads,
     }
@@ -96,6 +97,7 @@ def _gemm(work: GemmWork, target: Target) -> Terms:
         "trips": steps / (tile.stages - 1),
         "barriers": steps,
         "prologue steps": steps * work.has_prologue,
+        "empty starts": work.restarts,
         "depth waves": tile.waves[2] - 1,
         "split": work.splits > 1,
         "gathering": work.splits * area / threads * (work.splits > 1),

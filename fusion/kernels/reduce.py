@@ -1,16 +1,19 @@
 """The kernel that reduces each row of a tensor to one value."""
 
 import functools
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from fusion.kernels.builder import Builder
 from fusion.kernels.kernel import THREADS, Argument, Kernel, Launch, define
 from fusion.kernels.reductions import Reduction, partial_name
 from fusion.kernels.teams import Teams
 from fusion.kernels.tensor import VECTOR_BYTES, Tensor, ceil_div
-from fusion.kernels.walk import Walk, vector_of
+from fusion.kernels.walk import Walk, first_of_rows, vector_of
 from fusion.targets import Target
 
 _BATCH = 8
@@ -43,7 +46,14 @@ class Reduce:
             lds_bytes=THREADS * vector * partial.itemsize + VECTOR_BYTES,
         )
 
-    def launch(self, target: Target, x: Tensor, y: Tensor, centres: Tensor | None = None) -> Launch:
+    def launch(
+        self,
+        target: Target,
+        x: Tensor,
+        y: Tensor,
+        centres: Tensor | None = None,
+        parameters: Sequence[float] = (),
+    ) -> Launch:
         """Reduces the last axis of `x`. `y` has its other axes, and `centres` the layout of `y`."""
         vector, count, step = vector_of(self.element), x.shape[-1], x.strides[-1]
         rows = Walk.over([first_of_rows(x), y])
@@ -69,6 +79,7 @@ class Reduce:
             "splits": splits,
             "x_strides": rows.strides[0],
             "y_strides": rows.strides[1],
+            "parameters": parameters,
         }
         if splits > 1:
             arguments["partials"] = Tensor.empty((splits, y.size), self.reduction.partial_type(self.element))
@@ -76,6 +87,25 @@ class Reduce:
         return Launch(self.kernel, (teams.blocks, splits), arguments)
 
 
-def first_of_rows(tensor: Tensor) -> Tensor:
-    """The tensor without its last axis."""
-    return Tensor(tensor.storage, tensor.dtype, tensor.shape[:-1], tensor.strides[:-1], tensor.offset)
+def as_rows(builder: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
+    """`x` with `axes` merged into one last axis, in whatever order they have in memory."""
+    kept = [axis for axis in range(x.rank) if axis not in axes]
+    order = [*kept, *(axis for axis in x.order if axis in axes)]
+    shape = (*(x.shape[axis] for axis in kept), math.prod(x.shape[axis] for axis in axes))
+    return x.permute(order).reshape(shape) or builder.dense(x, order).permute(order).view(shape)
+
+
+def emit_reduction(
+    builder: Builder,
+    reduce: Reduce,
+    x: Tensor,
+    axes: Sequence[int],
+    centres: Tensor | None = None,
+    parameters: Sequence[float] = (),
+) -> Tensor:
+    """The result lacks `axes`, and has the others in the order that `x` has them in memory."""
+    rows = as_rows(builder, x, axes)
+    y = Tensor.empty(rows.shape[:-1], reduce.result, [axis for axis in rows.order if axis < rows.rank - 1])
+    if y.size:
+        builder.launch(reduce.launch(builder.target, rows, y, centres, parameters))
+    return y

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from fusion.kernels.kernel import DEVICE_TYPES
 from fusion.kernels.walk import computed_type
 
 _WIDE_KEY = np.dtype([("order", np.int64), ("tie_break", np.int64)])
@@ -21,13 +22,14 @@ class Reduction:
     combine: str = "a + b"
     neutral: str = "0"
     finish: str = "total"
-    """The result, from the `total` of `count` elements."""
+    """The result, from the `total` of `count` elements, and the launch's parameters `p`."""
     finds_index: bool = False
+    sums_floats: bool = False
 
     def partial_type(self, element: np.dtype[Any]) -> np.dtype[Any]:
         if self.finds_index:
             return _WIDE_KEY if element == np.int64 else np.dtype(np.int64)
-        return np.dtype(np.float32) if element == np.float16 else element
+        return np.dtype(np.float32) if element == np.float16 or self.sums_floats else element
 
     def definitions(self, element: np.dtype[Any], partial: np.dtype[Any]) -> str:
         neutral = self.neutral.format(**_ends(element))
@@ -36,7 +38,8 @@ class Reduction:
             f"DEVICE {total} neutral() {{ return {neutral}; }}\n"
             f"DEVICE {total} lift({value} x, int index) {{ return {self.lift}; }}\n"
             f"DEVICE {total} combine({total} a, {total} b) {{ return {self.combine}; }}\n"
-            f"DEVICE auto finish({total} total, int count) {{ return {self.finish}; }}"
+            f"DEVICE auto finish({total} total, int count, const float* p = nullptr) "
+            f"{{ return {self.finish}; }}"
         )
 
 
@@ -69,6 +72,15 @@ LOG_SUM_EXP = Reduction("log sum exp", combine="log_add_exp(a, b)", neutral="{lo
 def norm(power: int) -> Reduction:
     general = Reduction(f"L{power}", f"powf(fabsf(x), {power}.0f)", finish=f"powf(total, 1.0f / {power})")
     return {1: L1, 2: L2}.get(power, general)
+
+
+def mean_of_levels(result: np.dtype[Any]) -> Reduction:
+    """As ONNX Runtime rounds it. The parameters are the scale and the zero point of x, and then of y."""
+    steps = "rounded_product(total - rounded_product(p[1], count), p[0] / (p[2] * count))"
+    finish = f"round_to<{DEVICE_TYPES[result.name]}>({steps}, p[3])"
+    return Reduction(
+        f"Dequantize+mean+Quantize to {result.name}", "float_of(x)", finish=finish, sums_floats=True
+    )
 
 
 def index_of(*, largest: bool, last: bool) -> Reduction:

@@ -11,10 +11,9 @@ from fusion.algebra.types import MAX_RANK
 from fusion.errors import UsageError
 from fusion.kernels.builder import Builder, collapsed, long_axes, order_like
 from fusion.kernels.kernel import THREADS, Argument, Kernel, Launch, define
-from fusion.kernels.reduce import first_of_rows
 from fusion.kernels.teams import Teams, size_along_rows
 from fusion.kernels.tensor import Tensor, Tensors, ceil_div, stretched
-from fusion.kernels.walk import Walk, vector_of
+from fusion.kernels.walk import Walk, first_of_rows, vector_of
 
 _HELD_VECTORS, _HELD_ELEMENTS = 4, 24
 """Of a row, that one thread keeps in registers: if the row is made of whole vectors, and if not."""

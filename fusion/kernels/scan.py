@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from fusion.kernels.kernel import THREADS, Argument, Kernel, Launch, define
-from fusion.kernels.reduce import BLOCKS_PER_UNIT, first_of_rows
+from fusion.kernels.reduce import BLOCKS_PER_UNIT
 from fusion.kernels.reductions import SUM
 from fusion.kernels.teams import Teams
 from fusion.kernels.tensor import Tensor, ceil_div
-from fusion.kernels.walk import Walk
+from fusion.kernels.walk import Walk, first_of_rows
 from fusion.targets import Target
 
 _RUN = 8

@@ -12,10 +12,9 @@ from fusion.kernels import reductions
 from fusion.kernels.builder import Builder
 from fusion.kernels.kernel import Argument, Kernel, Launch, define
 from fusion.kernels.lookups import launch_over, moved, moves_in_vectors, subscripts
-from fusion.kernels.reduce import first_of_rows
 from fusion.kernels.tensor import Tensor
 from fusion.kernels.top_k import Selection
-from fusion.kernels.walk import Walk, vector_of
+from fusion.kernels.walk import Walk, first_of_rows, vector_of
 
 REDUCTIONS = {
     "none": reductions.Reduction("replace", combine="b"),

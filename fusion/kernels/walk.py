@@ -78,3 +78,8 @@ def vector_of(dtype: np.dtype[Any]) -> int:
 def computed_type(dtype: np.dtype[Any]) -> str:
     """The C++ type in which values of `dtype` are computed."""
     return "float" if dtype == np.float16 else DEVICE_TYPES[dtype.name]
+
+
+def first_of_rows(tensor: Tensor) -> Tensor:
+    """The tensor without its last axis."""
+    return Tensor(tensor.storage, tensor.dtype, tensor.shape[:-1], tensor.strides[:-1], tensor.offset)

@@ -35,6 +35,8 @@ class GemmWork(NamedTuple):
     has_prologue: bool = False
     pitches: tuple[int, int] = (0, 0)
     """The bytes of a pixel's channels, and of its results."""
+    restarts: int = 0
+    """Of the main loop, each after its loads have run dry."""
 
     @property
     def tiles(self) -> int:

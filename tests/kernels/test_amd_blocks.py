@@ -3,6 +3,7 @@
 import os
 from dataclasses import replace
 
+import integer_tails
 import machine_code
 import pytest
 from seeded_layers import RELU, SILU, window
@@ -16,6 +17,7 @@ from fusion.fusions.registry import FUSIONS
 from fusion.kernels import gemm, halo
 from fusion.kernels.architectures import instruction_for
 from fusion.targets import find_target
+from fusion.tools.integer_cases import in_integers
 from tests.kernels.test_amd_code import CHIPS, MOST_OPERANDS, faults, loop_faults, rocm  # noqa: F401
 
 pytestmark = pytest.mark.ci
@@ -57,17 +59,35 @@ def problems(dtype):
     )
 
 
+def integer_problems():
+    """With the longest of the quantizer's tails and weights with zero points, and quantized dynamically."""
+    plain, silu, adding = integer_tails.requantizing(), integer_tails.silu(), integer_tails.residual()
+    dynamic = replace(integer_tails.dynamic(adds=False), finds_range=False), integer_tails.dynamic()
+    with_zeros = silu, replace(adding, weights="uint8", has_weight_zeros=True)
+    for problem in problems("int8"):
+        if isinstance(problem, SeparableProblem):
+            yield from (in_integers(problem, *each) for each in ((plain, adding), with_zeros))
+        elif problem.channels == 3:
+            yield in_integers(problem, replace(silu, quantizes_input=True), adding)
+        elif problem.groups == 1 and (
+            problem.window.kernel != (1, 1) or ExtendedProblem.of(problem).shortcut
+        ):
+            yield from (in_integers(problem, *each) for each in ((plain, adding), with_zeros, dynamic))
+
+
 def variants(target, turn):
     """Some of each problem's, in turn. All of them would take minutes."""
-    for index, problem in enumerate(each for dtype in FLOATS for each in problems(dtype)):
+    floats = [each for dtype in FLOATS for each in problems(dtype)]
+    for index, problem in enumerate([*floats, *integer_problems()]):
         try:
             ranked = sorted(FUSIONS[problem.kind].schedules(problem, target), key=lambda it: it.cost)
         except UnsupportedError:
             continue
-        is_known = problem.kind == "conv"  # The other tests have its GEMMs.
-        new = (each.kernel for each in ranked if not is_known or each.kernel.name != "gemm")
+        is_known = problem.kind in ("conv", "integer-conv")  # The other tests have its GEMMs.
+        new = (each.kernel for each in ranked if not is_known or not each.kernel.name.endswith("gemm"))
+        every = EVERY if index < len(floats) else EVERY**2
         kernels = list(dict.fromkeys(new))
-        for kernel in kernels[(index + turn * EVERY // 2) % min(EVERY, len(kernels) or 1) :: EVERY]:
+        for kernel in kernels[(index + turn * every // 2) % min(every, len(kernels) or 1) :: every]:
             yield kernel, problem
 
 
@@ -78,17 +98,19 @@ def test_every_variant_of_a_block_is_fit_for_the_chip(name, rocm):  # noqa: F811
     for kernel, function in machine_code.compiled(cases, target).items():
         dtype, found = cases[kernel].dtype, [*faults(function, target)]
         mnemonic = instruction_for(dtype, target).mnemonic
-        is_deep = kernel.name == "gemm" or (
+        is_deep = kernel.name.endswith("gemm") or (
             " dense " in kernel.label and mnemonic.startswith(("v_wmma", "v_mfma"))
         )
         if is_deep:
             found += loop_faults(function, dtype, True, target)
-        elif kernel.name == "halo" or len(getattr(cases[kernel], "layers", ())) > 1:
+        elif kernel.name.endswith("halo") or len(getattr(cases[kernel], "layers", ())) > 1:
             found += [f"no {mnemonic}"] * (not any(mnemonic in text for _, text in function.instructions))
         if any(text.startswith("flat_") for _, text in function.instructions):
             found.append("the compiler has lost track of which memory a pointer is into")
         report += [f"{kernel}: {fault}" for fault in found]
-    assert {kernel.name for kernel in cases} >= {"gemm", "halo", "separable"}
+    assert {kernel.name for kernel in cases} >= {
+        prefix + name for prefix in ("", "integer_") for name in ("gemm", "halo", "separable")
+    }
     assert not report, "\n".join(report)
 
 

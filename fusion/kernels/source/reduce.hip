@@ -3,6 +3,7 @@
 // Vectors lie along the rows, or across neighbouring rows, as memory has them. Where the rows are too
 // few to fill the chip, the blocks along the grid's y share them. The order of the sums is fixed.
 #include "arithmetic.h"
+#include "quantize.h"
 #include "sort_keys.h"
 #include "teams.h"
 #include "generated.h"
@@ -19,6 +20,7 @@ struct Arguments {
     int length, step;  // of a row, in accesses
     int splits;
     int x_strides[8], y_strides[8];
+    float parameters[4];
 };
 
 constexpr int BATCH = 8;  // loads that a thread has in flight
@@ -80,7 +82,7 @@ template <int ROWS, int RUN> DEVICE void reduce_rows(const Arguments& a) {
         total = member.pool(total, shared.shares, join, is_writer);
     }
     Pack<Computed<Result>, ROWS> results;
-    UNROLL for (int i = 0; i < ROWS; ++i) results[i] = finish(total[i], a.count);
+    UNROLL for (int i = 0; i < ROWS; ++i) results[i] = finish(total[i], a.count, a.parameters);
     if (is_writer) a.y.store(place, results);
 }
 

@@ -3,6 +3,7 @@
 import onnx_ir as ir
 
 from fusion.fusions.chains import is_link
+from fusion.fusions.integer_mean import between_quantizers
 from fusion.graph.editing import constant_tensor, input_at, is_op, remove, scalar, sole_reader
 from fusion.graph.emitter import Emitter
 from fusion.graph.quantizers import BYTES, Quantizer, dequantized_from, read_quantizer
@@ -38,7 +39,7 @@ def copy_for_each_reader(node: ir.Node, emit: Emitter) -> _Results:
         shared = [each for each in wanted if all(it.op_type == node.op_type for it in each.consumers())]
     else:
         wanted = [each for each in node.inputs if each and is_op(each.producer(), "DequantizeLinear")]
-        shared = [each for each in wanted if is_link(node) and all(map(is_link, each.consumers()))]
+        shared = [each for each in wanted if all(map(_dequantizes_itself, each.consumers()))]
     for value in shared:
         if (source := value.producer()) and len(value.consumers()) > 1 and not value.is_graph_output():
             own = emit.op(source.op_type, source.inputs, source.attributes.values())
@@ -46,6 +47,10 @@ def copy_for_each_reader(node: ir.Node, emit: Emitter) -> _Results:
             results = emit.several(node.op_type, inputs, len(node.outputs), node.attributes.values())
             return dict(zip(node.outputs, results, strict=True))
     return None
+
+
+def _dequantizes_itself(node: ir.Node) -> bool:
+    return is_link(node) or between_quantizers(node) is not None
 
 
 def _is_dynamic(node: ir.Node | None) -> bool:

@@ -14,11 +14,10 @@ from fusion.kernels.builder import Builder, order_like
 from fusion.kernels.elementwise import ElementwiseKernel
 from fusion.kernels.kernel import Kernel
 from fusion.kernels.pool import Pool
-from fusion.kernels.reduce import Reduce
+from fusion.kernels.reduce import Reduce, emit_reduction
 from fusion.kernels.row_norm import RowNorm
 from fusion.kernels.tensor import Tensor
 from fusion.runtime.operators.base import Operator, axis_of, required
-from fusion.runtime.operators.reductions import emit_reduction
 from fusion.targets import Target
 
 _SINGLE = np.dtype(np.float32)

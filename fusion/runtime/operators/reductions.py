@@ -1,6 +1,5 @@
 """The Reduce operators, the global pools, ArgMax, ArgMin and CumSum."""
 
-import math
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -11,7 +10,7 @@ from fusion.graph.reading import dtype_of, read_inputs
 from fusion.kernels import reductions
 from fusion.kernels.builder import Builder, order_like
 from fusion.kernels.kernel import Kernel
-from fusion.kernels.reduce import Reduce
+from fusion.kernels.reduce import Reduce, emit_reduction
 from fusion.kernels.scan import Scan
 from fusion.kernels.tensor import Tensor
 from fusion.runtime.operators.base import Operator, axis_of, integers, optional, required, resolve_axes
@@ -31,25 +30,6 @@ REDUCTIONS = {
     "ReduceSum": reductions.SUM,
     "ReduceSumSquare": reductions.SUM_SQUARE,
 }
-
-
-def as_rows(builder: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
-    """`x` with `axes` merged into one last axis, in whatever order they have in memory."""
-    kept = [axis for axis in range(x.rank) if axis not in axes]
-    order = [*kept, *(axis for axis in x.order if axis in axes)]
-    shape = (*(x.shape[axis] for axis in kept), math.prod(x.shape[axis] for axis in axes))
-    return x.permute(order).reshape(shape) or builder.dense(x, order).permute(order).view(shape)
-
-
-def emit_reduction(
-    builder: Builder, reduce: Reduce, x: Tensor, axes: Sequence[int], centres: Tensor | None = None
-) -> Tensor:
-    """The result lacks `axes`, and has the others in the order that `x` has them in memory."""
-    rows = as_rows(builder, x, axes)
-    y = Tensor.empty(rows.shape[:-1], reduce.result, [axis for axis in rows.order if axis < rows.rank - 1])
-    if y.size:
-        builder.launch(reduce.launch(builder.target, rows, y, centres))
-    return y
 
 
 class AxisReduction(Operator):
