@@ -24,6 +24,8 @@ NORM = 1.5
 _MOST_THREADS, _MOST_BLOCKS, _RESERVED_LDS = 2048, 32, 1024
 """Of one unit, and of each block."""
 _OTHER_REGISTERS = {"gemm": 72, "halo": 76, "separable": 88}
+_COLD_START = 500
+"""Cycles that a launch takes longer among others than when it is repeated, as it is for the fit."""
 _SECTOR, _LINE = 32, 128
 """Bytes, of the caches."""
 _Amounts: TypeAlias = Mapping[str, float]
@@ -45,7 +47,7 @@ def cycles(work: Work, target: Target) -> float:
         return sum(weights[part, name] * amount for name, amount in amounts.items() if amount)
 
     powers = sum(math.pow(count * total(part, it), NORM) for part, (count, it) in parts.items())
-    return total("start", start) + math.pow(powers, 1 / NORM)
+    return _COLD_START + total("start", start) + math.pow(powers, 1 / NORM)
 
 
 def terms_of(work: Work, target: Target) -> Terms:

@@ -35,7 +35,8 @@ struct Arguments {
 
 constexpr int STEP_DEPTH = TILE_CHUNKS * TERMS, TAPS = KERNEL_HEIGHT * (PICTURE ? 1 : KERNEL_WIDTH);
 // In a picture, each cell starts CELL_STEP pixels after the one before, so SHARERS hold each pixel.
-constexpr int CHUNK_PIXELS = TERMS / 4, CELL_STEP = lesser(STRIDE_X, CHUNK_PIXELS), SHARERS = CHUNK_PIXELS / CELL_STEP;
+constexpr int CHUNK_PIXELS = TERMS / 4, CELL_STEP = STRIDE_X < CHUNK_PIXELS ? STRIDE_X : CHUNK_PIXELS;
+constexpr int SHARERS = CHUNK_PIXELS / CELL_STEP;
 using Halo = Planes<PICTURE ? SHARERS : staggered(CELLS, TILE_CHUNKS)>;
 
 struct Stage {
