@@ -33,6 +33,7 @@ COUNTS = {
     "product": (54, 0, 24),
     "grouped": (48, 18, 0),
     "extended": (72, 18, 45),
+    "pair": (120, 36, 0),
     "picture": (30, 9, 24),
     "stream": (60, 60, 45),
 }
@@ -54,7 +55,7 @@ def layer(sort, dtype, seed):
         return timing.Stream(name, dtype, layer("depthwise", dtype, seed).input_shape)
     while True:
         problem = getattr(seeded_layers, sort)(generator, dtype)
-        parts = problem.layers.values() if sort == "separable" else [problem]
+        parts = problem.layers.values() if sort in ("separable", "pair") else [problem]
         sizes = [math.prod(shape) for each in parts for shape in (each.input_shape, each.output_shape)]
         products = sum(math.prod((*each.output_shape, *each.weight_shape[1:])) for each in parts)
         if max(sizes) <= MOST_ELEMENTS and products <= MOST_PRODUCTS / (4 if dtype == "float32" else 1):
@@ -74,7 +75,7 @@ def candidates(problem, target):
     return [each for own in kept for each in own[:SPLITS_TIMED]]
 
 
-def sweep(path, types):
+def sweep(path, types, sorts):
     from fusion.runtime.devices import open_device
     from fusion.runtime.execute.engine import Engine
 
@@ -83,7 +84,7 @@ def sweep(path, types):
         (sort, dtype, seed)
         for sort, counts in COUNTS.items()
         for dtype, count in zip(TYPES, counts, strict=True)
-        for seed in range(count * (dtype in types))
+        for seed in range(count * (dtype in types and sort in sorts))
     ]
     random.Random(0).shuffle(keys)  # so that a sweep that is cut short still has some of each
     jobs = {key: candidates(layer(*key), engine.device.target) for key in keys}
@@ -172,30 +173,36 @@ class Samples:
                 yield sort, len(chosen), np.expm1(self.losses[chosen].mean()), np.median(errors)
 
 
-def fit(path, types):
-    """The table keeps its rows for the other types."""
+def fit(path):
+    """The table keeps its rows for the types and kernels that were not timed."""
     rows = [json.loads(line) for line in path.read_text().splitlines()]
     head, *table = csv.reader(nvidia_costs.TABLE.read_text().splitlines())
-    table = [each for each in table if each[0] not in types]
     print(
         "| Layers | Type | Unseen | Lost to the best | Error of the estimate, median |\n|---|---|--:|--:|--:|"
     )
-    for dtype in types:
+    for dtype in (each for each in TYPES if any(row["layer"][1] == each for row in rows)):
         samples = Samples([each for each in rows if each["layer"][1] == dtype], find_target("sm_90"))
         weights = samples.fit()
+        table = [each for each in table if each[0] != dtype or each[1] not in {it[0] for it in samples.names}]
         table += [
             (dtype, *name, f"{weight:.4g}") for name, weight in zip(samples.names, weights, strict=True)
         ]
         for sort, count, lost, error in samples.report(weights):
             print(f"| {sort} | {dtype} | {count} | {lost:.1%} | {error:.0%} |")
     with nvidia_costs.TABLE.open("w", newline="") as file:
-        csv.writer(file, lineterminator="\n").writerows([head, *sorted(table, key=lambda it: it[0])])
+        csv.writer(file, lineterminator="\n").writerows([head, *sorted(table, key=lambda it: it[:2])])
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("action", choices=("sweep", "fit"))
     parser.add_argument("times", type=Path)
-    parser.add_argument("--types", nargs="+", choices=TYPES, default=TYPES)
+    parser.add_argument("--types", nargs="+", choices=TYPES, default=TYPES, help="to sweep")
+    parser.add_argument(
+        "--sorts", nargs="+", choices=COUNTS, default=COUNTS, help="to sweep: all that share a kernel"
+    )
     arguments = parser.parse_args()
-    {"sweep": sweep, "fit": fit}[arguments.action](arguments.times, arguments.types)
+    if arguments.action == "sweep":
+        sweep(arguments.times, arguments.types, arguments.sorts)
+    else:
+        fit(arguments.times)

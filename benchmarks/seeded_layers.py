@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import integer_tails
 
-from fusion.algebra.blocks import ExtendedProblem, MaxPool, SeparableProblem, Shortcut
+from fusion.algebra.blocks import ExtendedProblem, MaxPool, PairProblem, SeparableProblem, Shortcut
 from fusion.algebra.epilogue import Epilogue
 from fusion.algebra.problems import POINTWISE, ConvProblem, Window
 from fusion.tools.integer_cases import in_integers
@@ -87,6 +87,24 @@ def extended(random, dtype):
     shortcut = Shortcut(width_at(random, problem.size, 64, 1000, 16 if dtype == "int8" else 8), (2, 2))
     additions = [{"prologue": Epilogue(activation="Relu")}, {"shortcut": shortcut}, {"finds_means": True}]
     return replace(problem, **(additions[1] if dtype == "int8" else random.choice(additions)))
+
+
+def pair(random, dtype):
+    """Wide between the layers. Its widths are few, since each has kernels of its own."""
+    batch, size = images(random, 10, 120)
+    inputs = random.choice([32, 64, 64, 128, 128, 256])
+    channels, filters = (
+        between(random, 2 * inputs, 6 * inputs, 32),
+        min(inputs * random.choice([1, 1, 2]), 256),
+    )
+    first = ExtendedProblem(dtype, batch, inputs, size, channels, POINTWISE, 1, replace(RELU, z=True))
+    second = replace(first, channels=channels, filters=filters, epilogue=RELU)
+    match random.randrange(5):
+        case 0:
+            first = replace(first, epilogue=RELU, shortcut=Shortcut(inputs, random.choice([(1, 1), (2, 2)])))
+        case 1:
+            second = replace(second, prologue=Epilogue(activation="Relu"))
+    return PairProblem(dtype, first, second)
 
 
 def quantized(random, problem):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from seeded_layers import window
 
-from fusion.algebra.blocks import ExtendedProblem, SeparableProblem, named
+from fusion.algebra.blocks import ExtendedProblem, PairProblem, SeparableProblem, named
 from fusion.algebra.integers import IntegerConvProblem
 from fusion.fusions.registry import FUSIONS
 from fusion.kernels import halo, reductions
@@ -69,15 +69,18 @@ def operands_of(problem):
     """The shape and the type of each."""
     if isinstance(problem, Stream):
         return {}
-    if isinstance(problem, SeparableProblem):
+    if isinstance(problem, SeparableProblem | PairProblem):
         found = {
             role: it
             for name, layer in problem.layers.items()
             for role, it in named(name, operands_of(layer)).items()
         }
-        return {"x": (problem.input_shape, problem.depthwise.input_type)} | {
-            role: it for role, it in found.items() if role[-2:] != "_x"
-        }
+        return {
+            "x": (
+                problem.input_shape,
+                problem.dtype if isinstance(problem, PairProblem) else problem.depthwise.input_type,
+            )
+        } | {role: it for role, it in found.items() if role.partition("_")[2] != "x"}
     found = {role: (shape, problem.dtype) for role, shape in problem.operand_shapes.items()}
     if isinstance(problem, IntegerConvProblem):
         found |= integer_operands(problem)

@@ -18,6 +18,9 @@ torch.backends.cudnn.benchmark = True
 torch.backends.cudnn.allow_tf32 = False
 torch.backends.cuda.matmul.allow_tf32 = False
 
+DISTURBING = "eager NCHW"
+"""After it has run, each launch of the process takes 0.3 microseconds longer, ours and PyTorch's alike."""
+
 
 def compiled(net, x, dtype, before_first_run):
     """torch.compile of `net`, run once. That run picks its kernels by timing, so it needs an idle GPU."""
@@ -43,7 +46,7 @@ def set_ups(net, x, dtype):
     """The calls of a convnet, by name, apart from the compiled one."""
     laid, folded = _laid_out(x), fuse(net)
     nhwc, nchw = _on_gpu(folded, dtype), _on_gpu(folded, dtype, torch.contiguous_format)
-    calls = {"eager NHWC": lambda: nhwc(laid), "eager NCHW": lambda: nchw(x)}
+    calls = {"eager NHWC": lambda: nhwc(laid), DISTURBING: lambda: nchw(x)}
     if isinstance(net, torchvision.models.ResNet):
         fused = _FusedResNet(net, dtype)
         calls["cuDNN fused"] = lambda: fused(laid)

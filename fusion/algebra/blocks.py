@@ -191,6 +191,55 @@ class IntegerSeparableProblem(SeparableProblem):
     kind = "integer-separable"
 
 
+@dataclass(frozen=True)
+class PairProblem(Problem):
+    """second(first(x)), both 1x1 in 2-D. The first may have a shortcut, and the second a prologue.
+
+    The operands of each have its name before their roles. If it `keeps_first`, that result comes last.
+    """
+
+    kind = "pair"
+    dtype: str
+    first: ExtendedProblem
+    second: ExtendedProblem
+    keeps_first: bool = True
+
+    @property
+    def layers(self) -> dict[str, ExtendedProblem]:
+        return {"first": self.first, "second": self.second}
+
+    @property
+    def chain(self) -> str:
+        return f"{self.first.chain}+{self.second.chain}"
+
+    @property
+    def is_static(self) -> bool:
+        return self.first.is_static
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        return self.first.input_shape
+
+    @property
+    def result_shape(self) -> tuple[int, ...]:
+        return self.second.output_shape
+
+    def at(self, batch: int | None, size: tuple[int | None, ...]) -> Self:
+        first, second = (replace(each, batch=batch, size=size) for each in (self.first, self.second))
+        return replace(self, first=first, second=second)
+
+    def sized(self, shapes: Mapping[str, tuple[int, ...]]) -> Self:
+        first = self.first.sized({"x": shapes["x"], **dict(operands_of("first", shapes))})
+        second = self.second.sized({"x": first.output_shape, **dict(operands_of("second", shapes))})
+        return replace(self, first=first, second=second)
+
+    def __str__(self) -> str:
+        """Such as `float16 1x64x56x56 -> 256 -> 64, 1x1, Conv+bias+Z+Relu+Conv+bias+Relu`."""
+        first = self.first
+        shape = spell_shape((first.batch, first.channels, *first.size))
+        return f"{self.dtype} {shape} -> {first.filters} -> {self.second.filters}, 1x1, {self.chain}"
+
+
 def named(layer: str, operands: Mapping[str, Any]) -> dict[str, Any]:
     """As a block has them."""
     return {f"{layer}_{role}": each for role, each in operands.items()}

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, TypeAlias
 
@@ -54,35 +54,21 @@ class Extended(Fusion[ExtendedProblem, ConvSchedule]):
         return is_conv(node)
 
     def match(self, node: ir.Node, scope: Scope) -> Match[ExtendedProblem] | None:
-        """Every choice among its extensions. A late activation costs nothing, so all have that."""
-        if (layer := blocks.layer_at(node, scope)) is None:
+        """Every choice among its extensions."""
+        if (least := block_at(node, scope)) is None:
             return None
-        alone = _Block(_extended(layer.problem), layer.operands, node, (node,))
-        found = [_with_late_activation(alone, scope) or alone]
-        for extend in (_with_shortcut, _with_prologue, blocks.with_pool, _with_means):
+        found = [least]
+        for extend in (with_shortcut, with_prologue, blocks.with_pool, _with_means):
             found = [each for block in found for each in (extend(block, scope), block) if each]
-        candidates = [replace(each, nodes=scope.in_order(each.nodes)) for each in found if each is not alone]
+        candidates = [
+            replace(each, nodes=scope.in_order(each.nodes)) for each in found if len(each.nodes) > 1
+        ]
         candidates.sort(key=lambda each: -len(each.nodes))
         return Match("the block ends there", candidates) if candidates else None
 
     def reference(self, emitter: Emitter, operation: _Block) -> list[ir.Value]:
-        problem, operands = operation.problem, dict(operation.operands)
-        layer, own, single = problem.layer, np.dtype(problem.dtype), np.dtype(np.float32)
-        if problem.prologue:
-            factors = dict(operands_of("input", operands))
-            steps = replace(problem.prologue, scale=True, shift=True, activates_last=True)
-            x = write_epilogue(
-                emitter, emitter.cast(operands["x"], own, single), steps, factors, single.name, 2
-            )
-            operands["x"] = emitter.cast(x, single, own)
-        if problem.shortcut:
-            window = blocks.window_attributes(replace(POINTWISE, strides=problem.shortcut.strides))
-            operands["z"] = emitter.op("Conv", [operands["shortcut_x"], operands["shortcut_weights"]], window)
-            layer = replace(layer, epilogue=replace(layer.epilogue, z=True))
-        y = blocks.write_layer(emitter, layer, operands)
-        if problem.pool:
-            y = blocks.write_pool(emitter, y, problem.pool)
-        return blocks.with_means(emitter, y, problem.finds_means)
+        y = write_extended(emitter, operation.problem, operation.operands)
+        return blocks.with_means(emitter, y, operation.problem.finds_means)
 
     def schedules(self, problem: ExtendedProblem, target: Target, among: Schedules = ()) -> Schedules:
         return conv.schedules(problem, target, among)
@@ -101,6 +87,33 @@ class Extended(Fusion[ExtendedProblem, ConvSchedule]):
         )
         schedule.emit(builder, {**tensors, **dict(zip(["means"], means, strict=False))}, y)
         return results
+
+
+def write_extended(emitter: Emitter, problem: ExtendedProblem, given: Mapping[str, ir.Value]) -> ir.Value:
+    """But for its means."""
+    operands = dict(given)
+    layer, own, single = problem.layer, np.dtype(problem.dtype), np.dtype(np.float32)
+    if problem.prologue:
+        factors = dict(operands_of("input", operands))
+        steps = replace(problem.prologue, scale=True, shift=True, activates_last=True)
+        x = write_epilogue(emitter, emitter.cast(operands["x"], own, single), steps, factors, single.name, 2)
+        operands["x"] = emitter.cast(x, single, own)
+    if problem.shortcut:
+        window = blocks.window_attributes(replace(POINTWISE, strides=problem.shortcut.strides))
+        operands["z"] = emitter.op("Conv", [operands["shortcut_x"], operands["shortcut_weights"]], window)
+        layer = replace(layer, epilogue=replace(layer.epilogue, z=True))
+    y = blocks.write_layer(emitter, layer, operands)
+    if problem.pool:
+        y = blocks.write_pool(emitter, y, problem.pool)
+    return y
+
+
+def block_at(node: ir.Node | None, scope: Scope) -> _Block | None:
+    """The layer with no addition, but for a late activation: that costs nothing."""
+    if (layer := blocks.layer_at(node, scope)) is None:
+        return None
+    alone = _Block(_extended(layer.problem), layer.operands, layer.anchor, (layer.anchor,))
+    return _with_late_activation(alone, scope) or alone
 
 
 _extended = functools.lru_cache(maxsize=1024)(ExtendedProblem.of)
@@ -123,7 +136,7 @@ def _with_late_activation(block: _Block, scope: Scope) -> _Block | None:
     return replace(block, problem=replace(problem, epilogue=epilogue), nodes=(*block.nodes, *found.nodes))
 
 
-def _with_shortcut(block: _Block, scope: Scope) -> _Block | None:
+def with_shortcut(block: _Block, scope: Scope) -> _Block | None:
     """Where Z is a bare convolution's result, and either of the two is 1x1."""
     z = block.operands.get("z")
     other = blocks.layer_at(z.producer(), scope) if z and sole_reader(z) is block.anchor else None
@@ -148,7 +161,7 @@ def _with_shortcut(block: _Block, scope: Scope) -> _Block | None:
     return _Block(problem, operands, block.anchor, (other.anchor, *block.nodes))
 
 
-def _with_prologue(block: _Block, scope: Scope) -> _Block | None:
+def with_prologue(block: _Block, scope: Scope) -> _Block | None:
     problem, x = block.problem, block.operands["x"]
     if problem.shortcut or sole_reader(x) is not block.anchor:
         return None

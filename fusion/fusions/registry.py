@@ -17,6 +17,7 @@ _KINDS = (
     "norm:Norm",  # After the layers, whose epilogue adds a residual with less traffic.
     "excite:Excite",
     "separable:Separable",
+    "pair:Pair",
     "extended:Extended",
     "pointwise:Pointwise",  # Last, since it takes whatever is left.
 )

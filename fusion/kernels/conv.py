@@ -12,8 +12,8 @@ from fusion.algebra.blocks import ExtendedProblem
 from fusion.algebra.integers import IntegerConvProblem
 from fusion.algebra.problems import POINTWISE, ConvProblem, PhasedProblem
 from fusion.algebra.types import FLOATS
-from fusion.errors import UnsupportedError, UsageError
-from fusion.kernels import costs, depthwise, gemm, halo, integers, ranges, reference
+from fusion.errors import UnsupportedError
+from fusion.kernels import costs, depthwise, epilogue, gemm, halo, integers, ranges, reference
 from fusion.kernels.architectures import instruction_for
 from fusion.kernels.arguments import INDEX_LIMIT
 from fusion.kernels.builder import Builder
@@ -71,11 +71,7 @@ class ConvSchedule:
 
     def emit(self, builder: Builder, tensors: Tensors, y: Tensor) -> Tensor:
         """The tensors have ONNX's shapes, in any layout. `y` has its channels last, and is returned."""
-        types = {each.dtype.name for role, each in tensors.items() if not role.startswith("input_")} - {
-            self.problem.dtype
-        }
-        if types and self.problem.dtype in FLOATS:
-            raise UsageError(f"it mixes {self.problem.dtype} with {', '.join(sorted(types))}")
+        epilogue.check_types(self.problem.dtype, tensors)
         if y.size:
             builder.launch(self.launch(*self._laid_out(builder, tensors, y)))
         return y
@@ -95,7 +91,13 @@ class ConvSchedule:
 
         finds_means = isinstance(problem, ExtendedProblem) and problem.finds_means
         expected = reference.convolve(problem, arrays)
-        return trial_of(launch, arrays, expected, reference.result_type(problem), finds_means)
+        return trial_of(
+            launch,
+            arrays,
+            expected,
+            reference.result_type(problem),
+            reference.means(expected) if finds_means else {},
+        )
 
     def __str__(self) -> str:
         return str(self.division)
@@ -119,15 +121,8 @@ class ConvSchedule:
 
     def trial(self, kernel: Kernel) -> Trial:
         division, problem = self.division.miniature(self._built_for)
-        if isinstance(problem, IntegerConvProblem):
-            problem = replace(problem, skips_tail=True, padding=0)
-        else:
-            own, parameters = problem.epilogue, reference.tried_parameters(problem.epilogue)
-            seeds = not own.is_weighted  # Gemm's form has neither
-            problem = replace(problem, epilogue=replace(own, bias=seeds, z=seeds, parameters=parameters))
-        if isinstance(problem, ExtendedProblem) and (own_prologue := problem.prologue):
-            prologue = replace(own_prologue, parameters=reference.tried_parameters(own_prologue))
-            problem = replace(problem, prologue=prologue)
+        seeds = not problem.epilogue.is_weighted  # Gemm's form has neither
+        problem = reference.tried(problem, bias=seeds, z=seeds)
         return ConvSchedule(problem, self.target, division).on_constants(kernel)
 
     def _laid_out(self, builder: Builder, tensors: Tensors, y: Tensor) -> tuple[Tensors, Tensor]:

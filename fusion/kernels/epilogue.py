@@ -7,12 +7,14 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from fusion.algebra.blocks import ExtendedProblem
+from fusion.algebra.blocks import ExtendedProblem, Shortcut
 from fusion.algebra.elementwise import device_code
 from fusion.algebra.epilogue import TENSOR_OPERANDS, Epilogue
 from fusion.algebra.formula import Variable
 from fusion.algebra.integers import IntegerConvProblem
 from fusion.algebra.problems import ConvProblem
+from fusion.algebra.types import FLOATS
+from fusion.errors import UsageError
 from fusion.kernels import integers
 from fusion.kernels.kernel import Argument, define
 from fusion.kernels.tensor import Tensor, Tensors
@@ -169,6 +171,23 @@ def prologue_arguments(problem: ConvProblem, tensors: Tensors) -> Argument:
         "shift": tensors["input_shift"],
         "parameters": problem.prologue.parameters,
     }
+
+
+def strides_of(shortcut: Shortcut, x: Tensor) -> dict[str, Argument]:
+    """From one result to the next, in the shortcut's input, which is [image, line, column, channel]."""
+    down, across = shortcut.strides
+    return {
+        "image_stride": x.strides[0],
+        "line_stride": x.strides[1] * down,
+        "pixel_stride": x.strides[2] * across,
+    }
+
+
+def check_types(dtype: str, tensors: Tensors) -> None:
+    """A layer of floats has one type, but for its prologue."""
+    others = {each.dtype.name for role, each in tensors.items() if "input_" not in role} - {dtype}
+    if others and dtype in FLOATS:
+        raise UsageError(f"it mixes {dtype} with {', '.join(sorted(others))}")
 
 
 def image_arguments(problem: ConvProblem) -> dict[str, Argument]:

@@ -191,7 +191,7 @@ class Tiling:
         if other := tensors.get("other_x"):
             arguments |= {"other_x": other, "first_other_group": problem.groups - other.shape[1]}
         if shortcut := _shortcut_of(problem):
-            other, (down, across) = tensors["shortcut_x"], shortcut.strides
+            other = tensors["shortcut_x"]
             apart = isinstance(problem, IntegerConvProblem) and integers.shortcut_of(problem)
             own = dict(operands_of("shortcut", tensors))
             arguments["shortcut"] = {
@@ -199,9 +199,7 @@ class Tiling:
                 "x": other,
                 "start": self.depth(problem) - shortcut.channels,
                 "end_of_main": depth,
-                "image_stride": other.strides[0],
-                "line_stride": other.strides[1] * down,
-                "pixel_stride": other.strides[2] * across,
+                **epilogue.strides_of(shortcut, other),
             }
             depth += shortcut.channels
         if self.tile.is_direct and "bundles" in tensors:

@@ -80,6 +80,10 @@ class Kernel:
         body = flattened(self.name, target.is_amd, extra_headers)
         return head + body.replace(f'#include "{GENERATED}"', self.definitions) + layout.assertions(self.name)
 
+    @property
+    def is_plain(self) -> bool:
+        return self.family is Family.FMA and not self.uses_buffers
+
     def reaching(self, tensors: Iterable[Tensor]) -> Kernel:
         """Itself, or the variant with pointers if one of these is too large for a buffer."""
         if not self.uses_buffers or all(map(_fits_a_buffer, tensors)):

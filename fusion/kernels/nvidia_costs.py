@@ -23,7 +23,7 @@ TABLE = Path(__file__).with_suffix(".csv")
 NORM = 1.5
 _MOST_THREADS, _MOST_BLOCKS, _RESERVED_LDS = 2048, 32, 1024
 """Of one unit, and of each block."""
-_OTHER_REGISTERS = {"gemm": 72, "halo": 76, "separable": 88}
+_OTHER_REGISTERS = {"gemm": 72, "halo": 76, "separable": 88, "pair": 72}
 _COLD_START = 500
 """Cycles that a launch takes longer among others than when it is repeated, as it is for the fit."""
 _SECTOR, _LINE = 32, 128

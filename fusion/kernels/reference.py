@@ -1,20 +1,21 @@
 """What the kernels of convolution and attention must compute, in float64 NumPy."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import numpy.typing as npt
 
 from fusion.algebra.attention import SCORES, AttentionProblem
-from fusion.algebra.blocks import ExtendedProblem, SeparableProblem, named, operands_of
+from fusion.algebra.blocks import ExtendedProblem, named, operands_of
 from fusion.algebra.elementwise import evaluate, formula
 from fusion.algebra.epilogue import TENSOR_OPERANDS, Epilogue
 from fusion.algebra.formula import Variable
 from fusion.algebra.integers import IntegerConvProblem
 from fusion.algebra.problems import ConvProblem, PhasedProblem
 
+P = TypeVar("P", bound=ConvProblem)
 TOLERANCES = {"float32": 1e-5, "float16": 2e-3, "int8": 0, "uint8": 0, "int32": 0}
 """On `relative_error`."""
 PARAMETERS = {"LeakyRelu": (0.1,), "Clip": (-0.5, 0.75), "HardSigmoid": (0.3, 0.4), "Elu": (1.5,)}
@@ -22,8 +23,19 @@ PARAMETERS["QuickGelu"] = (1.702,)
 """With which `random_operands` reach every piece of these activations."""
 
 
-def tried_parameters(epilogue: Epilogue) -> tuple[float, ...]:
-    return PARAMETERS.get(epilogue.activation or "", (0.5, 1.5)[: len(epilogue.parameters)])
+def tried(layer: P, *, bias: bool, z: bool) -> P:
+    """For a trial of its variant, to which these two and the parameters are arguments."""
+
+    def reaching(epilogue: Epilogue) -> Epilogue:
+        usual = (0.5, 1.5)[: len(epilogue.parameters)]
+        return replace(epilogue, parameters=PARAMETERS.get(epilogue.activation or "", usual))
+
+    changes: dict[str, Any] = {"epilogue": replace(reaching(layer.epilogue), bias=bias, z=z)}
+    if isinstance(layer, IntegerConvProblem):
+        changes = {"skips_tail": True, "padding": 0}
+    elif isinstance(layer, ExtendedProblem) and layer.prologue:
+        changes["prologue"] = reaching(layer.prologue)
+    return replace(layer, **changes)
 
 
 def relative_error(actual: npt.NDArray[Any], expected: npt.NDArray[np.float64]) -> float:
@@ -75,18 +87,24 @@ def _random_floats(problem: ConvProblem) -> dict[str, npt.NDArray[Any]]:
     return typed
 
 
-def random_separable(problem: SeparableProblem) -> dict[str, npt.NDArray[Any]]:
-    layers = {name: random_operands(layer) for name, layer in problem.layers.items()}
-    arrays = {f"{name}_{role}": it for name, own in layers.items() for role, it in own.items() if role != "x"}
-    return {"x": next(iter(layers.values()))["x"], **arrays}
+def random_block(layers: Mapping[str, ConvProblem]) -> dict[str, npt.NDArray[Any]]:
+    given = {name: random_operands(layer) for name, layer in layers.items()}
+    arrays = {f"{name}_{role}": it for name, own in given.items() for role, it in own.items() if role != "x"}
+    return {"x": next(iter(given.values()))["x"], **arrays}
 
 
-def separate(problem: SeparableProblem, arrays: Mapping[str, npt.NDArray[Any]]) -> npt.NDArray[np.float64]:
+def in_turn(
+    layers: Mapping[str, ConvProblem], arrays: Mapping[str, npt.NDArray[Any]]
+) -> Iterator[npt.NDArray[np.float64]]:
+    """The result of each layer of a block."""
     y = arrays["x"]
-    for name, layer in problem.layers.items():
+    for name, layer in layers.items():
         y = convolve(layer, {"x": y, **dict(operands_of(name, arrays))})
-        y = scrambled(y, layer.result_type) if isinstance(layer, IntegerConvProblem) else y
-    return y
+        yield (y := scrambled(y, layer.result_type) if isinstance(layer, IntegerConvProblem) else y)
+
+
+def means(y: npt.NDArray[np.float64]) -> dict[str, npt.NDArray[np.float64]]:
+    return {"means": y.mean((2, 3), keepdims=True)}
 
 
 def _random_integers(problem: IntegerConvProblem) -> dict[str, npt.NDArray[Any]]:

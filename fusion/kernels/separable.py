@@ -12,9 +12,7 @@ import numpy as np
 from fusion.algebra.blocks import SeparableProblem, named, operands_of
 from fusion.algebra.epilogue import Epilogue
 from fusion.algebra.integers import IntegerConvProblem
-from fusion.algebra.problems import ConvProblem
-from fusion.algebra.types import FLOATS
-from fusion.errors import UnsupportedError, UsageError
+from fusion.errors import UnsupportedError
 from fusion.kernels import costs, epilogue, integers, means, reference
 from fusion.kernels.architectures import architecture_of, instruction_for, occupancy_for
 from fusion.kernels.builder import Builder
@@ -118,9 +116,7 @@ class SeparableSchedule:
 
     def emit(self, builder: Builder, tensors: Tensors, y: Tensor) -> None:
         """The tensors have ONNX's shapes, in any layout, and `means` is dense. `y` has its channels last."""
-        types = {each.dtype.name for each in tensors.values()} - {self.problem.dtype}
-        if types and self.problem.dtype in FLOATS:
-            raise UsageError(f"it mixes {self.problem.dtype} with {', '.join(sorted(types))}")
+        epilogue.check_types(self.problem.dtype, tensors)
         if y.size:
             operands, rows = self._laid_out(builder, tensors), builder.pixels(y)
             kernel = self.kernel.reaching((*operands.values(), rows))
@@ -172,8 +168,7 @@ class SeparableSchedule:
         )
 
     def _with_trial(self, kernel: Kernel) -> Kernel:
-        is_plain = kernel.family is Family.FMA and not kernel.uses_buffers
-        return kernel if is_plain else replace(kernel, trial=functools.partial(self.trial, kernel))
+        return kernel if kernel.is_plain else replace(kernel, trial=functools.partial(self.trial, kernel))
 
     def trial(self, kernel: Kernel) -> Trial:
         """Tiles and slabs whole and cut off, padding on every side, two images, and a split."""
@@ -181,10 +176,18 @@ class SeparableSchedule:
         count = 2 * slab + VECTOR_BYTES // np.dtype(problem.dtype).itemsize
         window = replace(window, pads=tuple(extent // 2 for extent in window.extents) * 2)
         depthwise = replace(
-            _tried(problem.depthwise), channels=count, filters=count, groups=count, window=window
+            reference.tried(problem.depthwise, bias=True, z=problem.depthwise.epilogue.z),
+            channels=count,
+            filters=count,
+            groups=count,
+            window=window,
         )
-        expansion = problem.expansion and replace(_tried(problem.expansion), filters=count)
-        projection = problem.projection and replace(_tried(problem.projection), channels=count)
+        expansion = problem.expansion and replace(
+            reference.tried(problem.expansion, bias=True, z=problem.expansion.epilogue.z), filters=count
+        )
+        projection = problem.projection and replace(
+            reference.tried(problem.projection, bias=True, z=problem.projection.epilogue.z), channels=count
+        )
         side = math.isqrt(self.layout.tile.pixels)
         small = replace(problem, depthwise=depthwise, expansion=expansion, projection=projection)
         return replace(self, problem=small.at(2, (side + 3, side + 6)), slabs_per_block=2).on_constants(
@@ -192,15 +195,14 @@ class SeparableSchedule:
         )
 
     def on_constants(self, kernel: Kernel) -> Trial:
-        builder, arrays = Builder(self.target), reference.random_separable(self.problem)
+        builder, arrays = Builder(self.target), reference.random_block(self.problem.layers)
 
         def launch(tensors: Tensors, y: Tensor) -> Launch:
             return self._launch(kernel, self._laid_out(builder, tensors), builder.pixels(y))
 
-        expected = reference.separate(self.problem, arrays)
-        return trial_of(
-            launch, arrays, expected, np.dtype(self.problem.last.result_type), self.problem.finds_means
-        )
+        *_, expected = reference.in_turn(self.problem.layers, arrays)
+        others = reference.means(expected) if self.problem.finds_means else {}
+        return trial_of(launch, arrays, expected, np.dtype(self.problem.last.result_type), others)
 
     def _laid_out(self, builder: Builder, tensors: Tensors) -> Tensors:
         operands = dict(tensors)
@@ -328,10 +330,3 @@ def _endings(problem: SeparableProblem, target: Target) -> tuple[epilogue.Ending
         "\n".join((define(Element=np.dtype(problem.dtype)), *forms)),
         chain + "+mean" * problem.finds_means,
     )
-
-
-def _tried(layer: ConvProblem) -> ConvProblem:
-    if isinstance(layer, IntegerConvProblem):
-        return replace(layer, skips_tail=True)
-    own = layer.epilogue
-    return replace(layer, epilogue=replace(own, bias=True, parameters=reference.tried_parameters(own)))

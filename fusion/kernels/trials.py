@@ -16,14 +16,14 @@ def trial_of(
     arrays: Mapping[str, npt.NDArray[Any]],
     expected: npt.NDArray[np.float64],
     dtype: np.dtype[Any],
-    finds_means: bool = False,
+    others: Mapping[str, npt.NDArray[np.float64]] = {},
 ) -> Trial:
-    """`launch` gets the operands and `y`. The means are the operand `means`, and follow y in the result."""
+    """`launch` gets the operands and `y`. The `others` are results among the operands, and follow y."""
     tensors = {name: Tensor.constant(array) for name, array in arrays.items()}
-    order = channels_last(expected.ndim)
-    parts = [expected.transpose(order), *([expected.mean((2, 3))] if finds_means else [])]
-    result = Tensor.empty((sum(each.size for each in parts),), dtype)
-    y = replace(Tensor.empty(expected.shape, dtype, order), storage=result.storage)
-    if finds_means:
-        tensors["means"] = result.narrow(0, y.size, parts[1].size).view(parts[1].shape)
-    return Trial(launch(tensors, y), result, np.concatenate([each.reshape(-1) for each in parts]))
+    order, parts = channels_last(expected.ndim), {"y": expected, **others}
+    result, start = Tensor.empty((sum(each.size for each in parts.values()),), dtype), 0
+    for name, each in parts.items():
+        tensors[name] = replace(Tensor.empty(each.shape, dtype, order), storage=result.storage, offset=start)
+        start += each.size
+    y, flat = tensors.pop("y"), (each.transpose(order).reshape(-1) for each in parts.values())
+    return Trial(launch(tensors, y), result, np.concatenate([*flat]))

@@ -7,18 +7,19 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
-from fusion.algebra.blocks import ExtendedProblem, MaxPool, SeparableProblem, Shortcut
+from fusion.algebra.blocks import ExtendedProblem, MaxPool, PairProblem, SeparableProblem, Shortcut
 from fusion.algebra.epilogue import Epilogue
 from fusion.algebra.integers import Integers
 from fusion.algebra.problems import ConvProblem, Problem, Window
 from fusion.errors import UnsupportedError
 from fusion.fusions.registry import FUSIONS
 from fusion.kernels.conv import ConvSchedule
+from fusion.kernels.pair import PairSchedule
 from fusion.kernels.separable import SeparableSchedule
 from fusion.targets import Target
 from fusion.tools.integer_cases import in_integers, requantized
 
-BlockSchedule: TypeAlias = ConvSchedule | SeparableSchedule
+BlockSchedule: TypeAlias = ConvSchedule | PairSchedule | SeparableSchedule
 
 _RELU, _SCALED = Epilogue(activation="Relu"), Epilogue(activation="HardSwish", scale=True, shift=True)
 _PROLOGUE = Epilogue(activation="LeakyRelu", parameters=(0.1,))
@@ -26,6 +27,7 @@ _TILE_OF: dict[str, Callable[[Any], Hashable]] = {
     "halo": operator.attrgetter(*(f"division.tile.{each}" for each in ("pixels", "filters", "waves"))),
     "gemm": operator.attrgetter("division.tile"),
     "depthwise": operator.attrgetter("division"),
+    "pair": operator.attrgetter(*(f"layout.first.{each}" for each in ("pixels", "filters", "waves"))),
     "separable": operator.attrgetter("layout.tile"),
 }
 """What tells a kernel's tiles apart. A problem decides the rest."""
@@ -36,7 +38,7 @@ def block_schedules(dtype: str, target: Target) -> Iterator[BlockSchedule]:
 
     def layer(
         channels: int, filters: int, taps: int, stride: int = 1, groups: int = 1, **rest: Any
-    ) -> ConvProblem:
+    ) -> ExtendedProblem:
         window = Window((taps, taps), (stride, stride), (1, 1), (0, 0, 0, 0))
         return ExtendedProblem(
             dtype, 1, channels, (32, 32), filters, window, groups, **{"epilogue": _RELU, **rest}
@@ -81,6 +83,14 @@ def block_schedules(dtype: str, target: Target) -> Iterator[BlockSchedule]:
             yield from _in_turn([*_of_integers(own)], f"integer_{kernel}", _TILE_OF[kernel], target)
         else:
             yield from _in_turn(own, kernel, _TILE_OF[kernel], target)
+    if dtype != "int8":
+        shortcut, scaled = Shortcut(8, (2, 1)), replace(_SCALED, residual=True)
+        pairs = (
+            PairProblem(dtype, layer(64, 256, 1), layer(256, 40, 1, prologue=_PROLOGUE)),
+            PairProblem(dtype, layer(24, 96, 1, shortcut=shortcut), layer(96, 12, 1, epilogue=_SCALED)),
+            PairProblem(dtype, layer(16, 96, 1, epilogue=scaled), layer(96, 32, 1), keeps_first=False),
+        )
+        yield from _in_turn(pairs, "pair", _TILE_OF["pair"], target)
 
 
 def _of_integers(problems: Sequence[ConvProblem | SeparableProblem]) -> Iterator[Problem]:

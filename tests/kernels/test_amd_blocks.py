@@ -8,7 +8,7 @@ import machine_code
 import pytest
 from seeded_layers import RELU, SILU, window
 
-from fusion.algebra.blocks import ExtendedProblem, MaxPool, SeparableProblem, Shortcut
+from fusion.algebra.blocks import ExtendedProblem, MaxPool, PairProblem, SeparableProblem, Shortcut
 from fusion.algebra.epilogue import Epilogue
 from fusion.algebra.problems import ConvProblem
 from fusion.algebra.types import FLOATS
@@ -39,6 +39,10 @@ def problems(dtype):
             2, (64, 64)
         )
 
+    def pair(inputs, filters, first, second):
+        layers = layer(inputs, 512, 1, **first), layer(512, filters, 1, **second)
+        return PairProblem(dtype, *map(ExtendedProblem.of, layers))
+
     prologue = Epilogue(activation="Relu")
     return (
         layer(256, 64, 3, epilogue=MOST_OPERANDS),
@@ -51,6 +55,10 @@ def problems(dtype):
         layer(144, 144, 3, 2, groups=6, finds_means=True),
         layer(3, 32, 3, 2, epilogue=SILU),
         layer(3, 64, 7, 2, pool=MaxPool(window(3, 2), rounds_up=False)),
+        pair(64, 64, {"shortcut": Shortcut(64, (2, 2))}, {}),
+        pair(64, 128, {}, {"prologue": prologue}),
+        pair(128, 128, {"epilogue": SCALED}, {}),
+        pair(32, 32, {"epilogue": MOST_OPERANDS}, {"epilogue": SILU}),
         separable(16, 3, 2, 0, RELU),
         separable(96, 5, 1, 0, SILU, finds_means=True),
         separable(32, 3, 1, 32, SCALED),
@@ -64,7 +72,7 @@ def integer_problems():
     plain, silu, adding = integer_tails.requantizing(), integer_tails.silu(), integer_tails.residual()
     dynamic = replace(integer_tails.dynamic(adds=False), finds_range=False), integer_tails.dynamic()
     with_zeros = silu, replace(adding, weights="uint8", has_weight_zeros=True)
-    for problem in problems("int8"):
+    for problem in (each for each in problems("int8") if each.kind != "pair"):
         if isinstance(problem, SeparableProblem):
             yield from (in_integers(problem, *each) for each in ((plain, adding), with_zeros))
         elif problem.channels == 3:

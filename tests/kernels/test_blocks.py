@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from fusion.algebra.blocks import ExtendedProblem, MaxPool, SeparableProblem, Shortcut
+from fusion.algebra.blocks import ExtendedProblem, MaxPool, PairProblem, SeparableProblem, Shortcut
 from fusion.algebra.epilogue import Epilogue
 from fusion.algebra.integers import LEVELS, Integers
 from fusion.algebra.problems import POINTWISE, ConvProblem, Window
@@ -91,6 +91,25 @@ def any_block(draw, dtype):
     )
 
 
+def any_pair(draw):
+    dtype, size = (
+        draw.choice(["float16", "float16", "float32"]),
+        (draw.randint(1, 14), 4 * draw.randint(1, 4)),
+    )
+    inputs, channels, others = (8 * draw.randint(1, most) for most in (9, 40, 5))
+    first = ExtendedProblem(dtype, 2, inputs, size, channels, POINTWISE, 1, any_epilogue(draw))
+    second = replace(
+        first, channels=channels, filters=draw.choice([3, 12, 72]), epilogue=any_epilogue(draw, False)
+    )
+    first = replace(first, shortcut=draw.choice([None, Shortcut(others, (1, 2))]))
+    second = replace(second, prologue=draw.choice([None, Epilogue(activation="SiLU")]))
+    return PairProblem(dtype, first, second, draw.random() < 0.7)
+
+
+def any_of_floats(draw):
+    return any_block(draw, draw.choice(["float16", "float16", "float32"]))
+
+
 def any_of_integers(draw):
     problem, has_zeros = any_block(draw, "int8"), draw.random() < 0.5
     is_dynamic = isinstance(problem, ConvProblem) and draw.random() < 0.3
@@ -98,21 +117,17 @@ def any_of_integers(draw):
     return in_integers(problem, requantized(kind), requantized(kind, adds=True))
 
 
-def any_schedule(draw, target, is_of_integers):
+def any_schedule(draw, target, any_problem):
     while True:
-        problem = (
-            any_of_integers(draw)
-            if is_of_integers
-            else any_block(draw, draw.choice(["float16", "float16", "float32"]))
-        )
+        problem = any_problem(draw)
         try:
             found = (
                 [*FUSIONS[problem.kind].schedules(problem, target)] if min(problem.result_shape) > 0 else []
             )
         except UnsupportedError:
             continue
-        if is_of_integers:  # A plain layer's GEMM has tests of its own.
-            found = [each for each in found if problem.kind != "integer-conv" or "halo" in str(each)]
+        if problem.kind == "integer-conv":  # Its GEMM has tests of its own.
+            found = [each for each in found if "halo" in str(each)]
         if found:
             return draw.choice([each for each in found if "halo" in str(each)] or found)
 
@@ -128,10 +143,13 @@ def without_tails(schedule):
     return replace(schedule, problem=replace(problem, **layers))
 
 
-@pytest.mark.parametrize("seed", range(49))
-def test_any_block_matches_numpy(seed):
+COUNTS = {any_of_floats: 28, any_of_integers: 21, any_pair: 14}
+
+
+@pytest.mark.parametrize(("any_problem", "seed"), [(it, seed) for it in COUNTS for seed in range(COUNTS[it])])
+def test_any_block_matches_numpy(any_problem, seed):
     engine = Engine(open_device(f"emulator:{FAMILIES[seed % len(FAMILIES)]}"))
-    schedule = any_schedule(random.Random(seed), engine.device.target, seed >= 28)
+    schedule = any_schedule(random.Random(seed), engine.device.target, any_problem)
     launch, result, expected = without_tails(schedule).on_constants(schedule.kernel)
     plan = Plan(Trace([Step.of(launch)], [result], [result]), engine)
     for _ in range(2):  # The second shows that the first left its counters at zero.
