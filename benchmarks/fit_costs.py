@@ -185,12 +185,13 @@ def fit(path):
         weights = samples.fit()
         table = [each for each in table if each[0] != dtype or each[1] not in {it[0] for it in samples.names}]
         table += [
-            (dtype, *name, f"{weight:.4g}") for name, weight in zip(samples.names, weights, strict=True)
+            [dtype, *name, f"{weight:.4g}"] for name, weight in zip(samples.names, weights, strict=True)
         ]
         for sort, count, lost, error in samples.report(weights):
             print(f"| {sort} | {dtype} | {count} | {lost:.1%} | {error:.0%} |")
+    table.sort()
     with nvidia_costs.TABLE.open("w", newline="") as file:
-        csv.writer(file, lineterminator="\n").writerows([head, *sorted(table, key=lambda it: it[:2])])
+        csv.writer(file, lineterminator="\n").writerows([head, *table])
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from fusion.algebra.blocks import CONV_BLOCK, ExtendedProblem, PairProblem, name
 from fusion.fusions import blocks, chains, extended
 from fusion.fusions.protocol import Fusion, Match, Operation, Scope
 from fusion.graph.domains import is_conv
-from fusion.graph.editing import escapee
+from fusion.graph.editing import constant_tensor, escapee
 from fusion.graph.emitter import Emitter
 from fusion.kernels import conv, pair
 from fusion.kernels.builder import Builder
@@ -46,7 +46,7 @@ class Pair(Fusion[PairProblem, PairSchedule]):
         if (first := extended.block_at(node, scope)) is None:
             return None
         first = extended.with_shortcut(first, scope) or first
-        if not blocks.is_pointwise(first.problem) or extended.with_prologue(first, scope):
+        if not _is_product(first) or extended.with_prologue(first, scope):
             return None
         candidates = [_operation(first, each, scope) for each in _seconds(blocks.result_of(first), scope)]
         return Match("the block ends there", candidates) if candidates else None
@@ -89,6 +89,10 @@ class Pair(Fusion[PairProblem, PairSchedule]):
         return [y, *kept.values()]
 
 
+def _is_product(layer: _Layer) -> bool:
+    return blocks.is_pointwise(layer.problem) and constant_tensor(layer.operands["weights"]) is not None
+
+
 def _seconds(y: ir.Value, scope: Scope) -> Iterator[_Layer]:
     """The 1x1 layers that read it, or what a prologue makes of it. No node gives their other operands."""
     for reader in y.consumers():
@@ -107,7 +111,7 @@ def _seconds(y: ir.Value, scope: Scope) -> Iterator[_Layer]:
         ):
             continue
         others = (each for role, each in layer.operands.items() if role != "x")
-        if blocks.is_pointwise(layer.problem) and not any(each.producer() for each in others):
+        if _is_product(layer) and not any(each.producer() for each in others):
             yield layer
 
 

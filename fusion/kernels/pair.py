@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable
+import weakref
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 from fusion.algebra.blocks import PairProblem, operands_of
 from fusion.algebra.epilogue import TENSOR_OPERANDS
@@ -21,6 +24,8 @@ from fusion.kernels.tensor import VECTOR_BYTES, Tensor, Tensors, ceil_div, wides
 from fusion.kernels.trials import trial_of
 from fusion.kernels.work import BlockWork
 from fusion.targets import Family, Target
+
+_WEIGHTS = ("first_weights", "first_shortcut_weights", "second_weights")
 
 
 @dataclass(frozen=True, eq=False)
@@ -158,7 +163,12 @@ class PairSchedule:
                 return laid_out("x", tensor).view((batch, *size, channels))
             return builder.dense(tensor)
 
-        return {role: laid_out(role, each) for role, each in tensors.items()}
+        weights = [tensors[role] for role in _WEIGHTS if role in tensors]
+        key = self.layout, *(weakref.ref(each.storage) for each in weights[1:])
+        operands = {role: laid_out(role, each) for role, each in tensors.items() if role not in _WEIGHTS}
+        return operands | {
+            "weights": builder.derived(weights[0], key, lambda: _in_stages(weights, self.layout))
+        }
 
     def _launch(self, kernel: Kernel, tensors: Tensors, y: Tensor) -> Launch:
         (first, second), x = self.problem.layers.values(), tensors["x"]
@@ -169,8 +179,7 @@ class PairSchedule:
             "prologue": epilogue.prologue_arguments(second, of_second),
             "x": x,
             "x_pitch": x.strides[0],
-            "first_weights": of_first["weights"],
-            "second_weights": of_second["weights"],
+            "weights": tensors["weights"],
             "pixels": self._pixels,
             "inputs": first.channels,
             "channels": first.filters,
@@ -180,7 +189,7 @@ class PairSchedule:
         depth = first.channels + second.filters
         if first.shortcut:
             other, depth = of_first["shortcut_x"], depth + first.shortcut.channels
-            arguments |= {"shortcut_x": other, "shortcut_weights": of_first["shortcut_weights"]}
+            arguments |= {"shortcut_x": other}
             arguments |= {
                 "shortcut_inputs": first.shortcut.channels,
                 **epilogue.strides_of(first.shortcut, other),
@@ -188,6 +197,23 @@ class PairSchedule:
         plain, grid = replace(self, is_plain=True), (ceil_div(self._pixels, self.layout.first.pixels), 1)
         operations = 2 * self._pixels * first.filters * depth
         return Launch(kernel, grid, arguments, operations, lambda: plain._launch(plain.kernel, tensors, y))
+
+
+def _in_stages(weights: Sequence[Tensor], layout: Layout) -> Tensor:
+    """For each slab: its rows in each panel of the first layer, and then its columns of the second."""
+    *firsts, second = (each.numpy()[..., 0, 0] for each in weights)
+    slab, depth = layout.first.filters, layout.first.chunks * VECTOR_BYTES // second.itemsize
+    slabs = ceil_div(second.shape[1], slab)
+
+    def filled(matrix: npt.NDArray[Any], rows: int, columns: int) -> npt.NDArray[Any]:
+        return np.pad(matrix, [(0, rows - matrix.shape[0]), (0, columns - matrix.shape[1])])
+
+    parts: list[npt.NDArray[Any]] = [
+        filled(each, slabs * slab, panels * depth).reshape(slabs, slab, panels, depth).swapaxes(1, 2)
+        for each, panels in zip(firsts, layout.panels, strict=False)
+    ]
+    parts.append(filled(second, layout.second.filters, slabs * slab).reshape(-1, slabs, slab).swapaxes(0, 1))
+    return Tensor.constant(np.concatenate([each.reshape(slabs, -1) for each in parts], 1))
 
 
 def schedules(problem: PairProblem, target: Target, among: Iterable[PairSchedule] = ()) -> list[PairSchedule]:

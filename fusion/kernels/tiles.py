@@ -199,7 +199,7 @@ def with_shortcut(tiles: tuple[Tile, ...], held_bytes: int, target: Target) -> t
 
     A lane holds so many bytes of the shortcut for each of its sums.
     """
-    most_held = (32 if _has_few_registers(target) else 64) if target.is_amd else 256
+    most_held = (16 if _has_few_registers(target) else 64) if target.is_amd else 256
     return tuple(
         tile
         for tile in tiles

@@ -12,7 +12,7 @@
 
 struct Arguments {
     Epilogue first, second;
-    Input<Element> x, first_weights, shortcut_x, shortcut_weights, second_weights;
+    Input<Element> x, shortcut_x, weights;  // the last as one Stage after another, filled up with zeros
     Prologue prologue;
     int pixels, inputs, shortcut_inputs, channels, filters, x_pitch, last_block;
     int image_stride, line_stride, pixel_stride;  // in the shortcut's input, from one result to the next
@@ -20,6 +20,7 @@ struct Arguments {
 };
 
 constexpr int SLAB_CHUNKS = SLAB / TERMS, PANEL_DEPTH = TILE_CHUNKS * TERMS, PANELS = MAIN_PANELS + SHORTCUT_PANELS;
+constexpr int NUMBERS = HAS_PROLOGUE ? 3 : 1;  // for each channel: the bias, and the prologue's scale and shift
 
 using FirstSums = TileSums<TILE_PIXELS, SLAB, TILE_CHUNKS, PIXEL_WAVES, FILTER_WAVES, 1>;
 using SecondSums = TileSums<TILE_PIXELS, TILE_FILTERS, SLAB_CHUNKS, PIXEL_WAVES, FILTER_WAVES, 1>;
@@ -30,7 +31,7 @@ struct Stage { Chunk first[PANELS][SLAB * TILE_CHUNKS], second[TILE_FILTERS * SL
 struct Shared {
     Stage stages[STAGES];
     Chunk x[PANELS][TILE_PIXELS * TILE_CHUNKS], slab[TILE_PIXELS * SLAB_CHUNKS];
-    Pack<float, RUN> numbers[HAS_PROLOGUE ? 3 : 1][MOST_CHANNELS / RUN];  // the bias, and the prologue's scale and shift
+    Pack<float, RUN> numbers[NUMBERS][MOST_CHANNELS / RUN];
 };
 
 template <int CHUNKS> struct Panel {
@@ -39,17 +40,6 @@ template <int CHUNKS> struct Panel {
 
     DEVICE Swizzled<CHUNKS> pixels(int first) const { return {pixel_rows + first * CHUNKS}; }
     DEVICE Swizzled<CHUNKS> filters(int first) const { return {filter_rows + first * CHUNKS}; }
-};
-
-// Where a thread's chunk of a panel lies along the depth of the layer that it belongs to.
-struct Depth {
-    bool is_main;
-    int own, end;
-
-    DEVICE Depth(const Arguments& a, int panel) : is_main(panel < MAIN_PANELS) {
-        own = (is_main ? panel : panel - MAIN_PANELS) * PANEL_DEPTH + thread_index() % TILE_CHUNKS * TERMS;
-        end = is_main ? a.inputs : a.shortcut_inputs;
-    }
 };
 
 class Inputs {
@@ -64,9 +54,9 @@ public:
             const auto [image, down] = divide(line, a.height);
             const int strided = image * a.image_stride + down * a.line_stride + across * a.pixel_stride;
             UNROLL for (int n = 0; n < PANELS; ++n) {
-                const Depth depth(a, n);
-                panels[n].start({shared.x[n]}, i, 0, depth.is_main ? a.x : a.shortcut_x,
-                                depth.is_main ? pixel * a.x_pitch : strided, depth.own, depth.own < depth.end);
+                const int depth = (n < MAIN_PANELS ? n : n - MAIN_PANELS) * PANEL_DEPTH + Loader::depth(0);
+                if (n < MAIN_PANELS) panels[n].start({shared.x[n]}, i, 0, a.x, pixel * a.x_pitch, depth, depth < a.inputs);
+                else panels[n].start({shared.x[n]}, i, 0, a.shortcut_x, strided, depth, depth < a.shortcut_inputs);
             }
         }
     }
@@ -79,6 +69,15 @@ class Weights {
     using SecondLoader = TileLoader<TILE_FILTERS, SLAB_CHUNKS, TERMS>;
     const Arguments& a;
     int channel = 0;
+
+    // Dealing only moves bits, so all of a thread's loads lie a constant from its first.
+    template <int CHUNKS, class Loader> DEVICE void start(Loader& loader, Stage& stage, int first) const {
+        constexpr int PER_CHANNEL = sizeof(Stage) / sizeof(Element) / SLAB;
+        const int own = channel * PER_CHANNEL + dealt_filter(Loader::row(0)) * CHUNKS * TERMS + Loader::depth(0);
+        UNROLL for (int i = 0; i < Loader::OWN_ROWS; ++i)
+            loader.start({reinterpret_cast<Chunk*>(&stage) + first}, i, 0, a.weights, 0,
+                         own + (first + dealt_filter(i * Loader::ROW_STEP) * CHUNKS) * TERMS, !COPIES_NEED_REGISTERS || channel < a.channels);
+    }
 
 public:
     struct Copies {
@@ -95,18 +94,8 @@ public:
 
     DEVICE Copies load_next(Stage& stage) {
         Copies copies;
-        UNROLL for (int n = 0; n < PANELS; ++n)
-            UNROLL for (int i = 0; i < FirstLoader::OWN_ROWS; ++i) {
-                const Depth depth(a, n);
-                const int filter = channel + dealt_filter(FirstLoader::row(i));
-                copies.first[n].start({stage.first[n]}, i, 0, depth.is_main ? a.first_weights : a.shortcut_weights, 0,
-                                      filter * depth.end + depth.own, (filter < a.channels) & (depth.own < depth.end));
-            }
-        const int depth = channel + SecondLoader::depth(0);
-        UNROLL for (int i = 0; i < SecondLoader::OWN_ROWS; ++i) {
-            const int filter = real_row(dealt_filter(SecondLoader::row(i)), a.filters);
-            copies.second.start({stage.second}, i, 0, a.second_weights, filter * a.channels, depth, depth < a.channels);
-        }
+        UNROLL for (int n = 0; n < PANELS; ++n) start<TILE_CHUNKS>(copies.first[n], stage, n * SLAB * TILE_CHUNKS);
+        start<SLAB_CHUNKS>(copies.second, stage, PANELS * SLAB * TILE_CHUNKS);
         channel += SLAB;
         return copies;
     }
@@ -136,7 +125,7 @@ class Layers {
         const bool is_real = channel + own_filter < a.channels;
         if constexpr (KEEPS_FIRST) a.first.y.store_if(is_real & (first_pixel + pixel < a.pixels), at.index(a.first.y_pitch), y);
         if constexpr (HAS_PROLOGUE) {
-            const auto scale = shared.numbers[HAS_PROLOGUE][filter / RUN], shift = shared.numbers[2 * HAS_PROLOGUE][filter / RUN];
+            const auto scale = shared.numbers[NUMBERS / 2][filter / RUN], shift = shared.numbers[NUMBERS - 1][filter / RUN];
             auto x = convert<float>(y);
             UNROLL for (int i = 0; i < RUN; ++i)
                 x[i] = prepared(fmaf(x[i], scale[i], shift[i]), a.prologue.parameters[0], a.prologue.parameters[1]);
@@ -153,33 +142,31 @@ public:
     DEVICE void begin() {
         FirstSums none;
         load_z(none, 0);
-        ROLLED for (int run = thread_index(); run < MOST_CHANNELS / RUN; run += THREADS) {
-            const int own = lesser(run * RUN, a.channels - RUN);
-            shared.numbers[0][run] = bias_of<RUN>(a.first, a.first_weights, own);
-            if constexpr (HAS_PROLOGUE) {
-                shared.numbers[HAS_PROLOGUE][run] = a.prologue.scale.load<RUN>(own);
-                shared.numbers[2 * HAS_PROLOGUE][run] = a.prologue.shift.load<RUN>(own);
-            }
+        UNROLL for (int first = 0; first < MOST_CHANNELS / RUN; first += THREADS) {
+            const int run = first + thread_index(), own = lesser(run * RUN, a.channels - RUN);
+            Pack<float, RUN> numbers[NUMBERS] = {bias_of<RUN>(a.first, a.weights, own)};
+            UNROLL for (int n = 1; n < NUMBERS; ++n) numbers[n] = (n == 1 ? a.prologue.scale : a.prologue.shift).load<RUN>(own);
+            UNROLL for (int n = 0; n < NUMBERS; ++n)
+                if (run < MOST_CHANNELS / RUN) shared.numbers[n][run] = numbers[n];
         }
         second.seed<OUTPUT_VECTOR>(0, [&](int filter) {
-            return bias_of<OUTPUT_VECTOR>(a.second, a.second_weights, lesser(filter, a.filters - OUTPUT_VECTOR));
+            return bias_of<OUTPUT_VECTOR>(a.second, a.weights, lesser(filter, a.filters - OUTPUT_VECTOR));
         });
     }
 
     template <class Copies = bool, class Meanwhile = Idle>
     DEVICE void multiply(Stage& stage, const Copies& = {}, Meanwhile meanwhile = {}) {
-        meanwhile();
         FirstSums first;
         first.seed<RUN>(channel, [&](int filter) { return shared.numbers[0][filter / RUN]; });
+        UNROLL for (int n = 0; n < PANELS; ++n) {
+            Panel<TILE_CHUNKS> panel = {shared.x[n], stage.first[n]};
+            first.multiply(panel, false, [&]() INLINED { if (n == 0) meanwhile(); });
+        }
         first.each_vector<RUN, 1>(0, 0, [&](float* sums, int, int, Slot slot) INLINED {
             add_to(sums, convert<float>(bit_cast<Pack<Element, RUN>>(z[slot.ordinal].result())));
         });
         load_z(first, channel + SLAB);
         keep_order();
-        UNROLL for (int n = 0; n < PANELS; ++n) {
-            Panel<TILE_CHUNKS> panel = {shared.x[n], stage.first[n]};
-            first.multiply(panel);
-        }
         first.each_vector<RUN, 1>(0, 0, [&](float* sums, int pixel, int filter, Slot) INLINED { hand_on(sums, pixel, filter); });
         lds_barrier();
         Panel<SLAB_CHUNKS> slab = {shared.slab, stage.second};
