@@ -40,6 +40,8 @@ class ExtendedProblem(ConvProblem):
     shortcut: Shortcut | None = None
     pool: MaxPool | None = None
     finds_means: bool = False
+    has_gates: bool = False
+    """Whether x is multiplied by `input_gates`, one for each plane. It then has no prologue."""
 
     @staticmethod
     def of(problem: ConvProblem) -> ExtendedProblem:
@@ -56,11 +58,11 @@ class ExtendedProblem(ConvProblem):
 
     @property
     def has_additions(self) -> bool:
-        return any((self.prologue, self.shortcut, self.pool, self.finds_means))
+        return any((self.prologue, self.shortcut, self.pool, self.finds_means, self.has_gates))
 
     @property
     def chain(self) -> str:
-        before = [self.prologue.after("scale+shift")] if self.prologue else []
+        before = [self.prologue.after("scale+shift")] if self.prologue else ["Mul"] * self.has_gates
         after = ["MaxPool"] * bool(self.pool) + ["mean"] * self.finds_means
         return "+".join([*before, self.epilogue.after("Conv+shortcut" if self.shortcut else "Conv"), *after])
 
@@ -89,6 +91,8 @@ class ExtendedProblem(ConvProblem):
         sized = super().sized(shapes)
         if self.pool and min(sized.result_shape[2:]) < 1:
             raise UsageError(f"a result of shape {sized.output_shape} is smaller than its pool's window")
+        if self.has_gates and (shape := shapes["input_gates"]) != (*sized.input_shape[:2], 1, 1):
+            raise UsageError(f"gates of shape {shape} do not fit an input of shape {sized.input_shape}")
         if self.shortcut:
             own = {role: shapes[f"shortcut_{role}"] for role in ("x", "weights")}
             if (shape := sized.shortcut_layer.sized(own).output_shape) != sized.output_shape:

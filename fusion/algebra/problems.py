@@ -234,16 +234,18 @@ class PhasedProblem(ConvProblem):
 
 @dataclass(frozen=True)
 class ExciteProblem(Problem):
-    """x * gate(hidden(means))"""
+    """x * gate(hidden(means)), or only the gates"""
 
     kind = "excite"
     dtype: str
     hidden: ConvProblem
     gate: ConvProblem
+    reader: ConvProblem | None = None
+    """The layer that is to multiply x by the gates as it reads it, if any."""
 
     @property
     def chain(self) -> str:
-        return f"{self.hidden.chain}+{self.gate.chain}+Mul"
+        return f"{self.hidden.chain}+{self.gate.chain}" + "+Mul" * (self.reader is None)
 
 
 def is_float_conv(problem: Problem) -> TypeGuard[ConvProblem]:

@@ -1,25 +1,31 @@
 """Squeeze-and-excite: the two convolutions after a mean, and the Mul that applies their result."""
 
 import functools
+import math
 import threading
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
+from fusion.algebra.blocks import ExtendedProblem
 from fusion.algebra.problems import ExciteProblem
 from fusion.algebra.types import FLOATS
 from fusion.errors import UsageError
+from fusion.fusions import blocks, extended
 from fusion.fusions.conv import Conv
 from fusion.fusions.protocol import Fusion, Match, Operation, Scope
 from fusion.graph.domains import MICROSOFT_DOMAIN, OWN_DOMAIN, is_conv
-from fusion.graph.editing import constant_tensor, is_op, why_shared
+from fusion.graph.editing import constant_tensor, is_op, sole_reader, why_shared
 from fusion.graph.emitter import Emitter
 from fusion.graph.reading import check_types, dtype_of
 from fusion.graph.sizes import dims_of
+from fusion.kernels import conv, costs
 from fusion.kernels.builder import Builder
 from fusion.kernels.excite import ExciteKernel
 from fusion.kernels.tensor import Tensor, Tensors
+from fusion.kernels.work import StreamWork
 from fusion.targets import Target
 
 _CONV = Conv()
@@ -82,7 +88,11 @@ class Excite(Fusion[ExciteProblem, ExciteKernel]):
         problem = ExciteProblem(dtype_of(x).name, hidden.problem, gate.problem)
         nodes = (*filter(None, (value.producer() for value in inner)), node)
         block = Operation(problem, {"x": x, "means": means, **operands}, node, nodes)
-        return Match("the block ends there", [block])
+        if (reader := _gated_reader(node, scope)) is None:
+            return Match("the block ends there", [block])
+        given = {"means": means, **operands}
+        gates = Operation(replace(problem, reader=reader), given, gate.anchor, nodes[:-1])
+        return Match("the layer after it applies the gates", [gates, block])
 
     def reference(self, emitter: Emitter, operation: Operation[ExciteProblem]) -> list[ir.Value]:
         problem, operands = operation.problem, operation.operands
@@ -91,16 +101,36 @@ class Excite(Fusion[ExciteProblem, ExciteKernel]):
         for name, layer in (("hidden", problem.hidden), ("gate", problem.gate)):
             own = {role: operands[f"{name}_{role}"] for role in ("weights", *layer.epilogue.operands)}
             [y] = _CONV.reference(emitter, Operation(layer, {"x": y, **own}, operation.anchor, ()))
-        return [emitter.op("Mul", [operands["x"], emitter.cast(y, inner, outer)])]
+        gates = emitter.cast(y, inner, outer)
+        return [gates if problem.reader else emitter.op("Mul", [operands["x"], gates])]
 
     def schedules(self, problem: ExciteProblem, target: Target, among: object = ()) -> list[ExciteKernel]:
-        return [_kernel_for(problem, target)]
+        return [_kernel_for(replace(problem, reader=None), target)]
+
+    def why_apart(self, problem: ExciteProblem, target: Target) -> str | None:
+        """With a reader: whether gating costs that layer less than the pass over x would cost this launch."""
+
+        def costs_at(layer: ExtendedProblem) -> tuple[float, float]:
+            whole, none = (
+                costs.cycles(StreamWork("elementwise", layer.dtype, count), target)
+                for count in (2 * math.prod(layer.input_shape), 0)
+            )
+            return blocks.least_cost(layer, target) + none, blocks.least_cost(
+                replace(layer, has_gates=False), target
+            ) + whole
+
+        readers = conv.samples(ExtendedProblem.of(problem.reader)) if problem.reader else None
+        return blocks.why_no_gain(map(costs_at, readers)) if readers else None
 
     def emit(
         self, builder: Builder, problem: ExciteProblem, schedule: ExciteKernel, tensors: Tensors
     ) -> list[Tensor]:
         operands = dict(tensors)
-        x, channels = operands.pop("x"), problem.hidden.channels
+        channels, ones = (
+            problem.hidden.channels,
+            Tensor.constant(np.ones(operands["means"].shape, problem.dtype)),
+        )
+        x = operands.pop("x", ones)
         if x.rank != 4 or x.shape[1] != channels or operands["means"].shape != (*x.shape[:2], 1, 1):
             raise UsageError(f"an input of shape {x.shape} does not fit gates for {channels} channels")
         y = builder.result(x.shape, x.dtype)
@@ -113,6 +143,20 @@ class Excite(Fusion[ExciteProblem, ExciteKernel]):
 
 
 _kernel_for = functools.lru_cache(maxsize=256)(ExciteKernel)
+
+
+def _gated_reader(product: ir.Node, scope: Scope) -> ExtendedProblem | None:
+    """If the Mul can join the layer after it, and that has no other neighbour to take in."""
+    node = sole_reader(product.outputs[0])
+    layer = extended.block_at(node, scope) if node and node.graph is product.graph else None
+    if (
+        layer is None
+        or extended.with_shortcut(layer, scope)
+        or blocks.mean_of(blocks.result_of(layer), scope)
+    ):
+        return None
+    gated = extended.with_gates(layer, scope)
+    return gated.problem if gated and product in gated.nodes else None
 
 
 def _is_gate(value: ir.Value | None) -> bool:

@@ -1,6 +1,7 @@
-"""A convolution with a prologue, a shortcut, a late activation, a pool or a mean."""
+"""A convolution with a prologue, gates, a shortcut, a late activation, a pool or a mean."""
 
 import functools
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -22,6 +23,7 @@ from fusion.graph.affine import Channels, narrowed
 from fusion.graph.domains import is_conv
 from fusion.graph.editing import constant, constant_tensor, loose_constant, sole_reader
 from fusion.graph.emitter import Emitter
+from fusion.graph.sizes import dims_of, same_shape
 from fusion.kernels import conv, costs
 from fusion.kernels.builder import Builder
 from fusion.kernels.conv import ConvSchedule, Schedules
@@ -45,6 +47,8 @@ class Extended(Fusion[ExtendedProblem, ConvSchedule]):
         """(float[n, 8, 4, 3] x, float[n, 16, 7, 6] u, float[24, 8, 1, 1] W, float[24] B,
             float[24, 16, 1, 1] V, float[24] C) => (y) {
             c = Conv(x, W, B)  p = Conv<strides = [2, 2]>(u, V, C)  s = Add(c, p)  y = Relu(s) }""",
+        """(float[3, 16, 5, 3] x, float[3, 16, 1, 1] g, float[12, 16, 1, 1] W) => (y) {
+            s = Softmax<axis = 1>(g)  e = Softmax<axis = 1>(x)  m = Mul(s, e)  y = Conv(m, W) }""",
         """(float[1, 3, 19, 16] x, float[16, 3, 3, 3] W, float[16] B) => (y) {
             c = Conv<strides = [2, 2], pads = [1, 1, 1, 1]>(x, W, B)  r = Relu(c)
             y = MaxPool<kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1]>(r) }""",
@@ -58,7 +62,7 @@ class Extended(Fusion[ExtendedProblem, ConvSchedule]):
         if (least := block_at(node, scope)) is None:
             return None
         found = [least]
-        for extend in (with_shortcut, with_prologue, blocks.with_pool, _with_means):
+        for extend in (with_shortcut, with_prologue, with_gates, blocks.with_pool, _with_means):
             found = [each for block in found for each in (extend(block, scope), block) if each]
         candidates = [
             replace(each, nodes=scope.in_order(each.nodes)) for each in found if len(each.nodes) > 1
@@ -98,6 +102,8 @@ def write_extended(emitter: Emitter, problem: ExtendedProblem, given: Mapping[st
         steps = replace(problem.prologue, scale=True, shift=True, activates_last=True)
         x = write_epilogue(emitter, emitter.cast(operands["x"], own, single), steps, factors, single.name, 2)
         operands["x"] = emitter.cast(x, single, own)
+    if problem.has_gates:
+        operands["x"] = emitter.op("Mul", [operands["x"], operands["input_gates"]])
     if problem.shortcut:
         window = blocks.window_attributes(replace(POINTWISE, strides=problem.shortcut.strides))
         operands["z"] = emitter.op("Conv", [operands["shortcut_x"], operands["shortcut_weights"]], window)
@@ -175,9 +181,22 @@ def with_prologue(block: _Block, scope: Scope) -> _Block | None:
     return _grown(block, found.nodes, {**block.operands, **operands}, prologue=found.activation)
 
 
+def with_gates(block: _Block, scope: Scope) -> _Block | None:
+    """Where a 1x1 layer's input is a product with one number for each plane, as after squeeze-and-excite."""
+    problem, product = block.problem, block.operands["x"]
+    node, dims = product.producer(), dims_of(product)
+    if problem.has_additions or problem.window != POINTWISE or not dims or not scope.is_free(node, "Mul"):
+        return None
+    for x, gates in itertools.permutations(filter(None, node.inputs), 2):
+        is_per_plane = dims_of(gates) == (*dims[:2], 1, 1)
+        if is_per_plane and same_shape(x, product) and sole_reader(product) is block.anchor:
+            return _grown(block, [node], {**block.operands, "x": x, "input_gates": gates}, has_gates=True)
+    return None
+
+
 def _with_means(block: _Block, scope: Scope) -> _Block | None:
     problem, y = block.problem, blocks.result_of(block)
-    if problem.shortcut or problem.pool or (node := blocks.mean_of(y, scope)) is None:
+    if problem.shortcut or problem.pool or problem.has_gates or (node := blocks.mean_of(y, scope)) is None:
         return None
     return _Block(
         replace(problem, finds_means=True), block.operands, block.anchor, (*block.nodes, node), (y,)
@@ -202,6 +221,8 @@ def _costs_apart(problem: ExtendedProblem, target: Target) -> Iterator[float]:
 
     if problem.prologue:
         yield without(prologue=None) + streaming("elementwise", problem.input_shape, problem.input_shape)
+    if problem.has_gates:
+        yield without(has_gates=False) + streaming("elementwise", problem.input_shape, problem.input_shape)
     if problem.shortcut:
         shortcut = blocks.least_cost(problem.shortcut_layer, target)
         yield without(shortcut=None, epilogue=replace(problem.epilogue, z=True)) + shortcut

@@ -46,7 +46,11 @@ class Pair(Fusion[PairProblem, PairSchedule]):
         if (first := extended.block_at(node, scope)) is None:
             return None
         first = extended.with_shortcut(first, scope) or first
-        if not _is_product(first) or extended.with_prologue(first, scope):
+        if (
+            not _is_product(first)
+            or extended.with_prologue(first, scope)
+            or extended.with_gates(first, scope)
+        ):
             return None
         candidates = [_operation(first, each, scope) for each in _seconds(blocks.result_of(first), scope)]
         return Match("the block ends there", candidates) if candidates else None

@@ -128,7 +128,11 @@ def prologue_of(problem: ConvProblem) -> str:
     """What prologue.h wants."""
     prologue = problem.prologue if isinstance(problem, ExtendedProblem) else None
     prepared = function("prepared", variant_of(prologue or Epilogue()), (), problem.dtype)
-    return f"{define(HAS_PROLOGUE=prologue is not None)}\n{prepared}"
+    return f"{define(HAS_PROLOGUE=prologue is not None, HAS_GATES=has_gates(problem))}\n{prepared}"
+
+
+def has_gates(problem: ConvProblem) -> bool:
+    return isinstance(problem, ExtendedProblem) and problem.has_gates
 
 
 def function(name: str, variant: Epilogue, operands: tuple[str, ...], dtype: str = "float32") -> str:
@@ -160,12 +164,16 @@ def float_arguments(epilogue: Epilogue, tensors: Tensors, y: Tensor | None) -> d
 def changes_input(problem: ConvProblem) -> bool:
     """Whether each number of x is worked on, on its way to the LDS."""
     has_prologue = isinstance(problem, ExtendedProblem) and problem.prologue is not None
-    return has_prologue or (isinstance(problem, IntegerConvProblem) and problem.integers.quantizes_input)
+    return (
+        has_prologue
+        or has_gates(problem)
+        or (isinstance(problem, IntegerConvProblem) and problem.integers.quantizes_input)
+    )
 
 
 def prologue_arguments(problem: ConvProblem, tensors: Tensors) -> Argument:
     if not isinstance(problem, ExtendedProblem) or problem.prologue is None:
-        return None
+        return {"gates": tensors.get("input_gates")}
     return {
         "scale": tensors["input_scale"],
         "shift": tensors["input_shift"],

@@ -26,6 +26,7 @@ from fusion.kernels.tiles import (
     splits_for,
     takes_all_registers,
     tiles_for,
+    with_gates,
     with_shortcut,
 )
 from fusion.kernels.work import GemmWork, Windowing
@@ -225,12 +226,11 @@ def refusal(problem: ExtendedProblem) -> str | None:
     terms, window = VECTOR_BYTES // np.dtype(problem.dtype).itemsize, problem.window
     if problem.pool or problem.finds_means:
         return "it has a pool or a mean"
-    if problem.prologue and (window != POINTWISE or problem.shortcut):
+    has_prologue = problem.prologue or problem.has_gates
+    if has_prologue and (window != POINTWISE or problem.shortcut):
         return "it has a prologue, and a window or a shortcut"
     counts = problem.channels, problem.shortcut.channels if problem.shortcut else 0
-    if (problem.prologue or problem.shortcut) and (
-        problem.groups > 1 or any(each % terms for each in counts)
-    ):
+    if (has_prologue or problem.shortcut) and (problem.groups > 1 or any(each % terms for each in counts)):
         return f"it is in groups, or its channels are no multiple of {terms}"
     return None
 
@@ -243,6 +243,8 @@ def variants(problem: ConvProblem, target: Target) -> list[Tiling]:
     tiles = tiles_for(problem.dtype, load_bytes, target)
     if isinstance(problem, IntegerConvProblem) and problem.integers.quantizes_input:
         tiles = quantizing(tiles, target)
+    if epilogue.has_gates(problem):
+        tiles = with_gates(tiles, target)
     if shortcut := _shortcut_of(problem):
         tiles = with_shortcut(
             tiles, shortcut.integers.tail.result.itemsize if shortcut.integers else 0, target

@@ -272,8 +272,8 @@ def refusal(problem: ConvProblem) -> str | None:
         return "its groups have an odd width"
     if whole.prologue and (problem.groups > 1 or is_picture(problem)):
         return "it is in groups, or on a picture"
-    if whole.shortcut:
-        return "it has a shortcut too"
+    if whole.shortcut or whole.has_gates:
+        return "it has a shortcut or gates too"
     return whole.pool and _pool_refusal(whole.pool)
 
 

@@ -84,6 +84,8 @@ def _random_floats(problem: ConvProblem) -> dict[str, npt.NDArray[Any]]:
     if isinstance(problem, ExtendedProblem) and problem.prologue:
         for name in ("input_scale", "input_shift"):
             typed[name] = random.standard_normal(problem.channels).astype(np.float32)
+    if isinstance(problem, ExtendedProblem) and problem.has_gates:
+        typed["input_gates"] = random.random((*problem.input_shape[:2], 1, 1)).astype(problem.dtype)
     return typed
 
 
@@ -177,6 +179,8 @@ def _convolve_extended(
         arrays["x"] = evaluate(
             problem.prologue.formula(), {"x": arrays["x"].astype(np.float64) * scale + shift}
         )
+    if problem.has_gates:
+        arrays["x"] = arrays["x"].astype(np.float64) * arrays.pop("input_gates")
     own = {role: arrays.pop(f"shortcut_{role}") for role, _ in [*operands_of("shortcut", arrays)]}
     if isinstance(layer, IntegerConvProblem):
         y = convolve(layer, arrays)

@@ -194,6 +194,18 @@ def quantizing(tiles: tuple[Tile, ...], target: Target) -> tuple[Tile, ...]:
     )
 
 
+def with_gates(tiles: tuple[Tile, ...], target: Target) -> tuple[Tile, ...]:
+    """Those with registers for a chunk of gates beside each chunk of x."""
+    spare = architecture_of(target).spare_registers if target.is_amd else 160
+
+    def held(tile: Tile) -> int:
+        return tile.sums(target) + 4 * (
+            tile.copies(target) * target.is_amd + ceil_div(tile.pixels * tile.chunks, tile.threads(target))
+        )
+
+    return tuple(tile for tile in tiles if held(tile) <= spare)
+
+
 def with_shortcut(tiles: tuple[Tile, ...], held_bytes: int, target: Target) -> tuple[Tile, ...]:
     """Beside gfx11's wide operands, a step that is twice as deep leaves no registers for a second input.
 

@@ -63,6 +63,7 @@ def block_schedules(dtype: str, target: Target) -> Iterator[BlockSchedule]:
     )
     gemms = (
         layer(64, 64, 1, prologue=_PROLOGUE),
+        layer(72, 24, 1, has_gates=True),
         *(layer(64, 64, taps, shortcut=Shortcut(16, (2, 2))) for taps in (1, 3)),
     )
     blocks = (

@@ -14,7 +14,7 @@ from tests.support import KERNEL_TOLERANCE, relative_error, run_on_onnxruntime
 DEVICE = os.environ.get("FUSE_TEST_DEVICE", "emulator")
 
 
-def block(channels, hidden, dtype, *, other="x", outputs=""):
+def block(channels, hidden, dtype, *, other="x", outputs="", projects=False):
     kind = {"float32": "float", "float16": "float16"}[dtype]
     model = onnx.parser.parse_model(f"""
         <ir_version: 8, opset_import: ["": 17]>
@@ -25,13 +25,15 @@ def block(channels, hidden, dtype, *, other="x", outputs=""):
             excited = Conv(hidden, w2)
             gate = HardSigmoid<alpha = 0.3, beta = 0.4>(excited)
             negated = Neg(x)
-            y = Mul(gate, {other})
+            {"scaled" if projects else "y"} = Mul(gate, {other})
+            {"y = Conv(scaled, w3)" * projects}
         }}""")
     random = np.random.default_rng(0)
     for name, shape in {
         "w1": (hidden, channels, 1, 1),
         "b1": (hidden,),
         "w2": (channels, hidden, 1, 1),
+        "w3": (channels, channels, 1, 1),
     }.items():
         weights = random.standard_normal(shape) / np.sqrt(np.prod(shape[1:]))
         model.graph.initializer.append(
@@ -70,8 +72,20 @@ def test_it_is_two_launches_and_equal(shape, hidden, dtype):
 )
 def test_what_does_not_fit_runs_apart(hidden, changes):
     error, kernels = run((2, 16, 4, 3), hidden, **changes)
-    assert kernels.count("gemm") == 2
+    assert "excite" not in kernels
     assert error < KERNEL_TOLERANCE["float32"]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize(("hidden", "layers"), [(8, "excite"), (136, "pair")])
+def test_the_layer_after_it_applies_the_gates(hidden, layers, dtype):
+    model = block(24, hidden, dtype, projects=True)
+    fusions = fusion.optimize(model, target="gfx1102", kernels="hip").report.fusions
+    assert [each.chain for each in fusions if each.fused and "Mul" in each.chain] == ["Mul+Conv"]
+
+    error, kernels = run((3, 24, 9, 5), hidden, dtype, projects=True)
+    assert kernels == ["reduce", layers, "gemm"]
+    assert error < KERNEL_TOLERANCE[dtype]
 
 
 @pytest.mark.parametrize("dims", ["2, 4, 3, 3", "?, 4, 3, 3", "?, ?, ?, ?"])

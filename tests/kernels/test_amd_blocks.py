@@ -48,6 +48,7 @@ def problems(dtype):
         layer(256, 64, 3, epilogue=MOST_OPERANDS),
         layer(256, 64, 3, 2, prologue=prologue),
         layer(256, 64, 1, prologue=prologue),
+        layer(256, 64, 1, has_gates=True),
         layer(256, 64, 1, shortcut=Shortcut(64, (2, 2))),
         layer(256, 64, 3, shortcut=Shortcut(64, (2, 2))),
         layer(256, 64, 1, epilogue=SILU, finds_means=True),

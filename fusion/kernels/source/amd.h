@@ -18,6 +18,9 @@ DEVICE Pack<f16, 2> pair_maxima(Pack<f16, 2> first, Pack<f16, 2> second) {
     const auto x = bit_cast<Native<f16, 2>>(first), y = bit_cast<Native<f16, 2>>(second);
     return bit_cast<Pack<f16, 2>>(y > x || y != y ? y : x);
 }
+DEVICE Pack<f16, 2> pair_products(Pack<f16, 2> x, Pack<f16, 2> y) {
+    return bit_cast<Pack<f16, 2>>(bit_cast<Native<f16, 2>>(x) * bit_cast<Native<f16, 2>>(y));
+}
 // Each wave waits for its own stores. On CDNA 2 and later a barrier does not, nor does another wave's atomic.
 DEVICE void publish_stores() { __builtin_amdgcn_fence(__ATOMIC_RELEASE, "agent"); }
 DEVICE int count_arrival(int* counter) {

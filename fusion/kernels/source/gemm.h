@@ -127,6 +127,7 @@ template <class Source, class Copy, Depth PART> class Rows {
     // If STEP_IN_ONE_TAP the whole block has the same, so AMD's scalar unit moves it.
     Tap tap;
     Preparation preparation;
+    Gating<PIXEL_ROWS> gating;
 
     DEVICE int bundle_shift() const { return DIRECT ? a.bundle_shift : 0; }
     DEVICE bool is_in_depth(unsigned own) const { return (STEP_IN_ONE_TAP && PART == Depth::MAIN_ONLY ? depth : own) < end; }
@@ -152,6 +153,7 @@ public:
             int pixel = real_row(job.pixel + PixelLoader::row(i), a.pixels);
             const auto [line, across] = divide(pixel, a.output_width);
             const auto [image, down] = divide(line, a.output_height);
+            gating.starts[i] = image * a.depth;
             shortcut_start[i] =
                 image * a.shortcut.image_stride + down * a.shortcut.line_stride + across * a.shortcut.pixel_stride;
             if constexpr (!POINTWISE) {
@@ -171,14 +173,18 @@ public:
         }
         if constexpr (!POINTWISE) tap = Tap(a, depth + (STEP_IN_ONE_TAP ? 0 : PixelLoader::depth(0)));
         if constexpr (HAS_PROLOGUE) preparation.start(a.prologue, depth + PixelLoader::depth(0), end);
+        if constexpr (HAS_GATES) gating.start(a.prologue, depth + PixelLoader::depth(0), end);
     }
 
     // There is no padding, and what lies past the depth's end meets weights of zero.
-    DEVICE void finish(const Copies& copies, Stage& stage) requires HAS_PROLOGUE {
-        static_assert(POINTWISE || !HAS_PROLOGUE);
-        copies.pixels.finish(stage.pixels(), [&](Chunk chunk, int) { return preparation(a.prologue, chunk); });
+    DEVICE void finish(const Copies& copies, Stage& stage) requires (HAS_PROLOGUE || HAS_GATES) {
+        static_assert(POINTWISE || !(HAS_PROLOGUE || HAS_GATES));
+        copies.pixels.finish(stage.pixels(), [&](Chunk chunk, int i) {
+            return HAS_GATES ? gating(chunk, i) : preparation(a.prologue, chunk);
+        });
         copies.filters.finish(stage.filters());
-        preparation.advance(a.prologue, TILE_DEPTH, end);
+        if constexpr (HAS_GATES) gating.advance(a.prologue, TILE_DEPTH, end);
+        else preparation.advance(a.prologue, TILE_DEPTH, end);
     }
 
     DEVICE Copies load_next(Stage& stage) {

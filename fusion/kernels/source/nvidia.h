@@ -40,6 +40,11 @@ DEVICE Pack<f16, 2> pair_maxima(Pack<f16, 2> x, Pack<f16, 2> y) {
     asm("max.NaN.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(bit_cast<unsigned>(x)), "r"(bit_cast<unsigned>(y)));
     return bit_cast<Pack<f16, 2>>(pair);
 }
+DEVICE Pack<f16, 2> pair_products(Pack<f16, 2> x, Pack<f16, 2> y) {
+    unsigned pair;
+    asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(bit_cast<unsigned>(x)), "r"(bit_cast<unsigned>(y)));
+    return bit_cast<Pack<f16, 2>>(pair);
+}
 // The barrier orders a block's stores before one thread's release, which then publishes them all.
 DEVICE void publish_stores() {}
 DEVICE int count_arrival(int* counter) {

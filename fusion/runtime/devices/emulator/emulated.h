@@ -38,6 +38,9 @@ inline Pack<f16, 2> pair_maxima(Pack<f16, 2> x, Pack<f16, 2> y) {
     for (int i = 0; i < 2; ++i) x[i] = widen(y[i]) > widen(x[i]) || widen(y[i]) != widen(y[i]) ? y[i] : x[i];
     return x;
 }
+inline Pack<f16, 2> pair_products(Pack<f16, 2> x, Pack<f16, 2> y) {
+    return {{narrow(widen(x[0]) * widen(y[0])), narrow(widen(x[1]) * widen(y[1]))}};
+}
 inline float quick_exp2(float x) { return exp2f(x); }
 inline float rsqrtf(float x) { return 1.0f / sqrtf(x); }
 inline float quick_reciprocal(float x) { return 1.0f / x; }
