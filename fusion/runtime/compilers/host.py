@@ -2,7 +2,6 @@
 
 import functools
 import os
-import re
 import shlex
 import shutil
 import subprocess
@@ -32,8 +31,6 @@ class HostCompiler:
     def source(self, kernel: Kernel) -> str:
         entry = f'extern "C" void {ENTRY_POINT}(const Arguments* a) {{ {kernel.name}(*a); }}\n'
         qualifiers = "#define EMULATED\n#define __device__\n#define __forceinline__ inline\n"
-        if generation := re.match(r"gfx(1[0-9]|[0-9])", self.target.name):
-            qualifiers += f"#define EMULATED_GENERATION {generation[1]}\n"
         return qualifiers + kernel.source(self.target, EMULATOR_FOLDER) + entry
 
     def compile(self, source: str) -> bytes:

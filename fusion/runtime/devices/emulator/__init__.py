@@ -34,6 +34,7 @@ class _Launch(ctypes.Structure):
             (name, ctypes.c_uint)
             for name in ("region_count", "blocks_x", "blocks_y", "threads", "wave_size", "lds_bytes")
         ),
+        ("generation", ctypes.c_int),
     )
 
 
@@ -46,6 +47,8 @@ class Emulator:
         self._chance = random.Random(seed)
         self.name = f"emulated {target.name}"
         self.target = target
+        generation = re.match(r"gfx(1[0-9]|[0-9])", target.name)
+        self._generation = int(generation[1]) if generation else 0
         self.compiler = HostCompiler(target)
         self.allocations: dict[int, npt.NDArray[np.uint8]] = {}
         with _loading:
@@ -88,7 +91,8 @@ class Emulator:
         regions, arguments = np.array(call.regions, np.uintp), np.frombuffer(call.arguments, np.uint64)
         pointers = (call.function, arguments.ctypes.data, regions.ctypes.data)
         shape = (*call.grid, call.kernel.threads, self.target.wave_size, call.kernel.lds_bytes)
-        if fault := self._machine.fuse_launch(ctypes.byref(_Launch(*pointers, len(regions), *shape))):
+        request = _Launch(*pointers, len(regions), *shape, self._generation)
+        if fault := self._machine.fuse_launch(ctypes.byref(request)):
             raise DeviceError(f"{call.kernel}: {fault.decode()}")
 
     def record(self, calls: Sequence[Call]) -> Shuffled:

@@ -129,7 +129,7 @@ inline unsigned __builtin_amdgcn_ds_bpermute(unsigned address, unsigned word) {
 }
 template <int BYTES> Words<BYTES> buffer_load(Words<16> descriptor, unsigned offset) {
     Words<BYTES> result;
-    fuse_buffer_load(&result, BYTES, &descriptor, offset, EMULATED_GENERATION);
+    fuse_buffer_load(&result, BYTES, &descriptor, offset);
     return result;
 }
 #endif

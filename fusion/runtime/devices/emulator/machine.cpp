@@ -22,6 +22,7 @@ struct Launch {
     const void* arguments;
     const Region* regions;
     unsigned region_count, blocks_x, blocks_y, threads, wave_size, lds_bytes;
+    int generation;  // AMD's. It is not built into kernels, so that chips share them.
 };
 
 Position fuse_position;
@@ -185,7 +186,8 @@ void fuse_check_access(const void* buffer, const void* address, unsigned long by
     abandon(what);
 }
 
-void fuse_buffer_load(void* result, int bytes, const void* words, unsigned offset, int generation) {
+void fuse_buffer_load(void* result, int bytes, const void* words, unsigned offset) {
+    const int generation = launch->generation;
     const Descriptor& descriptor = *static_cast<const Descriptor*>(words);
     if (const char* what = fault_of(descriptor, generation)) abandon(what);
     const bool is_out = is_out_of_range(descriptor, generation, offset);

@@ -25,7 +25,7 @@ extern float fuse_widened[65536];
 
 unsigned short fuse_narrow(float value);
 void fuse_check_access(const void* buffer, const void* address, unsigned long bytes);
-void fuse_buffer_load(void* result, int bytes, const void* descriptor, unsigned offset, int generation);
+void fuse_buffer_load(void* result, int bytes, const void* descriptor, unsigned offset);
 void fuse_barrier();
 void fuse_execute(Instruction instruction, Operands operands);
 void fuse_copy_later(void* destination, const void* source, int bytes, int present);
