@@ -13,19 +13,27 @@ struct Half {
     operator float() const { return fuse_widened[bits]; }
 };
 
+// Sums are spelled as vectors, since the compiler finds slow ones by itself.
+template <class T> using Four [[gnu::vector_size(16)]] = T;
+template <class T> Four<T> four_at(const T* first) { return Four<T>{first[0], first[1], first[2], first[3]}; }
+
 // D = A B + C over DEPTH terms. An operand's cell is (row of A or column of B, term).
 template <int LANES, int A_SIZE, int B_SIZE, int C_SIZE, class A = Half, class B = A, class ACell, class BCell, class CCell>
 void multiply(const Operands* lanes, ACell a_cell, BCell b_cell, CCell c_cell) {
     using Sum = std::conditional_t<std::is_integral_v<A>, int, float>;
     constexpr int DEPTH = LANES * A_SIZE / 16 / (A_SIZE == 16 && B_SIZE == 16 ? 2 : 1);  // gfx11 has each twice
-    Sum a[16][DEPTH] = {}, b[DEPTH][16] = {}, product[16][16] = {};
+    constexpr int COLUMNS = LANES * C_SIZE / 16;
+    Sum a[16][DEPTH] = {}, b[DEPTH][COLUMNS] = {}, product[16][COLUMNS];
     for (int l = 0; l < LANES; ++l) {
         for (int e = 0; e < A_SIZE; ++e) a[a_cell(l, e).row][a_cell(l, e).column] = static_cast<const A*>(lanes[l].a)[e];
         for (int e = 0; e < B_SIZE; ++e) b[b_cell(l, e).column][b_cell(l, e).row] = static_cast<const B*>(lanes[l].b)[e];
     }
-    for (int row = 0; row < 16; ++row)
+    for (int row = 0; row < 16; ++row) {
+        Four<Sum> sums[COLUMNS / 4] = {};
         for (int k = 0; k < DEPTH; ++k)
-            for (int column = 0; column < 16; ++column) product[row][column] += a[row][k] * b[k][column];
+            for (int i = 0; i < COLUMNS / 4; ++i) sums[i] += a[row][k] * four_at(&b[k][4 * i]);
+        std::memcpy(product[row], sums, sizeof sums);
+    }
     for (int l = 0; l < LANES; ++l)
         for (int r = 0; r < C_SIZE; ++r) static_cast<Sum*>(lanes[l].c)[r] += product[c_cell(l, r).row][c_cell(l, r).column];
 }
@@ -49,6 +57,18 @@ template <class T> void wmma_gfx12(const Operands* lanes) {
 template <class T, int SIZE> void mfma(const Operands* lanes) {
     const auto operand = [](int l, int e) { return Cell{l % 16, SIZE * (l / 16) + e}; };
     multiply<64, SIZE, SIZE, 4, T>(lanes, operand, operand, [](int l, int r) { return Cell{4 * (l / 16) + r, l % 16}; });
+}
+
+// Lane 16k + i holds the one term k of A's row i, and of B's column i.
+inline void mfma_fp32(const Operands* lanes) {
+    float a[64], b[64];
+    for (int l = 0; l < 64; ++l)
+        a[l] = *static_cast<const float*>(lanes[l].a), b[l] = *static_cast<const float*>(lanes[l].b);
+    for (int l = 0; l < 64; ++l) {
+        Four<float> sums = four_at(static_cast<float*>(lanes[l].c));
+        for (int k = 0; k < 4; ++k) sums += four_at(&a[16 * k + 4 * (l / 16)]) * b[16 * k + l % 16];
+        std::memcpy(lanes[l].c, &sums, sizeof sums);
+    }
 }
 
 // A register holds W neighbouring terms.
@@ -83,14 +103,7 @@ inline const char* execute(Instruction instruction, const Operands* lanes, int w
     case Instruction::MFMA: mfma<Half, 4>(lanes); break;
     case Instruction::MFMA_I8: mfma<signed char, 4>(lanes); break;
     case Instruction::MFMA_I8_DEEP: mfma<signed char, 8>(lanes); break;
-    case Instruction::MFMA_FP32:
-        // Lane 16k + i holds the one term k of A's row i, and of B's column i.
-        for (int l = 0; l < 64; ++l)
-            for (int r = 0; r < 4; ++r)
-                for (int k = 0; k < 4; ++k)
-                    static_cast<float*>(lanes[l].c)[r] += *static_cast<const float*>(lanes[16 * k + 4 * (l / 16) + r].a) *
-                                                          *static_cast<const float*>(lanes[16 * k + l % 16].b);
-        break;
+    case Instruction::MFMA_FP32: mfma_fp32(lanes); break;
     case Instruction::MMA: mma<Half, Half>(lanes); break;
     case Instruction::MMA_I8: mma<signed char, signed char>(lanes); break;
     case Instruction::MMA_U8: mma<unsigned char, signed char>(lanes); break;

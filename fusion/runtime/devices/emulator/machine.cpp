@@ -41,8 +41,22 @@ struct Copy {
     int bytes, present, group;
 };
 
+// GCC's own jumps are several times as quick as the library's. Clang lacks them on some hosts.
+#if defined(__clang__)
+using Context = jmp_buf;
+#define SAVE _setjmp
+#define RESTORE _longjmp
+#else
+using Context = void* [5];
+#define SAVE __builtin_setjmp
+#define RESTORE __builtin_longjmp
+#endif
+
+// Opaque, so that GCC takes it that any memory may change before a saved context goes on.
+[[noreturn, gnu::noipa]] void jump_to(Context context) { RESTORE(context, 1); }
+
 struct Thread {
-    jmp_buf context;
+    Context context;
     std::unique_ptr<char[]> stack{new char[STACK_BYTES]};
     State state;
     Instruction instruction;
@@ -55,18 +69,18 @@ std::mutex machine_lock;
 std::vector<std::unique_ptr<Thread>> threads;
 const Launch* launch;
 Thread* running;
-jmp_buf scheduler;
-thread_local char fault[256];
+Context scheduler;
+char fault[256];
 
 void suspend(State state) {
     running->state = state;
-    if (!_setjmp(running->context)) _longjmp(scheduler, 1);
+    if (!SAVE(running->context)) jump_to(scheduler);
 }
 
 void resume(unsigned index) {
     running = threads[index].get();
     fuse_position.thread.x = index;
-    if (!_setjmp(scheduler)) _longjmp(running->context, 1);
+    if (!SAVE(scheduler)) jump_to(running->context);
 }
 
 void run_kernels_forever() {
@@ -82,9 +96,10 @@ void add_thread() {
     ucontext_t start;
     getcontext(&start);
     start.uc_stack.ss_sp = running->stack.get();
-    start.uc_stack.ss_size = STACK_BYTES;
+    // Staggered, or the tops of all stacks would fall in the same sets of the host's cache.
+    start.uc_stack.ss_size = STACK_BYTES - threads.size() % 64 * 320;
     makecontext(&start, run_kernels_forever, 0);
-    if (!_setjmp(scheduler)) setcontext(&start);
+    if (!SAVE(scheduler)) setcontext(&start);
 }
 
 bool fail(const char* what) {
@@ -95,7 +110,7 @@ bool fail(const char* what) {
 
 [[noreturn]] void abandon(const char* what) {
     fail(what);
-    _longjmp(scheduler, 1);
+    jump_to(scheduler);
 }
 
 bool run_wave_to_barrier(unsigned first) {
@@ -229,5 +244,6 @@ extern "C" const char* fuse_launch(const Launch* request) {
     *fault = 0;
     if (run_grid()) return nullptr;
     threads.clear();  // some are stopped in the middle of the kernel
-    return fault;
+    thread_local char own_fault[sizeof fault];  // the caller reads it after the lock is given up
+    return std::strcpy(own_fault, fault);
 }
