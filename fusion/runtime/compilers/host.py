@@ -16,13 +16,30 @@ from fusion.targets import Target
 EMULATOR_FOLDER = Path(__file__).parent.parent / "devices" / "emulator"
 ENTRY_POINT = "emulated_entry"
 
-_OPTIONS = ("-std=c++20", "-shared", "-fPIC", "-fno-strict-aliasing", "-fwrapv", "-w")
+_OPTIONS = ("-std=c++20", "-shared", "-fPIC", "-fno-strict-aliasing", "-fwrapv", "-w", "-x", "c++", "-")
+# Most kernels take longer to build than they ever run. These passes of GCC's -O1 cost more than they save.
+_IDLE_PASSES = """
+    branch-count-reg combine-stack-adjustments compare-elim cprop-registers dse forward-propagate
+    if-conversion if-conversion2 ipa-modref ipa-profile ipa-pure-const ipa-reference reorder-blocks
+    shrink-wrap split-wide-types ssa-phiopt thread-jumps tree-bit-ccp tree-ccp tree-copy-prop
+    tree-dominator-opts tree-dse tree-pta tree-reassoc tree-sink tree-slsr
+"""
+_QUICK_GCC = (
+    *(f"-fno-{name}" for name in _IDLE_PASSES.split()),
+    *("-fira-region=one", "-fno-exceptions", "-fno-asynchronous-unwind-tables"),
+    "-fvisibility-inlines-hidden",
+    *("-nostdlib", "-lgcc"),  # Linking takes long, and the emulator has loaded libc and libm.
+)
 
 
 class HostCompiler:
-    def __init__(self, target: Target, optimization: str = "-O1") -> None:
+    def __init__(self, target: Target, optimization: str | None = None) -> None:
+        """With no `optimization` it builds only kernels, and as quickly as it can."""
         self.target = target
-        self._command = (*_find_compiler(), optimization, *_OPTIONS)
+        compiler = tuple(_find_compiler())
+        self._command = (*compiler, optimization or "-O1", *_OPTIONS)
+        if optimization is None and "Free Software Foundation" in _describe(compiler):
+            self._command += _QUICK_GCC
 
     @property
     def identity(self) -> str:
@@ -36,7 +53,7 @@ class HostCompiler:
     def compile(self, source: str) -> bytes:
         with tempfile.TemporaryDirectory(prefix="fuse-") as folder:
             library = Path(folder) / "kernel.so"
-            command = [*self._command, "-x", "c++", "-", "-o", str(library)]
+            command = [*self._command, "-o", str(library)]
             build = subprocess.run(command, input=source, capture_output=True, text=True, check=False)
             if build.returncode:
                 raise DeviceError(
