@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 from pathlib import Path
@@ -12,6 +13,12 @@ from fusion.runtime.execute import tuning
 os.environ.setdefault("FUSE_CACHE_DIR", str(Path(tempfile.gettempdir()) / f"fuse-tests-{os.getuid()}"))
 # Tests report to nobody. Also, with its telemetry ONNX Runtime 1.32 hangs as a forked child exits.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+
+def pytest_collection_finish():
+    """Modules and tests last for the whole run, so the collector need not walk them again and again."""
+    gc.freeze()
+    gc.set_threshold(10_000)
 
 
 @pytest.hookimpl(wrapper=True)
