@@ -47,8 +47,9 @@ class Extended(Fusion[ExtendedProblem, ConvSchedule]):
         """(float[n, 8, 4, 3] x, float[n, 16, 7, 6] u, float[24, 8, 1, 1] W, float[24] B,
             float[24, 16, 1, 1] V, float[24] C) => (y) {
             c = Conv(x, W, B)  p = Conv<strides = [2, 2]>(u, V, C)  s = Add(c, p)  y = Relu(s) }""",
-        """(float[3, 16, 5, 3] x, float[3, 16, 1, 1] g, float[12, 16, 1, 1] W) => (y) {
-            s = Softmax<axis = 1>(g)  e = Softmax<axis = 1>(x)  m = Mul(s, e)  y = Conv(m, W) }""",
+        """(float[3, 3, 5, 3] x, float[3, 3, 1, 1] g, float[16, 3, 1, 1] G,
+            float[16, 3, 1, 1] E, float[12, 16, 1, 1] W) => (y) {
+            s = Conv(g, G)  e = Conv(x, E)  m = Mul(s, e)  y = Conv(m, W) }""",
         """(float[1, 3, 19, 16] x, float[16, 3, 3, 3] W, float[16] B) => (y) {
             c = Conv<strides = [2, 2], pads = [1, 1, 1, 1]>(x, W, B)  r = Relu(c)
             y = MaxPool<kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1]>(r) }""",

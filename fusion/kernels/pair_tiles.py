@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fusion.kernels.architectures import architecture_of, fits_lds, instruction_for
+from fusion.kernels.architectures import architecture_of, fits_lds
 from fusion.kernels.tensor import VECTOR_BYTES, ceil_div
-from fusion.kernels.tiles import Tile
-from fusion.targets import Family, Target
+from fusion.kernels.tiles import Tile, has_few_registers
+from fusion.targets import Target
 
 _BLOCK_FILTERS = 32
 
@@ -104,12 +104,7 @@ def _fits(layout: Layout, form: Form, target: Target) -> bool:
     z = first.sums(target) * np.dtype(form.dtype).itemsize / 4
     if not target.is_amd:
         return layout.sums(target) + z <= 176
-    # Without packed products, GCN widens its fp16 operands into registers.
-    if (form.dtype, instruction_for(form.dtype, target).family, target.wave_size) == (
-        "float16",
-        Family.FMA,
-        64,
-    ):
+    if has_few_registers(target):
         return False
     weights, inputs = (
         4 * ceil_div(it, threads) for it in (layout.stage_chunks, first.pixels * layout.depth_chunks)

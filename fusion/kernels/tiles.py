@@ -186,7 +186,7 @@ def splits_for(blocks: int, steps: int, target: Target) -> Iterator[int]:
 
 def quantizing(tiles: tuple[Tile, ...], target: Target) -> tuple[Tile, ...]:
     """Those with registers for an x that comes as floats, which are four times its bytes."""
-    most_chunks, most_sums = (2, 16) if _has_few_registers(target) else (4, 160)
+    most_chunks, most_sums = (2, 16) if has_few_registers(target) else (4, 160)
     return tuple(
         tile
         for tile in tiles
@@ -211,7 +211,7 @@ def with_shortcut(tiles: tuple[Tile, ...], held_bytes: int, target: Target) -> t
 
     A lane holds so many bytes of the shortcut for each of its sums.
     """
-    most_held = (16 if _has_few_registers(target) else 64) if target.is_amd else 256
+    most_held = (16 if has_few_registers(target) else 64) if target.is_amd else 256
     return tuple(
         tile
         for tile in tiles
@@ -229,7 +229,7 @@ def takes_all_registers(dtype: str, load_bytes: int, target: Target) -> bool:
     )
 
 
-def _has_few_registers(target: Target) -> bool:
+def has_few_registers(target: Target) -> bool:
     return architecture_of(target).registers <= 256
 
 

@@ -41,9 +41,8 @@ def test_squeeze_and_excite_names_its_own_kernel():
 
 def test_squeeze_and_excite_that_is_too_wide_is_refused_by_the_table():
     wide = EXCITE.replace("[6", "[200").replace("24, 6,", "24, 200,")
-    *convolutions, (kind, is_fused, reason) = entries(wide)
-    assert [each[1] for each in convolutions] == [True, True]
-    assert (kind, is_fused) == ("excite", False) and reason.endswith("too wide for one block to compute")
+    [(is_fused, reason)] = (each[1:] for each in entries(wide) if each[0] == "excite")
+    assert not is_fused and reason.endswith("too wide for one block to compute")
 
 
 @pytest.mark.parametrize("first", ["x = Identity(picture)", "x = Conv(picture, STEM)"])

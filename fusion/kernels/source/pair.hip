@@ -161,6 +161,7 @@ public:
         UNROLL for (int n = 0; n < PANELS; ++n) {
             Panel<TILE_CHUNKS> panel = {shared.x[n], stage.first[n]};
             first.multiply(panel, false, [&]() INLINED { if (n == 0) meanwhile(); });
+            if constexpr (MATRIX_CHUNKS > 1 && WAVE_SIZE == 32 && COPIES_NEED_REGISTERS) first.settle_sums();
         }
         first.each_vector<RUN, 1>(0, 0, [&](float* sums, int, int, Slot slot) INLINED {
             add_to(sums, convert<float>(bit_cast<Pack<Element, RUN>>(z[slot.ordinal].result())));
