@@ -26,7 +26,7 @@ from fusion.targets import find_target
 
 TYPES = ("float16", "float32", "int8")
 COUNTS = {
-    "separable": (195, 36, 120),
+    "separable": (300, 36, 120),
     "pointwise": (120, 30, 105),
     "windowed": (105, 30, 75),
     "depthwise": (54, 27, 45),

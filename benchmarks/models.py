@@ -31,12 +31,15 @@ PATIENCE_SECONDS = 900
 
 
 def time_ours(sessions, feed, expected, by_step):
+    import torch_peer
+
     from fusion.tools.benchmark import benchmark
 
     results = {}
     for name, open_session in sessions.items():
         with contextlib.closing(open_session()) as session:
             (actual,) = session.run(None, feed)
+            torch_peer.start_afresh()
             results[name] = dataclasses.asdict(
                 benchmark(session, feed, REPEATS, by_step=by_step and name != "unfused")
             ) | {
@@ -112,10 +115,8 @@ def run_case(name, dtype, batch, options, all_ready, gpu):
             calls = (torch_peer.eager if is_transformer else torch_peer.set_ups)(net, on_gpu, precision)
             calls["torch.compile"] = torch_peer.compiled(net, on_gpu, precision, take_turn)
         take_turn()
-        last = {label: calls.pop(label) for label in [*calls] if label == torch_peer.DISTURBING}
         peer = {label: torch_peer.replay_ms(call, REPEATS) for label, call in calls.items()}
         ours = time_ours(sessions, {"input": x}, expected, options.steps)
-        peer |= {label: torch_peer.replay_ms(call, REPEATS) for label, call in last.items()}
     versions = f"PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}"
     return {"model": name, "dtype": dtype, "batch": batch, "versions": versions, "peer": peer, "ours": ours}
 

@@ -10,6 +10,7 @@ import torch
 import torch._inductor.compile_fx
 import torch._inductor.config
 import torchvision
+from cuda.bindings import driver
 from torch.fx.experimental.optimization import fuse
 from torch.nn.utils import fuse_conv_bn_eval
 
@@ -17,9 +18,6 @@ torch._inductor.config.freezing = True
 torch.backends.cudnn.benchmark = True
 torch.backends.cudnn.allow_tf32 = False
 torch.backends.cuda.matmul.allow_tf32 = False
-
-DISTURBING = "eager NCHW"
-"""After it has run, each launch of the process takes 0.3 microseconds longer, ours and PyTorch's alike."""
 
 
 def compiled(net, x, dtype, before_first_run):
@@ -46,11 +44,25 @@ def set_ups(net, x, dtype):
     """The calls of a convnet, by name, apart from the compiled one."""
     laid, folded = _laid_out(x), fuse(net)
     nhwc, nchw = _on_gpu(folded, dtype), _on_gpu(folded, dtype, torch.contiguous_format)
-    calls = {"eager NHWC": lambda: nhwc(laid), DISTURBING: lambda: nchw(x)}
+    calls = {"eager NHWC": lambda: nhwc(laid), "eager NCHW": lambda: nchw(x)}
     if isinstance(net, torchvision.models.ResNet):
         fused = _FusedResNet(net, dtype)
         calls["cuDNN fused"] = lambda: fused(laid)
     return calls
+
+
+def start_afresh():
+    """Some of cuDNN's kernels leave each later launch 0.3 microseconds slower, whoever's it is.
+
+    That lasts until another context has had the GPU, so this comes before every timing.
+    """
+    torch.cuda.synchronize()
+    _, own = driver.cuCtxGetCurrent()
+    _, device = driver.cuCtxGetDevice()
+    status, other = driver.cuCtxCreate(None, 0, device)
+    assert status == driver.CUresult.CUDA_SUCCESS, status
+    driver.cuCtxDestroy(other)
+    driver.cuCtxSetCurrent(own)
 
 
 def replay_ms(call, repeats):
@@ -60,6 +72,7 @@ def replay_ms(call, repeats):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         call()
+    start_afresh()
     start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
 
     def once():

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
+import numpy as np
 import onnx_ir as ir
 
 from fusion.algebra.blocks import ExtendedProblem, MaxPool
@@ -22,7 +23,7 @@ from fusion.graph.emitter import Emitter
 from fusion.graph.windows import read_pool
 from fusion.kernels import conv, costs
 from fusion.kernels.builder import Builder
-from fusion.kernels.tensor import Tensor, channels_last
+from fusion.kernels.tensor import Tensor
 from fusion.kernels.work import StreamWork
 from fusion.targets import Target
 
@@ -90,8 +91,8 @@ def write_pool(emitter: Emitter, y: ir.Value, pool: MaxPool) -> ir.Value:
 
 def results_of(builder: Builder, shape: tuple[int, ...], dtype: str, finds_means: bool) -> list[Tensor]:
     """Memory for the means, if there are any, and then for the result."""
-    y = Tensor.empty(shape, dtype, channels_last(len(shape)))
-    return [Tensor.empty((*shape[:2], 1, 1), dtype), y] if finds_means else [builder.result(shape, y.dtype)]
+    y = builder.result(shape, np.dtype(dtype), output=int(finds_means))
+    return [Tensor.empty((*shape[:2], 1, 1), dtype), y] if finds_means else [y]
 
 
 def with_means(emitter: Emitter, y: ir.Value, finds_means: bool) -> list[ir.Value]:

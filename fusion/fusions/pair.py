@@ -14,7 +14,7 @@ from fusion.graph.emitter import Emitter
 from fusion.kernels import conv, pair
 from fusion.kernels.builder import Builder
 from fusion.kernels.pair import PairSchedule
-from fusion.kernels.tensor import Tensor, Tensors, channels_last
+from fusion.kernels.tensor import Tensor, Tensors
 from fusion.targets import Target
 
 _Layer = Operation[ExtendedProblem]
@@ -85,7 +85,7 @@ class Pair(Fusion[PairProblem, PairSchedule]):
     ) -> list[Tensor]:
         y = builder.result(problem.result_shape, tensors["x"].dtype)
         kept = (
-            {"first_y": Tensor.empty(problem.first.output_shape, y.dtype, channels_last(4))}
+            {"first_y": builder.result(problem.first.output_shape, y.dtype, output=1)}
             if problem.keeps_first
             else {}
         )

@@ -40,8 +40,8 @@ class Builder:
         self.steps: list[Step] = []
         self.node = ""
         """The name of the node that is being emitted."""
-        self.slot: Slot | None = None
-        """Where a Concat wants that node's output."""
+        self.slots: Sequence[Slot | None] = ()
+        """Where a Concat wants each of that node's outputs."""
         self.elision = Elision()
         self._written_backwards: set[Storage] = set()
         self._copies: dict[Hashable, Tensor] = {}
@@ -146,7 +146,12 @@ class Builder:
         return rows
 
     def result(
-        self, shape: Sequence[int], dtype: np.dtype[Any], order: Sequence[int] | None = None
+        self,
+        shape: Sequence[int],
+        dtype: np.dtype[Any],
+        order: Sequence[int] | None = None,
+        *,
+        output: int = 0,
     ) -> Tensor:
         """Memory for the current node's output, with its axes in `order`, or channels last.
 
@@ -154,12 +159,14 @@ class Builder:
         """
         usual = channels_last(len(shape))
         if order is None or _long(order, shape) == _long(usual, shape):
-            return self.in_slot(shape, dtype) or Tensor.empty(shape, dtype, usual)
+            return self.in_slot(shape, dtype, output=output) or Tensor.empty(shape, dtype, usual)
         return Tensor.empty(shape, dtype, order)
 
-    def in_slot(self, shape: Sequence[int], dtype: np.dtype[Any], *, allocate: bool = True) -> Tensor | None:
+    def in_slot(
+        self, shape: Sequence[int], dtype: np.dtype[Any], *, output: int = 0, allocate: bool = True
+    ) -> Tensor | None:
         """The current node's part of a Concat's output, if it has one."""
-        slot = self.slot
+        slot = self.slots[output] if self.slots else None
         if slot is None or len(shape) < 2 or shape[1] != slot.channels:
             return None
         whole = (shape[0], slot.joined.channels, *shape[2:])

@@ -129,11 +129,11 @@ class SeparableSchedule:
 
     @property
     def _sums(self) -> int:
-        """That a thread holds at once."""
-        expanded, projected = (
-            each.sums(self.target) for each in (self.layout.expansion, self.layout.projection)
-        )
-        return expanded * bool(self.problem.expansion) + projected * bool(self.problem.projection)
+        """That a thread holds at once. Some of the expansion's end early; a copied halo's words count too."""
+        layout, problem = self.layout, self.problem
+        waiting = 4 * ceil_div(layout.cells * layout.cell_chunks, layout.threads)
+        filling = layout.expansion.sums(self.target) * 3 // 4 if problem.expansion else waiting
+        return filling + layout.projection.sums(self.target) * bool(problem.projection)
 
     def _kernel(self) -> Kernel:
         problem, layout, target = self.problem, self.layout, self.target

@@ -147,6 +147,51 @@ def test_a_layer_between_two_depthwise_ones_goes_to_one_of_them():
     )
 
 
+PAIR = {"W": weights(16, 16, 1, 1), "U": weights(8, 16, 1, 1)}
+RESIDUAL = "c = Conv(x, W)  s = Add(c, x)  r = Relu(s)"
+
+
+@pytest.mark.parametrize(
+    ("rest", "outputs", "launches"),
+    [
+        ("y = Conv(r, U)", "y", ["pair"]),
+        ("y = Conv(r, U)", "y r", ["pair"]),
+        ("n = Neg(r)  y = Conv(r, U)", "y n", ["pair", "elementwise"]),
+        ("d = Conv(r, U)  y = Concat<axis = 1>(d, r)", "y", ["pair"]),
+        ("d = Conv(r, W)  y = Add(d, r)", "y", ["gemm", "gemm"]),
+        ("y = Conv<strides = [2, 2]>(r, U)", "y", ["gemm", "gemm"]),
+    ],
+)
+def test_a_pair_keeps_what_others_read_between_its_layers(rest, outputs, launches):
+    assert computing(run(f"{RESIDUAL}  {rest}", X, PAIR, outputs=outputs)) == launches
+
+
+def test_a_pair_takes_the_norm_between_its_layers_and_keeps_what_was_before_it():
+    body = "c = Conv(x, W)  s = Add(c, x)  b = BatchNormalization(s, G, B, M, V)  r = Relu(b)  y = Conv(r, U)"
+    outcome = run(body, X, NORM | PAIR, outputs="y s", dims={"x": "n"})
+    assert chains(outcome) == ["Conv+Z+scale+shift+Relu+Conv"] and computing(outcome) == ["pair"]
+
+
+@pytest.mark.parametrize("count", [3, 4])
+def test_a_layer_between_two_others_goes_to_one_pair(count):
+    body = "".join(f"c{n} = Conv(r{n}, W)  r{n + 1} = Relu(c{n})  " for n in range(count)).replace("r0", "x")
+    assert "pair" in computing(run(f"{body}  y = Neg(r{count})", X, PAIR))
+
+
+def test_weights_that_are_fed_keep_a_pair_apart():
+    outcome = run(f"{RESIDUAL}  y = Conv(r, U)", X | {"U": PAIR["U"]}, {"W": PAIR["W"]})
+    assert computing(outcome) == ["gemm", "gemm"]
+
+
+@pytest.mark.parametrize(
+    ("shape", "is_taken"),
+    [((2, 16, 1, 1), True), ((1, 16, 1, 1), False), ((2, 1, 1, 1), False), ((2, 16, 7, 1), False)],
+)
+def test_a_layer_takes_in_only_a_product_with_one_number_for_each_plane(shape, is_taken):
+    outcome = run("m = Mul(g, x)  y = Conv(m, U)", X | {"g": noise(*shape)}, {"U": PAIR["U"]})
+    assert chains(outcome) == ["Mul+Conv"] * is_taken
+
+
 def test_the_layers_of_a_block_are_reported_as_its_parts():
     outcome = run(INVERTED.replace("r =", "y ="), X, LAYERS)
     assert [(each.kind, each.fused, each.reason) for each in outcome.fusions] == [

@@ -118,7 +118,7 @@ def any_of_integers(draw):
 
 
 def any_schedule(draw, target, any_problem):
-    while True:
+    for _ in range(1000):
         problem = any_problem(draw)
         try:
             found = (
@@ -130,6 +130,7 @@ def any_schedule(draw, target, any_problem):
             found = [each for each in found if "halo" in str(each)]
         if found:
             return draw.choice([each for each in found if "halo" in str(each)] or found)
+    pytest.fail(f"{target.name} has a kernel for none of them")
 
 
 def without_tails(schedule):
@@ -143,12 +144,13 @@ def without_tails(schedule):
     return replace(schedule, problem=replace(problem, **layers))
 
 
-COUNTS = {any_of_floats: 28, any_of_integers: 21, any_pair: 14}
+COUNTS = {any_of_floats: 28, any_of_integers: 21, any_pair: 10}
 
 
 @pytest.mark.parametrize(("any_problem", "seed"), [(it, seed) for it in COUNTS for seed in range(COUNTS[it])])
 def test_any_block_matches_numpy(any_problem, seed):
-    engine = Engine(open_device(f"emulator:{FAMILIES[seed % len(FAMILIES)]}"))
+    chips = FAMILIES[2:] if any_problem is any_pair else FAMILIES  # GCN has no registers for a pair.
+    engine = Engine(open_device(f"emulator:{chips[seed % len(chips)]}"))
     schedule = any_schedule(random.Random(seed), engine.device.target, any_problem)
     launch, result, expected = without_tails(schedule).on_constants(schedule.kernel)
     plan = Plan(Trace([Step.of(launch)], [result], [result]), engine)

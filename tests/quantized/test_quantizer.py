@@ -100,7 +100,7 @@ def test_the_summary_says_that_quantized_convolutions_are_fused_at_load():
     ).report
     text = click.unstyle("\n".join(summarize(report)))
     assert "5 quantized convolutions: kept as they are, and fused at load." in text
-    assert "5 of 5  conv" in text and "Not fused" not in text and "No node on the CPU" in text
+    assert "integer implicit GEMM" in text and "Not fused" not in text and "No node on the CPU" in text
 
 
 @pytest.mark.ci

@@ -67,7 +67,7 @@ class Lowering:
         builder, tasks = Builder(self.target), []
         tensors = self._constants | dict(zip(self.inputs, inputs, strict=True))
         for operator in self.operators:
-            builder.node, builder.slot = label(operator.node), self._slots.get(operator.outputs[0])
+            builder.node, builder.slots = label(operator.node), [*map(self._slots.get, operator.outputs)]
             given = [None if value is None else tensors[value] for value in operator.inputs]
             try:
                 if isinstance(operator, Fused):

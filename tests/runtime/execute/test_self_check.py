@@ -129,7 +129,8 @@ def test_what_a_new_chip_may_do_differently_is_noticed(change, caplog):
 
 def test_only_the_wrong_variant_is_replaced():
     model = parse(
-        "g (float[1, 8, 5, 6] x) => (y) { a = Conv(x, W)  b = Relu(a)  y = Conv(b, W) }", W=noise(8, 8, 1, 1)
+        "g (float[1, 8, 5, 6] x) => (y) { a = Conv(x, W)  b = Relu(a)  y = Conv<strides = [2, 1]>(b, W) }",
+        W=noise(8, 8, 1, 1),
     )
     session = fusion.InferenceSession(model, device := Faulty(lambda it: it.label.endswith("Relu")))
     device.launched.clear()
