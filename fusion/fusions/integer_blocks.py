@@ -25,7 +25,7 @@ from fusion.fusions.blocks import Layer
 from fusion.fusions.integer_layers import IntegerConv, emit_layer, write_integers
 from fusion.fusions.protocol import Fusion, Match, Operation, Scope
 from fusion.fusions.separable import Separable
-from fusion.graph.editing import constant_tensor, is_op
+from fusion.graph.editing import constant_tensor, escapee, is_op
 from fusion.graph.emitter import Emitter
 from fusion.graph.reading import checking_attributes
 from fusion.kernels import conv
@@ -69,9 +69,7 @@ class IntegerSeparable(Separable):
     def problem_of(self, layers: Mapping[str, ConvProblem], finds_means: bool) -> SeparableProblem:
         own = [each for each in layers.values() if isinstance(each, IntegerConvProblem)]
         alike = dict(zip(layers, _alike(own), strict=True))
-        return IntegerSeparableProblem(
-            "int8", alike["depthwise"], alike.get("expansion"), alike.get("projection")
-        )
+        return IntegerSeparableProblem("int8", **alike, finds_means=finds_means)
 
     def write_layer(self, emitter: Emitter, layer: ConvProblem, operands: Mapping[str, ir.Value]) -> ir.Value:
         assert isinstance(layer, IntegerConvProblem)
@@ -149,14 +147,12 @@ def _layer_giving(value: ir.Value, scope: Scope) -> _Layer | None:
 
 def _anchors_before(value: ir.Value) -> Iterator[ir.Node]:
     """Those whose tails may reach it, nearest first."""
-    nodes = [value.producer()]
+    nodes = [*filter(None, [value.producer()])]
     for node in nodes:
-        if node and is_op(node, "ConvInteger"):
+        if is_op(node, "ConvInteger"):
             yield node
-        elif node and chains.is_link(node) and len(nodes) <= 2 * chains.MAX_NODES:
-            nodes += dict.fromkeys(
-                it for each in node.inputs if each and (it := each.producer()) not in nodes
-            )
+        elif chains.is_link(node) and len(nodes) <= 2 * chains.MAX_NODES:
+            nodes += [each for each in node.predecessors() if each not in nodes]
 
 
 def _if_static(layer: _Layer | None) -> Layer | None:
@@ -164,12 +160,9 @@ def _if_static(layer: _Layer | None) -> Layer | None:
     if layer is None or layer.problem.integers.quantizes_input or layer.problem.integers.finds_range:
         return None
     zero = layer.operands.get("x_zero")
-    is_known = zero is None or constant_tensor(zero) is not None
-    return (
-        Operation(layer.problem, layer.operands, layer.anchor, layer.nodes)
-        if is_known and layer.problem.result_type in _RESULTS
-        else None
-    )
+    if (zero and constant_tensor(zero) is None) or layer.problem.result_type not in _RESULTS:
+        return None
+    return Operation(layer.problem, layer.operands, layer.anchor, layer.nodes)
 
 
 def _stays_inside(layer: _Layer) -> bool:
@@ -209,23 +202,16 @@ def _with_shortcuts(layers: Sequence[_Layer], scope: Scope) -> Iterator[_Block]:
 
 
 def _joined(main: _Layer, role: str, short: _Layer, anchor: ir.Node) -> Iterator[_Block]:
-    value, ways = (
-        main.operands[role],
-        {(it.problem.integers.levels, it.problem.input_type) for it in (main, short)},
-    )
-    is_only_added = all(each in main.nodes for each in value.consumers()) and not value.is_graph_output()
-    is_only_added &= [*main.operands.values()].count(value) == 1 and {*main.nodes}.isdisjoint(short.nodes)
-    if not (is_only_added and _stays_inside(short) and blocks.is_pointwise(short.problem, may_stride=True)):
+    nodes, others = (*short.nodes, *main.nodes), {**main.operands}
+    value = others.pop(role)
+    if escapee(nodes, [blocks.result_of(main), *main.other_results]) or value in others.values():
         return
-    if len(ways) > 1 or short.problem.filters != main.problem.filters:
-        return
-    first, second = _alike([main.problem, short.problem])
-    shortcut = Shortcut(second.channels, second.window.strides, second.integers, role)
-    operands = {name: each for name, each in main.operands.items() if name != role} | named(
-        "shortcut", short.operands
-    )
-    nodes = (*short.nodes, *main.nodes)
-    yield Operation(replace(_extended(first), shortcut=shortcut), operands, anchor, nodes, main.other_results)
+    traits = {(it.integers.levels, it.input_type, it.filters) for it in (main.problem, short.problem)}
+    if len(traits) == 1 and _stays_inside(short) and blocks.is_pointwise(short.problem, may_stride=True):
+        first, second = _alike([main.problem, short.problem])
+        shortcut = Shortcut(second.channels, second.window.strides, second.integers, role)
+        problem, operands = replace(_extended(first), shortcut=shortcut), named("shortcut", short.operands)
+        yield Operation(problem, others | operands, anchor, nodes, main.other_results)
 
 
 def _has_window(block: _Block) -> bool:

@@ -46,11 +46,8 @@ class Pair(Fusion[PairProblem, PairSchedule]):
         if (first := extended.block_at(node, scope)) is None:
             return None
         first = extended.with_shortcut(first, scope) or first
-        if (
-            not _is_product(first)
-            or extended.with_prologue(first, scope)
-            or extended.with_gates(first, scope)
-        ):
+        is_prepared = extended.with_prologue(first, scope) or extended.with_gates(first, scope)
+        if is_prepared or not _is_product(first):
             return None
         candidates = [_operation(first, each, scope) for each in _seconds(blocks.result_of(first), scope)]
         return Match("the block ends there", candidates) if candidates else None
@@ -67,9 +64,8 @@ class Pair(Fusion[PairProblem, PairSchedule]):
             conv.check(each)
         if problem.is_static:
             return pair.schedules(problem, target, among)
-        return list(
-            {it.kernel: it for it in (_best(each, target) for each in self.samples(problem))}.values()
-        )
+        best = (_best(each, target) for each in self.samples(problem))
+        return list({each.kernel: each for each in best}.values())
 
     def samples(self, problem: PairProblem) -> Iterable[PairProblem]:
         return (problem.at(each.batch, each.size) for each in conv.samples(problem.first))
@@ -83,12 +79,10 @@ class Pair(Fusion[PairProblem, PairSchedule]):
     def emit(
         self, builder: Builder, problem: PairProblem, schedule: PairSchedule, tensors: Tensors
     ) -> list[Tensor]:
-        y = builder.result(problem.result_shape, tensors["x"].dtype)
-        kept = (
-            {"first_y": builder.result(problem.first.output_shape, y.dtype, output=1)}
-            if problem.keeps_first
-            else {}
-        )
+        dtype = tensors["x"].dtype
+        y, kept = builder.result(problem.result_shape, dtype), {}
+        if problem.keeps_first:
+            kept["first_y"] = builder.result(problem.first.output_shape, dtype, output=1)
         schedule.emit(builder, {**tensors, **kept}, y)
         return [y, *kept.values()]
 
@@ -107,35 +101,21 @@ def _seconds(y: ir.Value, scope: Scope) -> Iterator[_Layer]:
         layer = extended.block_at(node, scope) if node and node.graph is y.graph else None
         if layer and node is not reader:
             layer = extended.with_prologue(layer, scope)
-        if (
-            layer is None
-            or layer.operands["x"] is not y
-            or layer.problem.addends
-            or blocks.mean_of(blocks.result_of(layer), scope)
-        ):
+        if layer is None or layer.operands["x"] is not y or not _is_product(layer):
             continue
-        others = (each for role, each in layer.operands.items() if role != "x")
-        if _is_product(layer) and not any(each.producer() for each in others):
+        is_fed = any(it.producer() for role, it in layer.operands.items() if role != "x")
+        if not is_fed and not layer.problem.addends and not blocks.mean_of(blocks.result_of(layer), scope):
             yield layer
 
 
 def _operation(first: _Layer, second: _Layer, scope: Scope) -> Operation[PairProblem]:
-    between, nodes = blocks.result_of(first), (*scope.in_order(first.nodes), *scope.in_order(second.nodes))
-    is_kept = escapee(nodes, nodes[-1].outputs) is not None
-    problem = PairProblem(first.problem.dtype, first.problem, second.problem, is_kept)
-    operands = {
-        "x": first.operands["x"],
-        **named("first", first.operands),
-        **named("second", second.operands),
-    }
+    nodes = (*scope.in_order(first.nodes), *scope.in_order(second.nodes))
+    kept = (blocks.result_of(first),) if escapee(nodes, nodes[-1].outputs) else ()
+    problem = PairProblem(first.problem.dtype, first.problem, second.problem, bool(kept))
+    operands = {**named("first", first.operands), **named("second", second.operands)}
     del operands["first_x"], operands["second_x"]
-    return Operation(
-        problem.at(first.problem.batch, first.problem.size),
-        operands,
-        first.anchor,
-        nodes,
-        (between,) * is_kept,
-    )
+    problem = problem.at(first.problem.batch, first.problem.size)
+    return Operation(problem, {"x": first.operands["x"], **operands}, first.anchor, nodes, kept)
 
 
 @functools.lru_cache(maxsize=1024)

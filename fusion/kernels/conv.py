@@ -91,13 +91,8 @@ class ConvSchedule:
 
         finds_means = isinstance(problem, ExtendedProblem) and problem.finds_means
         expected = reference.convolve(problem, arrays)
-        return trial_of(
-            launch,
-            arrays,
-            expected,
-            reference.result_type(problem),
-            reference.means(expected) if finds_means else {},
-        )
+        others = reference.means(expected) if finds_means else {}
+        return trial_of(launch, arrays, expected, reference.result_type(problem), others)
 
     def __str__(self) -> str:
         return str(self.division)

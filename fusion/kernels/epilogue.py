@@ -101,12 +101,8 @@ def bytes_moved(problem: ConvProblem) -> tuple[int, int, int]:
     if isinstance(problem, ExtendedProblem) and problem.shortcut:
         x += results // problem.filters * problem.shortcut.channels
         weights += problem.filters * problem.shortcut.channels
-    sizes = item_sizes(problem)
-    return (
-        x * sizes[0],
-        weights * sizes[1],
-        (math.prod(problem.result_shape) + results * problem.addends) * sizes[2],
-    )
+    y, sizes = math.prod(problem.result_shape) + results * problem.addends, item_sizes(problem)
+    return x * sizes[0], weights * sizes[1], y * sizes[2]
 
 
 def cell_of(problem: ConvProblem) -> np.dtype[Any]:
@@ -163,12 +159,9 @@ def float_arguments(epilogue: Epilogue, tensors: Tensors, y: Tensor | None) -> d
 
 def changes_input(problem: ConvProblem) -> bool:
     """Whether each number of x is worked on, on its way to the LDS."""
-    has_prologue = isinstance(problem, ExtendedProblem) and problem.prologue is not None
-    return (
-        has_prologue
-        or has_gates(problem)
-        or (isinstance(problem, IntegerConvProblem) and problem.integers.quantizes_input)
-    )
+    if isinstance(problem, IntegerConvProblem):
+        return problem.integers.quantizes_input
+    return isinstance(problem, ExtendedProblem) and bool(problem.prologue or problem.has_gates)
 
 
 def prologue_arguments(problem: ConvProblem, tensors: Tensors) -> Argument:

@@ -246,9 +246,8 @@ def variants(problem: ConvProblem, target: Target) -> list[Tiling]:
     if epilogue.has_gates(problem):
         tiles = with_gates(tiles, target)
     if shortcut := _shortcut_of(problem):
-        tiles = with_shortcut(
-            tiles, shortcut.integers.tail.result.itemsize if shortcut.integers else 0, target
-        )
+        held_bytes = shortcut.integers.tail.result.itemsize if shortcut.integers else 0
+        tiles = with_shortcut(tiles, held_bytes, target)
     return [Tiling(tile) for tile in tiles]
 
 

@@ -23,6 +23,7 @@ from fusion.kernels.work import BlockWork
 from fusion.targets import Family, Target
 
 MAX_EXTENT, MAX_STRIDE, MAX_POOL = 8, 2, 3
+_BLOCK_FILTERS = 32
 
 
 @dataclass(frozen=True)
@@ -153,6 +154,8 @@ class Halo:
         if is_picture(problem):
             halo, copies = placement.cells * footprint.numbers, copies + cells * footprint.numbers
         stored = area * math.prod(whole.result_shape[2:]) / math.prod(problem.output_shape[2:])
+        weight_bytes = tile.filters * depth * share * itemsize
+        rereads = 2 * bool(whole.pool) + whole.finds_means
         return BlockWork(
             "halo",
             problem.dtype,
@@ -163,13 +166,10 @@ class Halo:
             products=area * depth,
             operand_bytes=(tile.pixels * tile.waves[1] + tile.filters * tile.waves[0]) * depth * itemsize,
             fmas=0,
-            widenings=halo * epilogue.changes_input(problem)
-            + area * (2 * bool(whole.pool) + whole.finds_means),
+            widenings=halo * epilogue.changes_input(problem) + area * rereads,
             copies=copies + cells,
             results=area * epilogue.effort(problem),
-            loaded_bytes=halo * input_size
-            + tile.filters * depth * share * itemsize
-            + area * problem.addends * result_size,
+            loaded_bytes=halo * input_size + weight_bytes + area * problem.addends * result_size,
             stored_bytes=stored * result_size + 4 * area * (tile.waves[2] - 1 + (self.splits > 1)),
             trips=1 + (steps - 1) / max(tile.stages - 1, 1),
             barriers=steps,
@@ -322,9 +322,8 @@ def _integer_registers(variant: Halo, problem: IntegerConvProblem, target: Targe
     tile, integers = variant.tile, problem.integers
     chunks = variant.footprint(problem).capacity(tile.pixels) * tile.chunks * (not is_picture(problem))
     floats = 12 * ceil_div(chunks, tile.threads(target)) * integers.quantizes_input
-    return floats + tile.sums(target) * (
-        problem.addends / 4 + integers.has_weight_zeros * 32 * tile.waves[1] / tile.filters
-    )
+    of_pixels = integers.has_weight_zeros * _BLOCK_FILTERS * tile.waves[1] / tile.filters
+    return floats + tile.sums(target) * (problem.addends / 4 + of_pixels)
 
 
 def _pool_refusal(pool: MaxPool) -> str | None:

@@ -199,9 +199,8 @@ def with_gates(tiles: tuple[Tile, ...], target: Target) -> tuple[Tile, ...]:
     spare = architecture_of(target).spare_registers if target.is_amd else 160
 
     def held(tile: Tile) -> int:
-        return tile.sums(target) + 4 * (
-            tile.copies(target) * target.is_amd + ceil_div(tile.pixels * tile.chunks, tile.threads(target))
-        )
+        gates = ceil_div(tile.pixels * tile.chunks, tile.threads(target))
+        return tile.sums(target) + 4 * (gates + tile.copies(target) * target.is_amd)
 
     return tuple(tile for tile in tiles if held(tile) <= spare)
 

@@ -162,7 +162,8 @@ public:
                 const auto loaded = first(filter);
                 UNROLL for (int k = 0; k < N; ++k) own[k] = loaded[k];
             } else {
-                UNROLL for (int k = 0; k < N; ++k) own[k] = sums[0][slot.j + k / PART][slot.n % DISTINCT / RUN][slot.n % RUN + k % PART];
+                UNROLL for (int k = 0; k < N; ++k)
+                    own[k] = sums[0][slot.j + k / PART][slot.n % DISTINCT / RUN][slot.n % RUN + k % PART];
             }
         });
     }

@@ -64,5 +64,6 @@ KERNEL halo(const Arguments a) {
     if constexpr (HAS_STRAYS) if (tile.is_owner()) mend_strays(a, job, tile);
     if constexpr (POOLS) store_maxima(a, job, keep_results(a, job, tile));
     else if constexpr (FINDS_MEANS) store_means(a, job, keep_results(a, job, tile));
-    else if (tile.is_owner()) places([&](float* sums, Place at, bool is_real) { finish_and_store<N>(a.epilogue, at, sums, is_real); });
+    else if (tile.is_owner())
+        places([&](float* sums, Place at, bool is_real) { finish_and_store<N>(a.epilogue, at, sums, is_real); });
 }

@@ -209,8 +209,9 @@ public:
             const auto source = job.source_of(a, i * THREADS + thread_index());
             UNROLL for (int pixel = 0; pixel < CELL_STEP; ++pixel) {
                 const bool is_present = copies.is_present[i][pixel] = source.has_line & inside(source.x + pixel, a.width);
+                const int first = source.start + pixel * a.pixel_stride;
                 UNROLL for (int c = 0; c < PICTURE_CHANNELS; ++c)
-                    copies.numbers[i][pixel][c].start(a.x, 0, source.start + pixel * a.pixel_stride + c * a.channel_stride, is_present);
+                    copies.numbers[i][pixel][c].start(a.x, 0, first + c * a.channel_stride, is_present);
             }
         }
         return copies;
@@ -223,7 +224,8 @@ public:
             Pack<Pack<Element, 4>, CELL_STEP> pixels;
             UNROLL for (int pixel = 0; pixel < CELL_STEP; ++pixel) {
                 Pack<Stored, 4> stored{};
-                UNROLL for (int c = 0; c < PICTURE_CHANNELS; ++c) stored[c] = bit_cast<Stored>(copies.numbers[i][pixel][c].result());
+                UNROLL for (int c = 0; c < PICTURE_CHANNELS; ++c)
+                    stored[c] = bit_cast<Stored>(copies.numbers[i][pixel][c].result());
                 pixels[pixel] = pixel_of<PICTURE_CHANNELS>(stored, x, copies.is_present[i][pixel]);
             }
             const int own = i * THREADS + thread_index();

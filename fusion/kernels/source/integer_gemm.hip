@@ -29,10 +29,11 @@ DEVICE void sum_up(const Arguments& a, const Job& job, Input<Stored> x, const Ep
     tile.gather_waves(shared.wave_sums);
 }
 
-struct ShortcutEnding;
+struct ShortcutEnding;  // generated only if there is one
 
 // The shortcut is finished during the main layer's first load.
-template <class Tail, class Form = ShortcutEnding> DEVICE void sum_up_both(const Arguments& a, const Job& job, Tile& tile, Tail& tail) {
+template <class Tail, class Form = ShortcutEnding>
+DEVICE void sum_up_both(const Arguments& a, const Job& job, Tile& tile, Tail& tail) {
     const Shortcut& shortcut = a.shortcut;
     Tile other;
     sum_up<Depth::SHORTCUT_ONLY>(a, job.between(shortcut.start, a.depth), shortcut.x, shortcut.epilogue, other, Idle());

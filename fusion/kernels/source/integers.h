@@ -148,7 +148,9 @@ public:
     // A residual of bytes takes few registers, so it loads while the products are made.
     template <class EachPlace> DEVICE void load_early(EachPlace each_place) {
         if (EARLY && !e.sums)
-            each_place([&](int*, Place at, bool) { hold(at, operand<Early>(e, EARLY).template load<N>(at.index(e.pitches[EARLY]))); });
+            each_place([&](int*, Place at, bool) {
+                hold(at, operand<Early>(e, EARLY).template load<N>(at.index(e.pitches[EARLY])));
+            });
     }
 
     // `each_place(visit)` calls `visit(sums, place, is_real)`. What IS_COMPUTED early counts in a check too.

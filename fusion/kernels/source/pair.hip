@@ -74,9 +74,10 @@ class Weights {
     template <int CHUNKS, class Loader> DEVICE void start(Loader& loader, Stage& stage, int first) const {
         constexpr int PER_CHANNEL = sizeof(Stage) / sizeof(Element) / SLAB;
         const int own = channel * PER_CHANNEL + dealt_filter(Loader::row(0)) * CHUNKS * TERMS + Loader::depth(0);
+        const bool is_present = !COPIES_NEED_REGISTERS || channel < a.channels;  // Only those loops overrun.
         UNROLL for (int i = 0; i < Loader::OWN_ROWS; ++i)
             loader.start({reinterpret_cast<Chunk*>(&stage) + first}, i, 0, a.weights, 0,
-                         own + (first + dealt_filter(i * Loader::ROW_STEP) * CHUNKS) * TERMS, !COPIES_NEED_REGISTERS || channel < a.channels);
+                         own + (first + dealt_filter(i * Loader::ROW_STEP) * CHUNKS) * TERMS, is_present);
     }
 
 public:
