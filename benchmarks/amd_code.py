@@ -25,7 +25,10 @@ from fusion.targets import find_target
 from fusion.tools.precompile import Collector
 
 CHIPS = ("gfx1030", "gfx1102", "gfx1151", "gfx1201", "gfx90a", "gfx942")
-KERNELS = {"gemm": "weights", "halo": "weights", "depthwise": "weights", "separable": "x", "attention": "y"}
+KERNELS = dict.fromkeys(("gemm", "halo", "pair", "depthwise"), "weights") | {
+    "separable": "x",
+    "attention": "y",
+}
 """Each with an argument that has its type."""
 IREE_CHIP = "gfx1100"
 """It refuses gfx1102, whose instructions are the same."""
