@@ -33,7 +33,15 @@ E = TypeVar("E", bound=ExtendedProblem)
 
 def layer_at(node: ir.Node | None, scope: Scope) -> Layer | None:
     """If it is a free 2-D convolution of floats, which our kernels run as it is."""
-    if node is None or not is_conv(node) or node in scope.taken or (not node.domain and why_left_alone(node)):
+    if node is None or not is_conv(node) or node in scope.taken:
+        return None
+    if node not in scope.layers:
+        scope.layers[node] = _read(node)
+    return scope.layers[node]
+
+
+def _read(node: ir.Node) -> Layer | None:
+    if not node.domain and why_left_alone(node):
         return None
     try:
         layer = conv_nodes.read_conv(node)

@@ -71,6 +71,8 @@ class Scope:
     runtime: Runtime
     taken: dict[ir.Node, str] = field(default_factory=dict)
     """The nodes that no candidate gets, each with what has it."""
+    layers: dict[ir.Node, Operation[Any] | None] = field(default_factory=dict)
+    """The convolutions that have been read, since each kind of block looks at them all."""
 
     @functools.cached_property
     def _positions(self) -> dict[ir.Node | None, int]:
