@@ -29,6 +29,8 @@ from fusion.targets import Target
 
 Layer = Operation[ConvProblem]
 E = TypeVar("E", bound=ExtendedProblem)
+_LEAST_OPEN_GAIN = 0.1
+"""Where the height or width is symbolic, a block needs up to three kernels that few layers share."""
 
 
 def layer_at(node: ir.Node | None, scope: Scope) -> Layer | None:
@@ -137,10 +139,12 @@ def mean_cost(dtype: str, shape: tuple[int, ...], target: Target) -> float:
     return costs.cycles(StreamWork("reduce", dtype, math.prod(shape), math.prod(shape[2:])), target)
 
 
-def why_no_gain(pairs: Iterable[tuple[float, float]]) -> str | None:
-    """From the costs of one launch and of the best alternative, at each typical size."""
+def why_no_gain(layer: ConvProblem, pairs: Iterable[tuple[float, float]]) -> str | None:
+    """From the costs of one launch and of the best alternative, at each of the layer's typical sizes."""
     ratios = [together / apart for together, apart in pairs]
     ratio = math.prod(ratios) ** (1 / len(ratios))
-    return (
-        None if ratio < 1 else f"on this chip it is expected to take {ratio:.2f} times as long as its parts"
-    )
+    expected = f"on this chip it is expected to take {ratio:.2f} times as long as its parts"
+    if ratio >= 1:
+        return expected
+    is_slight = None in layer.size and ratio * (1 + _LEAST_OPEN_GAIN) >= 1
+    return f"{expected}, which is not worth kernels for each size" if is_slight else None

@@ -119,8 +119,10 @@ class Excite(Fusion[ExciteProblem, ExciteKernel]):
                 replace(layer, has_gates=False), target
             ) + whole
 
-        readers = conv.samples(ExtendedProblem.of(problem.reader)) if problem.reader else None
-        return blocks.why_no_gain(map(costs_at, readers)) if readers else None
+        if problem.reader is None:
+            return None
+        reader = ExtendedProblem.of(problem.reader)
+        return blocks.why_no_gain(reader, map(costs_at, conv.samples(reader)))
 
     def emit(
         self, builder: Builder, problem: ExciteProblem, schedule: ExciteKernel, tensors: Tensors

@@ -205,10 +205,11 @@ def _with_means(block: _Block, scope: Scope) -> _Block | None:
 
 
 def why_apart(problem: ExtendedProblem, target: Target) -> str | None:
-    return blocks.why_no_gain(
+    pairs = (
         (blocks.least_cost(each, target), min(_costs_apart(each, target), default=math.inf))
         for each in conv.samples(problem)
     )
+    return blocks.why_no_gain(problem, pairs)
 
 
 def _costs_apart(problem: ExtendedProblem, target: Target) -> Iterator[float]:

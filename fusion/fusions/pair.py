@@ -71,10 +71,11 @@ class Pair(Fusion[PairProblem, PairSchedule]):
         return (problem.at(each.batch, each.size) for each in conv.samples(problem.first))
 
     def why_apart(self, problem: PairProblem, target: Target) -> str | None:
-        return blocks.why_no_gain(
+        pairs = (
             (_best(each, target).cost, sum(blocks.least_cost(it, target) for it in each.layers.values()))
             for each in self.samples(problem)
         )
+        return blocks.why_no_gain(problem.first, pairs)
 
     def emit(
         self, builder: Builder, problem: PairProblem, schedule: PairSchedule, tensors: Tensors

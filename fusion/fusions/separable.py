@@ -93,7 +93,7 @@ class Separable(Fusion[SeparableProblem, SeparableSchedule]):
 
     def why_apart(self, problem: SeparableProblem, target: Target) -> str | None:
         pairs = ((_best(each, target).cost, _cost_apart(each, target)) for each in self.samples(problem))
-        return blocks.why_no_gain(pairs)
+        return blocks.why_no_gain(problem.depthwise, pairs)
 
     def emit(
         self, builder: Builder, problem: SeparableProblem, schedule: SeparableSchedule, tensors: Tensors

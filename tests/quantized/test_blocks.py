@@ -68,7 +68,7 @@ def stem(net):
 @pytest.fixture
 def any_gain(monkeypatch):
     """Whether a block is worth making differs by chip, and is not what these check."""
-    monkeypatch.setattr("fusion.fusions.blocks.why_no_gain", lambda _: None)
+    monkeypatch.setattr("fusion.fusions.blocks.why_no_gain", lambda *_: None)
 
 
 @pytest.mark.parametrize("device", CHIPS)
