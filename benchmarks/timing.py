@@ -9,9 +9,10 @@ from seeded_layers import window
 from fusion.algebra.blocks import ExtendedProblem, PairProblem, SeparableProblem, named
 from fusion.algebra.integers import IntegerConvProblem
 from fusion.fusions.registry import FUSIONS
-from fusion.kernels import halo, reductions
+from fusion.kernels import reductions
 from fusion.kernels.builder import Builder
 from fusion.kernels.elementwise import ElementwiseKernel
+from fusion.kernels.halo_tiles import PICTURE_CHANNELS
 from fusion.kernels.pool import Pool
 from fusion.kernels.reduce import Reduce
 from fusion.kernels.tensor import Tensor, channels_last
@@ -116,7 +117,7 @@ class Timer:
         self.engine, self.problem, self.tensors = engine, problem, {}
         numbers = np.random.default_rng(0).standard_normal(65537, np.float32) / 4
         for role, (shape, dtype) in operands_of(problem).items():
-            is_last = len(shape) == 4 and "weights" not in role and shape[1] >= halo.PICTURE_CHANNELS
+            is_last = len(shape) == 4 and "weights" not in role and shape[1] >= PICTURE_CHANNELS
             self.tensors[role] = tensor = Tensor.empty(shape, dtype, channels_last(4) if is_last else None)
             own = numbers if tensor.dtype.kind == "f" else (numbers * 100).astype(np.int32)
             tensor.storage.contents = np.resize(own.astype(dtype), tensor.size)

@@ -127,12 +127,8 @@ class Excite(Fusion[ExciteProblem, ExciteKernel]):
     def emit(
         self, builder: Builder, problem: ExciteProblem, schedule: ExciteKernel, tensors: Tensors
     ) -> list[Tensor]:
-        operands = dict(tensors)
-        channels, ones = (
-            problem.hidden.channels,
-            Tensor.constant(np.ones(operands["means"].shape, problem.dtype)),
-        )
-        x = operands.pop("x", ones)
+        operands, channels = dict(tensors), problem.hidden.channels
+        x = operands.pop("x", None) or Tensor.constant(np.ones(operands["means"].shape, problem.dtype))
         if x.rank != 4 or x.shape[1] != channels or operands["means"].shape != (*x.shape[:2], 1, 1):
             raise UsageError(f"an input of shape {x.shape} does not fit gates for {channels} channels")
         y = builder.result(x.shape, x.dtype)

@@ -14,6 +14,7 @@ from fusion.kernels.architectures import architecture_of, instruction_for
 from fusion.kernels.builder import Builder
 from fusion.kernels.kernel import Argument, Kernel, Launch, define, define_window
 from fusion.kernels.tensor import VECTOR_BYTES, Tensor, Tensors, ceil_div, widest_vector
+from fusion.kernels.tiles import BLOCK_FILTERS
 from fusion.kernels.work import DepthwiseWork
 from fusion.targets import Target
 
@@ -166,7 +167,6 @@ _GROUP_PATCHES = (
     Patch(1, 2, 4, is_unrolled=False),
     Patch(1, 1, 2, is_unrolled=False),
 )
-_BLOCK_FILTERS = 32
 
 
 def is_depthwise(problem: ConvProblem) -> bool:
@@ -178,9 +178,7 @@ def _is_narrow(problem: ConvProblem, target: Target) -> bool:
     if problem.groups == 1 or problem.dtype not in FLOATS or problem.window.kernel == (1, 1):
         return False
     fmas = 64 if target.is_amd else 128
-    filled = (
-        _BLOCK_FILTERS / (problem.filters // problem.groups) / instruction_for(problem.dtype, target).rate
-    )
+    filled = BLOCK_FILTERS / (problem.filters // problem.groups) / instruction_for(problem.dtype, target).rate
     return filled > 2 / fmas
 
 

@@ -23,7 +23,6 @@ from fusion.kernels.work import BlockWork
 from fusion.targets import Family, Target
 
 MAX_EXTENT, MAX_STRIDE, MAX_POOL = 8, 2, 3
-_BLOCK_FILTERS = 32
 
 
 @dataclass(frozen=True)
@@ -322,7 +321,7 @@ def _integer_registers(variant: Halo, problem: IntegerConvProblem, target: Targe
     tile, integers = variant.tile, problem.integers
     chunks = variant.footprint(problem).capacity(tile.pixels) * tile.chunks * (not is_picture(problem))
     floats = 12 * ceil_div(chunks, tile.threads(target)) * integers.quantizes_input
-    of_pixels = integers.has_weight_zeros * _BLOCK_FILTERS * tile.waves[1] / tile.filters
+    of_pixels = integers.has_weight_zeros * tile.pixel_sums_share
     return floats + tile.sums(target) * (problem.addends / 4 + of_pixels)
 
 

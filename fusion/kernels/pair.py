@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import weakref
 from collections.abc import Iterable, Sequence
@@ -15,13 +14,13 @@ import numpy.typing as npt
 from fusion.algebra.blocks import PairProblem, operands_of
 from fusion.algebra.epilogue import TENSOR_OPERANDS
 from fusion.errors import UnsupportedError
-from fusion.kernels import costs, epilogue, reference
+from fusion.kernels import epilogue, reference
 from fusion.kernels.architectures import architecture_of, instruction_for, occupancy_for
+from fusion.kernels.blocks import LayersSchedule, Result
 from fusion.kernels.builder import Builder
 from fusion.kernels.kernel import Argument, Kernel, Launch, Trial, define
 from fusion.kernels.pair_tiles import Form, Layout, layouts
 from fusion.kernels.tensor import VECTOR_BYTES, Tensor, Tensors, ceil_div, widest_vector
-from fusion.kernels.trials import trial_of
 from fusion.kernels.work import BlockWork
 from fusion.targets import Family, Target
 
@@ -29,19 +28,9 @@ _WEIGHTS = ("first_weights", "first_shortcut_weights", "second_weights")
 
 
 @dataclass(frozen=True, eq=False)
-class PairSchedule:
-    problem: PairProblem
-    target: Target
+class PairSchedule(LayersSchedule[PairProblem]):
     layout: Layout
     is_plain: bool = False
-
-    @functools.cached_property
-    def kernel(self) -> Kernel:
-        return self._with_trial(self._kernel())
-
-    @functools.cached_property
-    def cost(self) -> float:
-        return costs.cycles(self.work, self.target)
 
     @property
     def work(self) -> BlockWork:
@@ -76,16 +65,6 @@ class PairSchedule:
             memory_bytes=sum(epilogue.bytes_moved(first) + epilogue.bytes_moved(second)) - unread,
         )
 
-    def emit(self, builder: Builder, tensors: Tensors, y: Tensor) -> None:
-        """The tensors have ONNX's shapes, in any layout. `y` and `first_y` have their channels last."""
-        epilogue.check_types(self.problem.dtype, tensors)
-        if y.size:
-            operands, rows = self._laid_out(builder, tensors), builder.pixels(y)
-            kernel = self.kernel.reaching((*operands.values(), rows))
-            builder.launch(
-                self._launch(kernel if kernel is self.kernel else self._with_trial(kernel), operands, rows)
-            )
-
     def trial(self, kernel: Kernel) -> Trial:
         """Tiles and slabs whole and cut off, with every addend that the variant may get."""
         problem, tile = self.problem, self.layout.first
@@ -98,16 +77,6 @@ class PairSchedule:
         )
         small = replace(problem, first=replace(first, filters=count), second=replace(second, channels=count))
         return replace(self, problem=small.at(2, (4, tile.pixels // 8 + 3))).on_constants(kernel)
-
-    def on_constants(self, kernel: Kernel) -> Trial:
-        builder, arrays = Builder(self.target), reference.random_block(self.problem.layers)
-
-        def launch(tensors: Tensors, y: Tensor) -> Launch:
-            return self._launch(kernel, self._laid_out(builder, tensors), builder.pixels(y))
-
-        first, second = reference.in_turn(self.problem.layers, arrays)
-        kept = {"first_y": first} if self.problem.keeps_first else {}
-        return trial_of(launch, arrays, second, np.dtype(self.problem.dtype), kept)
 
     def __str__(self) -> str:
         return f"pair {self.layout}" + " plain" * self.is_plain
@@ -151,8 +120,8 @@ class PairSchedule:
             occupancy_for(layout.lds_bytes, threads, layout.sums(target), target),
         )
 
-    def _with_trial(self, kernel: Kernel) -> Kernel:
-        return kernel if kernel.is_plain else replace(kernel, trial=functools.partial(self.trial, kernel))
+    def _other_results(self, results: list[Result]) -> dict[str, Result]:
+        return {"first_y": results[0]} if self.problem.keeps_first else {}
 
     def _laid_out(self, builder: Builder, tensors: Tensors) -> Tensors:
         def laid_out(role: str, tensor: Tensor) -> Tensor:

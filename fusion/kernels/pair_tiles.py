@@ -7,10 +7,8 @@ import numpy as np
 
 from fusion.kernels.architectures import architecture_of, fits_lds
 from fusion.kernels.tensor import VECTOR_BYTES, ceil_div
-from fusion.kernels.tiles import Tile, has_few_registers
+from fusion.kernels.tiles import BLOCK_FILTERS, Tile, has_few_registers
 from fusion.targets import Target
-
-_BLOCK_FILTERS = 32
 
 # Their filters are a slab. A form decides their chunks.
 _NVIDIA_TILES = (
@@ -86,7 +84,7 @@ def layouts(form: Form, target: Target) -> tuple[Layout, ...]:
 def _fitted(tile: Tile, form: Form) -> Layout:
     terms = VECTOR_BYTES // np.dtype(form.dtype).itemsize
     depths = form.inputs // terms, form.shortcut_inputs // terms
-    chunks, unit = 4 if any(each % 8 for each in depths) else 8, tile.waves[1] * _BLOCK_FILTERS
+    chunks, unit = 4 if any(each % 8 for each in depths) else 8, tile.waves[1] * BLOCK_FILTERS
     first = Tile(tile.pixels, tile.filters, chunks, tile.waves, tile.stages)
     second = Tile(tile.pixels, ceil_div(form.filters, unit) * unit, tile.filters // terms, tile.waves, 1)
     most_channels = max(1 << (form.channels - 1).bit_length(), 256)

@@ -13,14 +13,14 @@ from fusion.algebra.blocks import SeparableProblem, named, operands_of
 from fusion.algebra.epilogue import Epilogue
 from fusion.algebra.integers import IntegerConvProblem
 from fusion.errors import UnsupportedError
-from fusion.kernels import costs, epilogue, integers, means, reference
+from fusion.kernels import epilogue, integers, means, reference
 from fusion.kernels.architectures import architecture_of, instruction_for, occupancy_for
+from fusion.kernels.blocks import LayersSchedule, Result
 from fusion.kernels.builder import Builder
 from fusion.kernels.kernel import Argument, Kernel, Launch, Trial, define, define_window
 from fusion.kernels.separable_tiles import Form, Layout, Placement, layouts, place
 from fusion.kernels.tensor import VECTOR_BYTES, Tensor, Tensors, ceil_div, widest_vector
 from fusion.kernels.tiles import splits_for
-from fusion.kernels.trials import trial_of
 from fusion.kernels.work import BlockWork
 from fusion.targets import Family, Target
 
@@ -30,16 +30,10 @@ _SLABS_PER_BLOCK = (1, 2, 3, 5)
 
 
 @dataclass(frozen=True, eq=False)
-class SeparableSchedule:
-    problem: SeparableProblem
-    target: Target
+class SeparableSchedule(LayersSchedule[SeparableProblem]):
     layout: Layout
     slabs_per_block: int = 1
     is_plain: bool = False
-
-    @functools.cached_property
-    def kernel(self) -> Kernel:
-        return self._with_trial(self._kernel())
 
     @functools.cached_property
     def placement(self) -> Placement:
@@ -58,10 +52,6 @@ class SeparableSchedule:
         if projection is None:
             return tiles, shares, 1
         return tiles, ceil_div(projection.filters, self.layout.projection.filters), shares
-
-    @functools.cached_property
-    def cost(self) -> float:
-        return costs.cycles(self.work, self.target)
 
     @property
     def work(self) -> BlockWork:
@@ -114,16 +104,6 @@ class SeparableSchedule:
             memory_bytes=(math.prod(problem.input_shape) + math.prod(problem.result_shape)) * itemsize,
         )
 
-    def emit(self, builder: Builder, tensors: Tensors, y: Tensor) -> None:
-        """The tensors have ONNX's shapes, in any layout, and `means` is dense. `y` has its channels last."""
-        epilogue.check_types(self.problem.dtype, tensors)
-        if y.size:
-            operands, rows = self._laid_out(builder, tensors), builder.pixels(y)
-            kernel = self.kernel.reaching((*operands.values(), rows))
-            builder.launch(
-                self._launch(kernel if kernel is self.kernel else self._with_trial(kernel), operands, rows)
-            )
-
     def __str__(self) -> str:
         return f"separable {self.layout.tile} slabs {self.slabs_per_block}" + " plain" * self.is_plain
 
@@ -167,9 +147,6 @@ class SeparableSchedule:
             occupancy_for(layout.lds_bytes, layout.threads, self._sums, target),
         )
 
-    def _with_trial(self, kernel: Kernel) -> Kernel:
-        return kernel if kernel.is_plain else replace(kernel, trial=functools.partial(self.trial, kernel))
-
     def trial(self, kernel: Kernel) -> Trial:
         """Tiles and slabs whole and cut off, padding on every side, two images, and a split."""
         problem, slab, window = self.problem, self.layout.tile.slab, self.layout.window
@@ -194,15 +171,8 @@ class SeparableSchedule:
             kernel
         )
 
-    def on_constants(self, kernel: Kernel) -> Trial:
-        builder, arrays = Builder(self.target), reference.random_block(self.problem.layers)
-
-        def launch(tensors: Tensors, y: Tensor) -> Launch:
-            return self._launch(kernel, self._laid_out(builder, tensors), builder.pixels(y))
-
-        *_, expected = reference.in_turn(self.problem.layers, arrays)
-        others = reference.means(expected) if self.problem.finds_means else {}
-        return trial_of(launch, arrays, expected, np.dtype(self.problem.last.result_type), others)
+    def _other_results(self, results: list[Result]) -> dict[str, Result]:
+        return reference.means(results[-1]) if self.problem.finds_means else {}
 
     def _laid_out(self, builder: Builder, tensors: Tensors) -> Tensors:
         operands = dict(tensors)

@@ -14,10 +14,10 @@ from fusion.kernels import means
 from fusion.kernels.architectures import architecture_of, fits_lds, instruction_for
 from fusion.kernels.depthwise import Patch
 from fusion.kernels.tensor import VECTOR_BYTES, ceil_div
-from fusion.kernels.tiles import Tile
+from fusion.kernels.tiles import BLOCK_FILTERS, Tile
 from fusion.targets import Family, Target
 
-_BLOCK_PIXELS, _BLOCK_FILTERS = 16, 32
+_BLOCK_PIXELS = 16
 
 
 class SlabTile(NamedTuple):
@@ -161,7 +161,7 @@ def _fitted(tile: SlabTile, form: Form, target: Target) -> Layout:
 
     mixed = ceil_div(tile.pixels // math.prod(form.window.strides), _BLOCK_PIXELS)
     along = math.gcd(waves, mixed)
-    unit, threads = waves // along * _BLOCK_FILTERS, waves * target.wave_size
+    unit, threads = waves // along * BLOCK_FILTERS, waves * target.wave_size
     widest = max((32 if target.is_amd else 64) * threads // (mixed * _BLOCK_PIXELS * unit), 1) * unit
     filters = ceil_div(ceil_div(max(form.filters, 1), ceil_div(max(form.filters, 1), widest)), unit) * unit
     projection = Tile(mixed * _BLOCK_PIXELS, filters, slab_chunks, (along, waves // along, 1), 1)
@@ -194,9 +194,7 @@ def _fits(layout: Layout, form: Form, target: Target) -> bool:
         return is_roomy
     family = instruction_for(form.dtype, target).family
     sums = [
-        each.sums(target)
-        * bool(is_there)
-        * (1 + form.sums_pixels * _BLOCK_FILTERS * each.waves[1] / each.filters)
+        each.sums(target) * bool(is_there) * (1 + form.sums_pixels * each.pixel_sums_share)
         for each, is_there in ((layout.expansion, form.inputs), (layout.projection, form.filters))
     ]
     if (form.dtype, family, target.wave_size) == ("float16", Family.FMA, 64) and max(sums) > 8:

@@ -9,6 +9,8 @@ from fusion.kernels.tensor import VECTOR_BYTES, ceil_div
 from fusion.targets import Family, Target
 
 SPLITS = (2, 3, 4, 6, 8, 12, 16)
+BLOCK_FILTERS = 32
+"""A wave takes filters in blocks of this many."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,11 @@ class Tile:
     def sums(self, target: Target) -> int:
         """That one thread holds."""
         return self.pixels * self.filters * self.waves[2] // self.threads(target)
+
+    @property
+    def pixel_sums_share(self) -> float:
+        """The sums of pixels that weights with zero points need, for each of the other sums."""
+        return BLOCK_FILTERS * self.waves[1] / self.filters
 
     def copies(self, target: Target) -> int:
         """The chunks that one thread copies per step."""
