@@ -1,5 +1,6 @@
 """`fuse compile`"""
 
+import contextlib
 import logging
 from pathlib import Path
 from typing import cast
@@ -8,7 +9,7 @@ import click
 
 from fusion.commands import options
 from fusion.commands.terminal import progress_bars
-from fusion.errors import UsageError
+from fusion.errors import DeviceError, UsageError
 from fusion.support.text import printable
 
 _logger = logging.getLogger(__name__)
@@ -35,7 +36,7 @@ def command(models: tuple[Path, ...], targets: tuple[str, ...], fp16: bool, dump
     from fusion.files.guard import Guard
     from fusion.ort.rehearsal import rehearse
     from fusion.runtime.compilers import code_cache
-    from fusion.runtime.devices import present_target
+    from fusion.runtime.devices import crew, present_target
     from fusion.runtime.devices.protocol import Device
     from fusion.runtime.disk_cache import DiskCache
     from fusion.runtime.options import Options
@@ -62,4 +63,6 @@ def command(models: tuple[Path, ...], targets: tuple[str, ...], fp16: bool, dump
             raise UsageError(advice)
         total = len(collector.code_objects)
         click.echo(f"{name}: {total} kernels, {compiles} compiled and {total - compiles} found in the cache")
+    with contextlib.suppress(DeviceError):  # Sessions can do without.
+        crew.built()
     click.echo(f"The cache is {printable(str(cache.folder.parent))}")

@@ -4,7 +4,7 @@ import functools
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Generic, TypeVar
+from typing import Generic, TypeVar, cast
 
 import numpy as np
 import numpy.typing as npt
@@ -13,6 +13,7 @@ from fusion.algebra.blocks import PairProblem, SeparableProblem
 from fusion.kernels import costs, epilogue, reference
 from fusion.kernels.builder import Builder
 from fusion.kernels.kernel import Kernel, Launch, Trial
+from fusion.kernels.slices import Slice
 from fusion.kernels.tensor import Tensor, Tensors
 from fusion.kernels.trials import trial_of
 from fusion.kernels.work import BlockWork
@@ -42,9 +43,11 @@ class LayersSchedule(ABC, Generic[P]):
             operands = self._laid_out(builder, tensors)
             rows = builder.pixels(y)
             kernel = self.kernel.reaching((*operands.values(), rows))
-            builder.launch(
-                self._launch(kernel if kernel is self.kernel else self._with_trial(kernel), operands, rows)
+            launch = self._launch(
+                kernel if kernel is self.kernel else self._with_trial(kernel), operands, rows
             )
+            sliced = functools.partial(self._sliced_launch, launch.kernel, operands, rows)
+            builder.launch(replace(launch, sliced=sliced))
 
     def on_constants(self, kernel: Kernel) -> Trial:
         builder, arrays = Builder(self.target), reference.random_block(self.problem.layers)
@@ -55,6 +58,14 @@ class LayersSchedule(ABC, Generic[P]):
         results = list(reference.in_turn(self.problem.layers, arrays))
         *_, last = self.problem.layers.values()
         return trial_of(launch, arrays, results[-1], np.dtype(last.result_type), self._other_results(results))
+
+    def _sliced_launch(self, kernel: Kernel, operands: Tensors, y: Tensor, part: Slice) -> Launch:
+        batch, _, *size = self.problem.input_shape
+        per_image = {"x", "means"}
+        for name, layer in self.problem.layers.items():
+            per_image.update(f"{name}_{role}" for role in ("y", "shortcut_x", *layer.tensor_operands))
+        fewer = replace(self, problem=cast(P, self.problem.at(len(part.share(batch)), tuple(size))))
+        return fewer._launch(kernel, part.of_operands(operands, per_image), part.of(y))
 
     def _with_trial(self, kernel: Kernel) -> Kernel:
         return kernel if kernel.is_plain else replace(kernel, trial=functools.partial(self.trial, kernel))

@@ -19,6 +19,7 @@ from fusion.kernels.arguments import INDEX_LIMIT
 from fusion.kernels.builder import Builder
 from fusion.kernels.halo_tiles import PICTURE_CHANNELS
 from fusion.kernels.kernel import Kernel, Launch, Trial
+from fusion.kernels.slices import Slice
 from fusion.kernels.tensor import Tensor, Tensors, channels_last
 from fusion.kernels.trials import trial_of
 from fusion.kernels.work import StreamWork, Work
@@ -26,6 +27,7 @@ from fusion.targets import Family, Target
 
 _TYPICAL_SIDES = (8, 32, 256)
 """Output sizes that stand for small, middling and large when the real one is not known yet."""
+_PER_IMAGE = ("x", "other_x", "shortcut_x", "input_gates", "means")
 
 P = TypeVar("P", bound=ConvProblem)
 Division: TypeAlias = gemm.Tiling | halo.Halo | depthwise.Patch
@@ -99,7 +101,16 @@ class ConvSchedule:
 
     def _launch(self, kernel: Kernel, operands: Tensors, y: Tensor) -> Launch:
         launch = self.division.launch(self.problem, kernel, operands, y)
-        return replace(launch, plain=functools.partial(self._plain_launch, operands, y))
+        plain, sliced = (
+            functools.partial(self._plain_launch, operands, y),
+            functools.partial(self._sliced_launch, kernel, operands, y),
+        )
+        return replace(launch, plain=plain, sliced=sliced)
+
+    def _sliced_launch(self, kernel: Kernel, operands: Tensors, y: Tensor, part: Slice) -> Launch:
+        problem = replace(self.problem, batch=len(part.share(self.problem.input_shape[0])))
+        operands = part.of_operands(operands, (*_PER_IMAGE, *problem.tensor_operands))
+        return self.division.launch(problem, kernel, operands, part.of(y))
 
     def _plain_launch(self, operands: Tensors, y: Tensor) -> Launch:
         plain = self.division.plain(self.target)

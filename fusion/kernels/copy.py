@@ -54,7 +54,12 @@ def launch(source: Tensor, destination: Tensor) -> Launch:
         "source_strides": source_strides,
         "destination_strides": destination_strides,
     }
-    return Launch.per_item(_kernel(source.dtype, destination.dtype, vector), vectors, arguments)
+    kernel = _kernel(source.dtype, destination.dtype, vector)
+    if source.shape[:1] != destination.shape[:1]:
+        return Launch.per_item(kernel, vectors, arguments)
+    return Launch.per_item(
+        kernel, vectors, arguments, sliced=lambda part: launch(part.of(source), part.of(destination))
+    )
 
 
 def _merged_axes(source: Tensor, destination: Tensor) -> list[tuple[int, int, int, int]]:

@@ -32,7 +32,8 @@ class ElementwiseKernel:
 
     def launch(self, operands: Sequence[Tensor], y: Tensor, parameters: Sequence[float] = ()) -> Launch:
         """The operands broadcast to the shape of `y`."""
-        walk = Walk.over([y, *(each.broadcast_to(y.shape) for each in operands)])
+        stretched = [each.broadcast_to(y.shape) for each in operands]
+        walk = Walk.over([y, *stretched])
         vector = vector_of(y.dtype) if walk.moves_in_vectors(0, vector_of(y.dtype)) else 1
         counted = walk.in_vectors(vector)
         described: list[Argument] = [
@@ -53,4 +54,9 @@ class ElementwiseKernel:
             "y_strides": counted.strides[0],
             "parameters": parameters,
         }
-        return Launch.per_item(self.kernel, counted.items, arguments)
+        return Launch.per_item(
+            self.kernel,
+            counted.items,
+            arguments,
+            sliced=lambda part: self.launch([*map(part.of, stretched)], part.of(y), parameters),
+        )

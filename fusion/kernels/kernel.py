@@ -13,6 +13,7 @@ import numpy.typing as npt
 from fusion.algebra.problems import Window
 from fusion.kernels import layout
 from fusion.kernels.architectures import architecture_of, instruction_for
+from fusion.kernels.slices import Slice
 from fusion.kernels.sources import flattened
 from fusion.kernels.tensor import Tensor, ceil_div
 from fusion.targets import Family, Target
@@ -112,13 +113,19 @@ class Launch:
     """The floating-point operations that the job needs, for a profile's floor."""
     plain: Callable[[], Launch] | None = None
     """If its kernel has a trial: the same job with no matrix instruction, buffer load or split depth."""
+    sliced: Callable[[Slice], Launch] | None = None
+    """The same sums, in the same order, for some of the images. It may raise `IndivisibleError`."""
 
     @staticmethod
     def per_item(
-        kernel: Kernel, items: int, arguments: Mapping[str, Argument], operations: int = 0
+        kernel: Kernel,
+        items: int,
+        arguments: Mapping[str, Argument],
+        operations: int = 0,
+        sliced: Callable[[Slice], Launch] | None = None,
     ) -> Launch:
         """A thread for each of `items`."""
-        return Launch(kernel, (ceil_div(items, kernel.threads), 1), arguments, operations)
+        return Launch(kernel, (ceil_div(items, kernel.threads), 1), arguments, operations, sliced=sliced)
 
 
 class Trial(NamedTuple):

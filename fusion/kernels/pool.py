@@ -59,7 +59,9 @@ class Pool:
             "y_image_stride": y.strides[0],
             "channel_vectors": y.shape[1] // vector,
         }
-        return Launch.per_item(self.kernel, y.size // vector, arguments)
+        return Launch.per_item(
+            self.kernel, y.size // vector, arguments, sliced=lambda part: self.launch(part.of(x), part.of(y))
+        )
 
     def _slide(self, window: Window, axis: int, x: Tensor, y: Tensor) -> Argument:
         length, before, after = x.shape[2 + axis], window.pads[axis], window.pads[window.rank + axis]

@@ -258,4 +258,4 @@ def loaded_plan(session: InferenceSession, input_feed: Mapping[str, Any]) -> tup
             return None
         [(part, _)], values = runner.stages, runner.known_values(feed)
         arrays = [values[each] for each in part.inputs]
-        return session._engine, runner.programs[0].load_inputs(arrays, with_steps=True)
+        return session._engine, runner.programs[0].load_inputs(arrays)

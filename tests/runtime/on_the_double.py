@@ -2,17 +2,18 @@
 
 import contextlib
 import ctypes
-import threading
+import functools
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import fusion
 from fusion.errors import DeviceError, UsageError
-from fusion.runtime.devices import open_device, present_target, staging
-from fusion.runtime.devices.protocol import Call
-from fusion.runtime.execute import dlpack
+from fusion.runtime.devices import crew, open_device, present_target, staging
+from fusion.runtime.devices.protocol import Call, Milestone
+from fusion.runtime.execute import dlpack, slicing
 from tests.devices import Logged
 from tests.runtime.hip_double import plugged_in
 from tests.runtime.hip_double.foreign import ExchangedTensor, ForeignTensor
@@ -133,16 +134,25 @@ def test_a_graph_has_branches_only_if_they_shorten_it_much(gpu):
 
 
 @pytest.fixture
-def small_chunks(monkeypatch):
-    monkeypatch.setattr(staging, "MIN_CHUNK_BYTES", 2**10)
-    monkeypatch.setattr(staging, "MAX_PINNED_BYTES", 2**16)
+def small_pieces(monkeypatch):
+    monkeypatch.setattr(staging, "PIECE_BYTES", 2**10)
+    monkeypatch.setattr(staging, "MAX_PINNED_BYTES", 2**19)
+    monkeypatch.setattr(crew, "BYTES_PER_THREAD", 2**12)
+    monkeypatch.setattr(slicing, "MIN_SLICE_BYTES", 2**10)
+    monkeypatch.setattr(slicing, "MIN_BLOCKS_PER_UNIT", 0)
 
 
-@pytest.mark.parametrize(("cores", "pinned_limit"), [(1, 2**30), (2, 2**30), (8, 2**30), (8, 2**12), (8, 0)])
-def test_arrays_of_any_size_go_up_and_down(gpu, small_chunks, monkeypatch, cores, pinned_limit):
-    monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(cores)))
-    gpu.pinned_limit, chance = pinned_limit, np.random.default_rng(0)
-    arrays = [chance.integers(0, 256, size, np.uint8) for size in (1, 700, 700, 2049, 2**16, 200_001, 3)]
+@pytest.fixture(params=["all", "one core", "no compiler", "little pinned memory", "no pinned memory"])
+def host(request, gpu, small_pieces, monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: {0} if request.param == "one core" else {*range(8)})
+    gpu.pinned_limit = {"little pinned memory": 2**12, "no pinned memory": 0}.get(request.param, 2**30)
+    if request.param == "no compiler":
+        monkeypatch.setattr(staging, "new_crew", lambda: None)
+
+
+def test_arrays_of_any_size_go_up_and_down(host):
+    chance, sizes = np.random.default_rng(0), (1, 700, 700, 2049, 2**16, 200_001, 2**19, 1_300_007, 3)
+    arrays = [chance.integers(0, 256, size, np.uint8) for size in sizes]
     with contextlib.closing(open_device("hip")) as device:
         addresses = [device.allocate(each.nbytes) for each in arrays]
         for address, array in zip(addresses, arrays, strict=True):
@@ -153,13 +163,20 @@ def test_arrays_of_any_size_go_up_and_down(gpu, small_chunks, monkeypatch, cores
             np.testing.assert_array_equal(back, array)
         for address in addresses:
             device.free(address)
-    for thread in threading.enumerate():
-        if thread.name == "fuse-copy":
-            thread.join(60)
-            assert not thread.is_alive()
 
 
-def test_an_array_that_is_pinned_already_is_not_staged(gpu, small_chunks):
+def test_the_threads_that_copy_end_with_their_device(gpu, small_pieces, monkeypatch):
+    def helpers():
+        return sum(each.read_text() == "fuse-copy\n" for each in Path("/proc/self/task").glob("*/comm"))
+
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: {0, 1, 2})
+    with fusion.InferenceSession(two_convs(), "hip") as session:
+        check(session, noise(1, 8, 20, 20))
+        assert helpers() == 2
+    assert not helpers()
+
+
+def test_an_array_that_is_pinned_already_is_not_staged(gpu, small_pieces):
     expected = np.random.default_rng(0).integers(1, 256, 5000, np.uint8)
     with contextlib.closing(open_device("hip")) as device:
         address, host = device.allocate(expected.size), int(device.call("HostMalloc", expected.size, 0))
@@ -174,25 +191,48 @@ def test_an_array_that_is_pinned_already_is_not_staged(gpu, small_chunks):
     np.testing.assert_array_equal(back, expected)
 
 
-@pytest.mark.parametrize("in_helper", [False, True])
-def test_a_copy_that_is_cut_short_leaves_nothing_under_way(gpu, small_chunks, monkeypatch, in_helper):
-    monkeypatch.setattr("os.sched_getaffinity", lambda _: {0, 1})
-    x, both_copy, finished = noise(1, 8, 8, 8), threading.Barrier(2, timeout=60), []
-    error = DeviceError if in_helper else KeyboardInterrupt
+def test_work_at_a_milestone_finds_the_bytes_before_it(host):
+    array, ends = (
+        np.random.default_rng(0).integers(0, 255, 1_300_007, np.uint8),
+        [5, 70_000, 600_000, 1_300_007],
+    )
+    with contextlib.closing(open_device("hip")) as device:
+        address, *copies = map(device.allocate, [array.size, *ends])
+        milestones = [
+            Milestone(end, functools.partial(device.copy, copy, address, end))
+            for copy, end in zip(copies, ends, strict=True)
+        ]
+        device.upload_in_slices(address, changed := array.copy(), milestones)
+        changed[:] = 255
+        for copy, end in zip(copies, ends, strict=True):
+            device.download(back := np.empty(end, np.uint8), copy)
+            np.testing.assert_array_equal(back, array[:end])
+        for each in (address, *copies):
+            device.free(each)
 
-    def memmove(*_):
-        both_copy.wait()
-        if in_helper == (threading.current_thread().name == "fuse-copy"):
-            raise error("cut short")
-        finished.append(True)
 
-    with fusion.InferenceSession(two_convs(), "hip") as session:
-        check(session, x)
-        with monkeypatch.context() as patch, pytest.raises(error, match="cut short"):
-            patch.setattr(ctypes, "memmove", memmove)
-            session.run(None, {"x": -x})
-        assert finished
-        check(session, x)
+def test_a_large_batch_starts_before_it_is_all_uploaded(gpu, host, session):
+    for seed in range(2):
+        check(session, noise(9, 8, 5, 6, seed=seed))
+    assert gpu.graph_launches >= 2 * slicing.MAX_SLICES
+    assert session.stats.launches == 5
+
+
+@pytest.mark.parametrize("images", [1, 4])
+@pytest.mark.parametrize("method", ["reach", "finish"])
+def test_a_copy_that_is_cut_short_spoils_no_later_run(small_pieces, session, monkeypatch, method, images):
+    x, original = noise(images, 8, 8, 8), getattr(crew.Crew, method)
+
+    def interrupt(*_):
+        monkeypatch.setattr(crew.Crew, method, original)
+        raise KeyboardInterrupt
+
+    check(session, x)
+    monkeypatch.setattr(crew.Crew, method, interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        session.run(None, {"x": -x})
+    check(session)
+    check(session, x)
 
 
 @pytest.mark.parametrize("chip", ["gfx1030", "gfx1102", "gfx90a"])

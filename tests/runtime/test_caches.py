@@ -5,8 +5,10 @@ import sys
 
 import pytest
 
+from fusion.errors import DeviceError
 from fusion.kernels.kernel import Kernel
 from fusion.runtime.compilers import code_cache
+from fusion.runtime.devices import crew
 from fusion.runtime.disk_cache import DiskCache
 from tests.support import REPOSITORY
 
@@ -123,3 +125,13 @@ def test_a_host_of_many_cores_starts_few_compilers(folder, monkeypatch):
     monkeypatch.setattr(code_cache, "ThreadPoolExecutor", lambda size: sizes.append(size) or pool(size))
     assert compiles() == 3
     assert sizes == [code_cache.MAX_COMPILERS]
+
+
+def test_the_library_that_copies_serves_where_no_compiler_is(folder, monkeypatch):
+    monkeypatch.setenv("CC", "false")
+    with pytest.raises(DeviceError, match="false fails"):
+        crew.built()
+    with monkeypatch.context() as patch:
+        patch.delenv("CC")
+        code = crew.built()
+    assert crew.built() == code

@@ -178,3 +178,12 @@ def test_new_sizes_are_right_while_torch_works_in_another_thread(torch, session)
         finally:
             done.set()
         worker.result()
+
+
+def test_a_batch_in_slices_gives_the_bits_of_the_whole(torch, session):
+    for seed in range(10):
+        x = noise(19, 8, 160, 160, seed=seed)
+        pinned, on_gpu = torch.from_numpy(x).pin_memory().numpy(), torch.from_numpy(x).cuda()
+        whole, *sliced = (session.run(None, {"x": each}) for each in (on_gpu, x, pinned))
+        for results in sliced:
+            np.testing.assert_array_equal(results, whole)

@@ -1,119 +1,80 @@
-"""A few threads that help with one job at a time: one core cannot copy as fast as the bus does."""
+"""Threads that help with one copy at a time, since one core is slower than the bus. See crew.c."""
 
-import contextlib
 import ctypes
+import functools
+import logging
 import os
-import queue
-import threading
-import time
-from collections import deque
-from collections.abc import Callable, Iterable
-from typing import NamedTuple
+import platform
+from pathlib import Path
 
-MAX_THREADS = 4
-"""With the caller's. More would mostly wait for Python's lock."""
+from fusion.errors import DeviceError
+from fusion.runtime.disk_cache import DiskCache
+from fusion.support.native import build_library, open_library
 
-_current_core = ctypes.PyDLL(None).sched_getcpu
+FOLDER = "host-v1"
+BYTES_PER_THREAD = 2**17
+"""A core copies as much while another wakes."""
 
-
-class _Job:
-    def __init__(self, tasks: Iterable[Callable[[], None]], material: object) -> None:
-        self.tasks, self.material = deque(tasks), material
-        self.helpers: set[object] = set()
-        """Those that may have a task in hand."""
-        self.departures: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self.error: Exception | None = None
-
-    def work(self) -> None:
-        while True:
-            try:
-                task = self.tasks.popleft()
-            except IndexError:
-                return
-            task()
-
-    def help(self, helper: object) -> None:
-        self.helpers.add(helper)
-        try:
-            self.work()
-        except Exception as error:
-            self.error = error
-        finally:
-            self.helpers.remove(helper)
-            if not self.helpers:
-                self.departures.put(None)
-
-
-class _Helper(NamedTuple):
-    thread_id: int
-    jobs: queue.SimpleQueue[_Job | None]
-    """Its own, since the readers of one queue wake one after another."""
+_SOURCE = Path(__file__).with_name("crew.c")
+_log = logging.getLogger(__name__)
 
 
 class Crew:
-    """The threads start at first need. The caller works too, so it never waits for one to wake."""
+    """The helpers start at first need. One job is under way at a time."""
 
-    def __init__(self) -> None:
-        self._cores = sorted(os.sched_getaffinity(0))
-        self.size = min(len(self._cores), MAX_THREADS)
-        self._helpers: list[_Helper] = []
-        self._spread_for: tuple[int, int] | None = None
-        """The caller's core, and the number of helpers."""
-        self._job: _Job | None = None
+    def __init__(self, library: ctypes.CDLL) -> None:
+        self._library, self._state = library, library.found()
+        if not self._state:
+            raise MemoryError
+        self._max_bytes = ctypes.c_long.in_dll(library, "max_job_bytes").value
+        self._max_helpers = len(os.sched_getaffinity(0)) - 1
+        self._material: object = None
 
-    def run(self, tasks: Iterable[Callable[[], None]], material: object) -> None:
-        """Returns when all are done. Whatever happens, `material` lives as long as any is under way."""
-        self._job = job = _Job(tasks, material)
-        try:
-            for helper in self._hire(min(len(job.tasks), self.size) - 1):
-                helper.jobs.put(job)
-            job.work()
-            while job.helpers:
-                job.departures.get()
-        finally:
-            self.settle()
-        if job.error:
-            raise job.error
+    def start(self, to: int, source: int, nbytes: int, material: object, *, is_for_bus: bool) -> None:
+        """After the job before it. Whatever happens, `material` lives until this one is done."""
+        assert nbytes <= self._max_bytes
+        self.finish()
+        self._material = material
+        helpers = min(nbytes // BYTES_PER_THREAD, self._max_helpers)
+        self._library.start(self._state, to, source, nbytes, is_for_bus, helpers)
 
-    def settle(self) -> None:
-        """Ends a job that was cut short. Ctrl-C can cut this short too, so the next user calls it again."""
-        if self._job:
-            self._job.tasks.clear()
-            while self._job.helpers:
-                time.sleep(1e-4)
-            self._job.material = None
-            self._job = None
+    def reach(self, nbytes: int) -> int:
+        """How many of the first bytes are copied, once that is at least so many, or all."""
+        return int(self._library.reach(self._state, nbytes))
+
+    def finish(self) -> None:
+        """Ctrl-C can keep a job's owner from this, so the next user calls it again."""
+        if self._material is not None:
+            self.reach(self._max_bytes)
+            self._material = None
 
     def close(self) -> None:
-        self.settle()
-        self._spread_for = None
-        while self._helpers:
-            self._helpers.pop().jobs.put(None)
-
-    def _hire(self, wanted: int) -> list[_Helper]:
-        """Not an executor's threads, which refuse work once the main thread has ended."""
-        while len(self._helpers) < wanted:
-            jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
-            thread = threading.Thread(target=_serve, args=[jobs], name="fuse-copy", daemon=True)
-            try:
-                thread.start()
-            except RuntimeError:  # No more are to be had.
-                break
-            assert thread.native_id is not None
-            self._helpers.append(_Helper(thread.native_id, jobs))
-        self._spread()
-        return self._helpers[:wanted]
-
-    def _spread(self) -> None:
-        """Deals the other cores among the helpers. Linux may else wake them all on the caller's, in turn."""
-        own, count = _current_core(), len(self._helpers)
-        if self._spread_for != (own, count):
-            self._spread_for, others = (own, count), [core for core in self._cores if core != own]
-            for index, helper in enumerate(self._helpers):
-                with contextlib.suppress(OSError):  # The process may have lost those cores.
-                    os.sched_setaffinity(helper.thread_id, others[index::count])
+        """Once, and last."""
+        self.finish()
+        self._library.dismiss(self._state)
 
 
-def _serve(jobs: queue.SimpleQueue[_Job | None]) -> None:
-    while job := jobs.get():
-        job.help(jobs)
+def new_crew() -> Crew | None:
+    library = _library()
+    return Crew(library) if library else None
+
+
+def built() -> bytes:
+    """Whichever compiler made it, so that an image which has none can use another's. Raises `DeviceError`."""
+    cache, key = DiskCache(FOLDER), platform.machine() + _SOURCE.read_text(encoding="utf-8")
+    if (code := cache.get(key)) is None:
+        cache.put(key, code := build_library(_SOURCE, "-O2", "-pthread"))
+    return code
+
+
+@functools.cache
+def _library() -> ctypes.CDLL | None:
+    try:
+        library = open_library(built())
+    except (DeviceError, OSError) as error:
+        _log.info("the driver copies large arrays, which is slower: %s", error)
+        return None
+    for name, numbers in {"found": 0, "start": 6, "reach": 2, "dismiss": 1}.items():
+        function = getattr(library, name)
+        function.argtypes, function.restype = [ctypes.c_long] * numbers, ctypes.c_long
+    return library

@@ -13,7 +13,7 @@ from fusion.errors import DeviceError
 from fusion.kernels.kernel import Kernel
 from fusion.runtime.compilers import compiler_for
 from fusion.runtime.devices import forks
-from fusion.runtime.devices.protocol import Call, Memory, Recording
+from fusion.runtime.devices.protocol import Call, Memory, Milestone, Recording
 from fusion.runtime.devices.staging import Staging
 from fusion.targets import Target
 
@@ -48,11 +48,10 @@ class Gpu(abc.ABC):
         self._bound = functools.cache(self._function)
         self._is_closed = False
         with contextlib.ExitStack() as self._cleanup:
-            self.stream = self._own("StreamCreateWithFlags", "StreamDestroy", _NON_BLOCKING_STREAM)
+            self.stream = self.new_stream()
             self._events = [self._own("EventCreateWithFlags", "EventDestroy", 0) for _ in range(2)]
             self._handover = self._own("EventCreateWithFlags", "EventDestroy", _UNTIMED_EVENT)
             self._staging = Staging(self)
-            self._cleanup.callback(self._staging.close)
             self._cleanup = self._cleanup.pop_all()
 
     @abc.abstractmethod
@@ -72,6 +71,14 @@ class Gpu(abc.ABC):
             raise DeviceError(f"{self.name} is closed")
         self.select()
         return checked(self._bound(name), *arguments)
+
+    def new_stream(self) -> Any:
+        return self._own("StreamCreateWithFlags", "StreamDestroy", _NON_BLOCKING_STREAM)
+
+    def follow(self, stream: Any) -> None:
+        """Later work waits for what that stream has queued."""
+        self.call("EventRecord", self._handover, stream)
+        self.call("StreamWaitEvent", self.stream, self._handover, 0)
 
     def _own(self, create: str, destroy: str, *arguments: Any) -> Any:
         handle = self.call(create, *arguments)
@@ -93,8 +100,7 @@ class Gpu(abc.ABC):
         try:
             self.call("StreamQuery", stream)
         except DeviceError:  # It has work left.
-            self.call("EventRecord", self._handover, stream)
-            self.call("StreamWaitEvent", self.stream, self._handover, 0)
+            self.follow(stream)
 
     def synchronize_all(self) -> None:
         self.call("DeviceSynchronize")
@@ -110,6 +116,11 @@ class Gpu(abc.ABC):
 
     def upload(self, address: int, array: npt.NDArray[Any]) -> None:
         self._staging.upload(address, array)
+
+    def upload_in_slices(
+        self, address: int, array: npt.NDArray[Any], milestones: Sequence[Milestone]
+    ) -> None:
+        self._staging.upload_in_slices(address, array, milestones)
 
     def download(self, array: npt.NDArray[Any], address: int) -> None:
         self._staging.download(array, address)
@@ -153,7 +164,8 @@ class Gpu(abc.ABC):
 
     def close(self) -> None:
         try:
-            self._cleanup.close()
+            with self._cleanup:
+                self._staging.close()
         finally:
             self._is_closed = True
 

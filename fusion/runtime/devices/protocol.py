@@ -3,7 +3,7 @@
 import enum
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy.typing as npt
 
@@ -33,6 +33,14 @@ class Call:
     """The start and end of each buffer among the arguments."""
     after: tuple[int, ...] | None = None
     """In a recording, the places of the earlier calls that it waits for. None is the one before it."""
+
+
+class Milestone(NamedTuple):
+    """Of an upload. They are reached in order, and each on any thread."""
+
+    nbytes: int
+    enqueue: Callable[[], None]
+    """Queues work that needs no more than so many of the array's first bytes."""
 
 
 class Recording(Protocol):
@@ -65,6 +73,8 @@ class Device(Protocol):
       of them off the longest path.
     - `synchronize_all()`: waits for every queue of the GPU, so that a result's memory can serve again.
     - `wait_for_stream(stream: int)`: later work waits for what another library has queued on that stream.
+    - `upload_in_slices(address, array, milestones: Sequence[Milestone])`: as `upload`, but beside the work
+      that the milestones queue. It must be a member of the device's class.
     """
 
     @property

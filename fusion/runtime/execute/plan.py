@@ -1,32 +1,38 @@
 """A trace with its memory planned and its launches recorded, ready to replay."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import numpy.typing as npt
 
 from fusion.kernels.arguments import pack
 from fusion.kernels.kernel import Launch
-from fusion.kernels.steps import LibraryCall, Trace
+from fusion.kernels.steps import LibraryCall, Step, Trace
 from fusion.kernels.tensor import Storage, Tensor
-from fusion.runtime.devices.protocol import Call, Recording
+from fusion.runtime.devices.protocol import Call, Milestone, Recording
 from fusion.runtime.execute.dlpack import Borrowed
 from fusion.runtime.execute.engine import Engine
 from fusion.runtime.execute.memory_plan import plan_memory
 from fusion.runtime.execute.ordering import order_steps
+from fusion.runtime.execute.slicing import sliced
 from fusion.runtime.load.misfits import check_sizes
 
 
 class Plan:
     """Plans share their engine's arena: one's tensors last until another is used."""
 
-    def __init__(self, trace: Trace, engine: Engine) -> None:
+    def __init__(self, trace: Trace, engine: Engine, sliced_input: int | None = None) -> None:
+        """`sliced_input` is the place of one that the device is to upload in slices."""
         check_sizes(trace)
-        self.trace, self._engine = trace, engine
         self.launches = len(trace.steps)
+        """One that is cut into slices counts once."""
+        self._head = None
+        if sliced_input is not None:
+            trace, self._head = sliced(trace, sliced_input, engine.device.target)
+        self.trace, self._engine = trace, engine
         self._after, finished = order_steps(trace.steps, engine.device)
         self._memory = plan_memory(trace, finished)
         read = {tensor.storage for step in trace.steps for tensor in step.reads}
@@ -67,9 +73,8 @@ class Plan:
         assert self.has_steps
         self._forget_recordings()
         first = 0
-        for is_ours, group in itertools.groupby(self.trace.steps, lambda step: isinstance(step.work, Launch)):
-            steps = list(group)
-            if is_ours:
+        for steps in self._stretches():
+            if isinstance(steps[0].work, Launch):
                 calls = [self._call(index, first) for index in range(first, first + len(steps))]
                 self._recordings.append(engine.device.record(calls))
                 self._queue.append(self._recordings[-1].replay)
@@ -84,7 +89,7 @@ class Plan:
 
     @property
     def has_steps(self) -> bool:
-        return len(self.trace.steps) == self.launches
+        return len(self.trace.steps) >= self.launches
 
     def shed_steps(self) -> None:
         """Keeps only what replaying needs. The plan then lasts until the arena moves."""
@@ -103,10 +108,23 @@ class Plan:
     def upload(self, arrays: Sequence[npt.NDArray[Any] | Borrowed]) -> None:
         self.prepare()
         for index, tensor, address in self._destinations:
-            if isinstance(array := arrays[index], Borrowed):
-                array.copy_to(self._engine, tensor, address)
-            else:
-                self._engine.device.upload(address, np.ascontiguousarray(array))
+            self._upload(arrays[index], tensor, address)
+
+    def start(self, arrays: Sequence[npt.NDArray[Any] | Borrowed]) -> None:
+        """Uploads the inputs, and queues the steps."""
+        if (head := self._head) is None:
+            self.upload(arrays)
+            self.replay()
+            return
+        self.prepare()
+        for index, tensor, address in self._destinations:
+            if index != head.input:
+                self._upload(arrays[index], tensor, address)
+        address, array = self.address_of(self.trace.inputs[head.input]), arrays[head.input]
+        milestones = [*map(Milestone, head.ends, self._queue)]
+        cast(Any, self._engine.device).upload_in_slices(address, np.ascontiguousarray(array), milestones)
+        for enqueue in self._queue[len(milestones) :]:
+            enqueue()
 
     def replay(self) -> None:
         for enqueue in self._queue:
@@ -124,13 +142,27 @@ class Plan:
         return array
 
     def run(self, arrays: Sequence[npt.NDArray[Any]]) -> list[npt.NDArray[Any]]:
-        self.upload(arrays)
-        self.replay()
+        self.start(arrays)
         return self.download()
 
     def close(self) -> None:
         self._engine.demands.pop(self, None)
         self._forget_recordings()
+
+    def _upload(self, array: npt.NDArray[Any] | Borrowed, tensor: Tensor, address: int) -> None:
+        if isinstance(array, Borrowed):
+            array.copy_to(self._engine, tensor, address)
+        else:
+            self._engine.device.upload(address, np.ascontiguousarray(array))
+
+    def _stretches(self) -> Iterator[list[Step]]:
+        """Each slice of the head; and of the rest, our launches apart from a library's calls."""
+        steps, done = self.trace.steps, 0
+        if head := self._head:
+            done = head.steps * (len(head.ends) - 1)
+            yield from (steps[at : at + head.steps] for at in range(0, done, head.steps))
+        for _, group in itertools.groupby(steps[done:], lambda step: isinstance(step.work, Launch)):
+            yield list(group)
 
     def _forget_recordings(self) -> None:
         self._recorded_at, self._queue = None, []

@@ -4,6 +4,7 @@ from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import numpy.typing as npt
 
 from fusion.errors import ModelError, UsageError
@@ -17,6 +18,7 @@ from fusion.runtime.execute.dlpack import Borrowed
 from fusion.runtime.execute.engine import Engine
 from fusion.runtime.execute.plan import Plan
 from fusion.runtime.execute.self_check import SelfCheck
+from fusion.runtime.execute.slicing import count_slices
 from fusion.runtime.execute.tuning import Tuner
 from fusion.runtime.load.lowering import Lowering
 
@@ -48,6 +50,8 @@ class Program:
         self._engine, self._tuner, self._tune, self._miopen = engine, tuner, tune, miopen
         self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
         self._shapes_the_trace = [value in lowering.host_inputs for value in lowering.inputs]
+        # Of the class, or a wrapper that hands on what it does not know would have its `upload` passed by.
+        self._can_slice = hasattr(type(engine.device), "upload_in_slices")
 
     def kernels(self) -> list[Kernel]:
         """What to compile at load. A plan made ahead brings the rest, and no run needs more."""
@@ -72,23 +76,44 @@ class Program:
             except UsageError as error:
                 raise ModelError(str(error)) from error
 
-    def load_inputs(self, arrays: Sequence[npt.NDArray[Any] | Borrowed], *, with_steps: bool = False) -> Plan:
-        """The plan for these inputs, ready to replay on them."""
-        if host_inputs := self.lowering.host_inputs:
-            given = zip(self.lowering.inputs, arrays, strict=True)
-            arrays = [self._on_host(each) if value in host_inputs else each for value, each in given]
-        plan = self._plan(arrays, with_steps)
-        plan.upload(arrays)
-        if plan.has_steps and not with_steps and len(self._plans) > MAX_TRACED_PLANS:
+    def start(self, arrays: Sequence[npt.NDArray[Any] | Borrowed]) -> Plan:
+        """Queues a run on these inputs."""
+        arrays = self._with_shapes_on_host(arrays)
+        plan = self._plan(arrays, self._to_slice(arrays))
+        plan.start(arrays)
+        if len(self._plans) > MAX_TRACED_PLANS and plan.has_steps:
             plan.shed_steps()
+        return plan
+
+    def load_inputs(self, arrays: Sequence[npt.NDArray[Any] | Borrowed]) -> Plan:
+        """The plan for these inputs with its steps, ready to replay on them."""
+        arrays = self._with_shapes_on_host(arrays)
+        plan = self._plan(arrays, with_steps=True)
+        plan.upload(arrays)
         return plan
 
     def close(self) -> None:
         while self._plans:
             self._plans.popitem()[1].close()
 
-    def _on_host(self, array: npt.NDArray[Any] | Borrowed) -> npt.NDArray[Any]:
-        return array.download(self._engine.device) if isinstance(array, Borrowed) else array
+    def _with_shapes_on_host(
+        self, arrays: Sequence[npt.NDArray[Any] | Borrowed]
+    ) -> Sequence[npt.NDArray[Any] | Borrowed]:
+        if not self.lowering.host_inputs:
+            return arrays
+        return [
+            each.download(self._engine.device) if shapes and isinstance(each, Borrowed) else each
+            for each, shapes in zip(arrays, self._shapes_the_trace, strict=True)
+        ]
+
+    def _to_slice(self, arrays: Sequence[npt.NDArray[Any] | Borrowed]) -> int | None:
+        """The place of the first array that is worth uploading in slices."""
+        if self._can_slice:
+            for place, each in enumerate(arrays):
+                is_large = isinstance(each, np.ndarray) and count_slices(each.shape, each.nbytes) > 1
+                if is_large and not self._shapes_the_trace[place]:
+                    return place
+        return None
 
     def _static_inputs(self) -> list[Tensor] | None:
         if self.lowering.host_inputs:
@@ -100,10 +125,10 @@ class Program:
             inputs.append(Tensor.empty(shape, value.dtype.numpy()))
         return inputs
 
-    def _plan(self, arrays: Sequence[Any], with_steps: bool = False) -> Plan:
+    def _plan(self, arrays: Sequence[Any], to_slice: int | None = None, *, with_steps: bool = False) -> Plan:
         """Of `arrays` it reads the shapes and types, and the values of those that shape the trace."""
         given = [*zip(arrays, self._shapes_the_trace, strict=True)]
-        key = tuple([(each.shape, each.dtype, shapes and each.tobytes()) for each, shapes in given])
+        key = to_slice, *[(each.shape, each.dtype, shapes and each.tobytes()) for each, shapes in given]
         known = self._plans.get(key)
         # A plan that has shed its steps cannot be recorded again, once the arena has moved.
         if known is None or not (known.has_steps or (known.is_recorded and not with_steps)):
@@ -111,7 +136,8 @@ class Program:
                 Tensor.constant(each.copy()) if shapes else Tensor.empty(each.shape, each.dtype)
                 for each, shapes in given
             ]
-            self._keep(key, known := Plan(self._check.trusted(self._trace(inputs)), self._engine))
+            trace = self._check.trusted(self._trace(inputs))
+            self._keep(key, known := Plan(trace, self._engine, to_slice))
         self._plans.move_to_end(key)
         return known
 

@@ -110,8 +110,7 @@ class Runner:
         self, piece: _OnePiece, feed: Mapping[str, Any], *, on_device: bool
     ) -> tuple[list[Any], int]:
         """As `run`, in the caller's turn. Each microsecond here shows in the time of a small model."""
-        plan = piece.program.load_inputs([feed[name] for name in piece.inputs])
-        plan.replay()
+        plan = piece.program.start([feed[name] for name in piece.inputs])
         outputs = [plan.trace.outputs[index] for index in piece.outputs]
         results = [self._copy_of(each, plan) if on_device else plan.read(each) for each in outputs]
         self._engine.device.synchronize()
@@ -162,8 +161,7 @@ class Runner:
         ]
         with self._shared.turn() as device:
             self._check_open()
-            plan = program.load_inputs(given)
-            plan.replay()
+            plan = program.start(given)
             for value, tensor in itertools.compress(
                 zip(part.inputs, plan.trace.inputs, strict=True), plan.uploads
             ):

@@ -4,7 +4,6 @@ import ctypes
 import functools
 import random
 import re
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -19,6 +18,7 @@ from fusion.runtime.compilers.code_cache import build
 from fusion.runtime.compilers.host import EMULATOR_FOLDER, ENTRY_POINT, HostCompiler
 from fusion.runtime.devices.emulator.shuffling import Shuffled
 from fusion.runtime.devices.protocol import Call, Memory
+from fusion.support.native import open_library
 from fusion.targets import TARGETS, Target
 
 _ALIGNMENT = 256
@@ -58,7 +58,7 @@ class Emulator:
         """It has no queue: each call does its work at once."""
 
     def load(self, kernel: Kernel, code: bytes) -> Any:
-        return ctypes.cast(getattr(_open_library(code), ENTRY_POINT), ctypes.c_void_p)
+        return ctypes.cast(getattr(open_library(code), ENTRY_POINT), ctypes.c_void_p)
 
     def allocate(self, nbytes: int) -> int:
         try:
@@ -114,14 +114,6 @@ def _machine() -> ctypes.CDLL:
     source = re.sub(r'#pragma once|#include ".*"', "", source)
     # A fortified longjmp refuses to change stacks.
     code, _ = build(HostCompiler(TARGETS["gfx1102"], "-O3"), "#undef _FORTIFY_SOURCE\n" + source)
-    machine = _open_library(code, ctypes.RTLD_GLOBAL)  # the kernels call into it
+    machine = open_library(code, ctypes.RTLD_GLOBAL)  # the kernels call into it
     machine.fuse_launch.restype = ctypes.c_char_p
     return machine
-
-
-@functools.cache
-def _open_library(code: bytes, mode: int = ctypes.RTLD_LOCAL) -> ctypes.CDLL:
-    with tempfile.NamedTemporaryFile(prefix="fuse-", suffix=".so") as file:
-        file.write(code)
-        file.flush()
-        return ctypes.CDLL(file.name, mode)
