@@ -108,9 +108,15 @@ def pair(random, dtype):
 
 
 def quantized(random, problem):
-    """A fifth are quantized dynamically. A picture comes as floats."""
+    """Of single layers a fifth are quantized dynamically, and a fifth more have weights with zero points.
+
+    A picture comes as floats.
+    """
     plain, adding = integer_tails.requantizing(), integer_tails.residual()
-    if isinstance(problem, ConvProblem) and random.random() < 0.2:
+    draw = random.random() if isinstance(problem, ConvProblem) else 0.5
+    if draw > 0.8:
+        plain, adding = (replace(each, has_weight_zeros=True) for each in (plain, adding))
+    if draw < 0.2:
         plain, adding = replace(integer_tails.dynamic(adds=False), finds_range=False), integer_tails.dynamic()
     elif problem.input_shape[1] == 3:
         plain = replace(plain, quantizes_input=True)

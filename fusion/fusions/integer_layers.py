@@ -4,20 +4,21 @@ A session first brings every way to spell a quantized layer into this form: see 
 """
 
 import abc
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import onnx_ir as ir
 
 from fusion.algebra.epilogue import Epilogue
 from fusion.algebra.integers import LEVELS, IntegerConvProblem, Integers
-from fusion.algebra.problems import spell_shape
+from fusion.algebra.problems import ConvProblem, spell_shape
 from fusion.errors import ModelError, UnsupportedError
-from fusion.fusions import chains
+from fusion.fusions import blocks, chains
 from fusion.fusions.conv_nodes import read_layer, window_attributes
-from fusion.fusions.matmul import emit_product, product_schedules
+from fusion.fusions.matmul import emit_product, product_schedules, typical_layers
 from fusion.fusions.matmul_nodes import MatMulProblem, plain_product
 from fusion.fusions.protocol import Fusion, Match, Operation, Scope
 from fusion.fusions.tails import match_tails
@@ -26,11 +27,12 @@ from fusion.graph.editing import constant, constant_tensor, input_at, is_op, sca
 from fusion.graph.emitter import Emitter
 from fusion.graph.quantizers import is_range
 from fusion.graph.reading import check_types, dtype_of, known_dims, read_inputs
-from fusion.kernels import conv, halo, ranges
+from fusion.kernels import conv, costs, halo, ranges
 from fusion.kernels.builder import Builder
 from fusion.kernels.conv import ConvSchedule, Schedules
 from fusion.kernels.integers import spread
 from fusion.kernels.tensor import Tensor, Tensors
+from fusion.kernels.work import StreamWork
 from fusion.targets import Target
 
 
@@ -56,6 +58,8 @@ P = TypeVar("P", bound=IntegerConvProblem | IntegerMatMulProblem)
 
 
 class _IntegerLayer(Fusion[P, ConvSchedule]):
+    may_quantize_apart: ClassVar[bool] = False
+
     @abc.abstractmethod
     def _problem(self, node: ir.Node, integers: Integers) -> tuple[P, Channels]: ...
 
@@ -64,10 +68,12 @@ class _IntegerLayer(Fusion[P, ConvSchedule]):
 
     def match(self, node: ir.Node, scope: Scope) -> Match[P]:
         alone, channels = self._read(node)
-        prefixes = [alone]
-        prefixes += filter(None, [_with_quantizing(alone, scope)])
-        prefixes += filter(None, [_with_bias(prefixes[-1], channels, scope)])
-        candidates = [*prefixes, *_with_tails(prefixes[-1], channels, scope)][:0:-1]
+        candidates = _longer(alone, channels, scope)
+        if quantizing := _with_quantizing(alone, scope):
+            pairs = zip(_longer(quantizing, channels, scope), candidates, strict=True)
+            candidates = [each for pair in pairs for each in pair[: 1 + self.may_quantize_apart]] + [
+                quantizing
+            ]
         result = [*candidates, alone][0].nodes[-1].outputs[0]
         reason = why_shared(result) or f"the {result.consumers()[0].op_type} after it does not fit the chain"
         return Match(reason, candidates, alone)
@@ -135,6 +141,7 @@ class IntegerConv(_IntegerLayer[IntegerConvProblem]):
 class IntegerMatMul(_IntegerLayer[IntegerMatMulProblem]):
     kind, reported_as = IntegerMatMulProblem.kind, "matmul"
     anchors = ("MatMulInteger",)
+    may_quantize_apart = True
     examples = (
         """(float[n, 5, 24] x, int8[24, 24] W, float[24] B, float[24] S) => (y) {
             q, t, zero = DynamicQuantizeLinear(x)  c = MatMulInteger(q, W, zero)  f = Cast<to = 1>(c)
@@ -153,6 +160,18 @@ class IntegerMatMul(_IntegerLayer[IntegerMatMulProblem]):
 
     def schedules(self, problem: IntegerMatMulProblem, target: Target, among: Schedules = ()) -> Schedules:
         return product_schedules(problem, target, among)
+
+    def why_apart(self, problem: IntegerMatMulProblem, target: Target) -> str | None:
+        """It quantizes x again for each tile of filters."""
+        if not problem.integers.quantizes_input:
+            return None
+        plain = replace(problem, integers=replace(problem.integers, quantizes_input=False))
+        layers = [*zip(typical_layers(problem), typical_layers(plain), strict=True)]
+        pairs = (
+            (blocks.least_cost(own, target), blocks.least_cost(other, target) + _quantizing_cost(own, target))
+            for own, other in layers
+        )
+        return blocks.why_no_gain(layers[0][0], pairs)
 
     def emit(
         self, builder: Builder, problem: IntegerMatMulProblem, schedule: ConvSchedule, tensors: Tensors
@@ -186,6 +205,17 @@ def emit_layer(
     y = builder.result(problem.result_shape, problem.integers.tail.result)
     found = ranges.new_range(is_empty=not y.size) if problem.integers.finds_range else {}
     return [schedule.emit(builder, {**spread(problem, tensors), **found}, y), *found.values()]
+
+
+def _longer(layer: Operation[Any], channels: Channels, scope: Scope) -> list[Operation[Any]]:
+    """With its bias and each of its tails, longest first."""
+    biased = _with_bias(layer, channels, scope)
+    return [*filter(None, [biased]), *_with_tails(biased or layer, channels, scope)][::-1]
+
+
+def _quantizing_cost(layer: ConvProblem, target: Target) -> float:
+    """As a launch of its own, which reads floats and writes bytes."""
+    return costs.cycles(StreamWork("elementwise", "int8", 5 * math.prod(layer.input_shape)), target)
 
 
 def _with_quantizing(layer: Operation[Any], scope: Scope) -> Operation[Any] | None:

@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from fusion.algebra.epilogue import Epilogue
+from fusion.algebra.problems import ConvProblem
 from fusion.errors import UsageError
 from fusion.fusions.epilogues import write_epilogue
 from fusion.fusions.matmul_nodes import MatMulProblem, Product, match_product, read_product
@@ -112,11 +113,16 @@ class MatMul(Fusion[MatMulProblem, ConvSchedule]):
 def product_schedules(problem: MatMulProblem, target: Target, among: Schedules) -> Schedules:
     if problem.is_static:
         return conv.schedules(problem.as_convolution(), target, among)
+    return conv.shortlist(typical_layers(problem), target)
+
+
+def typical_layers(problem: MatMulProblem) -> list[ConvProblem]:
+    """Static ones that stand for its sizes."""
+    if problem.is_static:
+        return [problem.as_convolution()]
     has_tokens = problem.left[:-1].count(None) > 1 or None in problem.left[1:-1]
     rows = _TYPICAL_TOKENS if has_tokens else _TYPICAL_BATCHES
-    return conv.shortlist(
-        map(problem.as_convolution, _TYPICAL_LENGTHS if problem.is_batched else rows), target
-    )
+    return [*map(problem.as_convolution, _TYPICAL_LENGTHS if problem.is_batched else rows)]
 
 
 def emit_product(

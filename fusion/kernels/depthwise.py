@@ -9,11 +9,11 @@ from dataclasses import dataclass, replace
 
 from fusion.algebra.problems import ConvProblem, PhasedProblem, Window
 from fusion.algebra.types import FLOATS
-from fusion.kernels import epilogue
+from fusion.kernels import epilogue, ranges
 from fusion.kernels.architectures import architecture_of, instruction_for
 from fusion.kernels.builder import Builder
 from fusion.kernels.kernel import Argument, Kernel, Launch, define, define_window
-from fusion.kernels.tensor import VECTOR_BYTES, Tensor, Tensors, ceil_div, widest_vector
+from fusion.kernels.tensor import Tensor, Tensors, ceil_div, widest_vector
 from fusion.kernels.tiles import BLOCK_FILTERS
 from fusion.kernels.work import DepthwiseWork
 from fusion.targets import Target
@@ -208,6 +208,6 @@ def _kernel(
 ) -> Kernel:
     parts = define(**patch.constants(), IS_GROUPED=is_grouped), define_window(window), ending.definitions
     label = f"{dtype} {patch} {window.spelled}{' groups' * is_grouped} {ending.label}"
-    lds_bytes = VECTOR_BYTES * bool(ending.prefix)  # for the flag of a range
+    lds_bytes = ranges.LDS_BYTES * bool(ending.prefix)
     name, title = f"{ending.prefix}depthwise", "narrow groups on FMA" * is_grouped
     return Kernel(name, "\n".join(parts), label, THREADS, lds_bytes, title=title, uses_buffers=uses_buffers)

@@ -127,6 +127,10 @@ def prologue_of(problem: ConvProblem) -> str:
     return f"{define(HAS_PROLOGUE=prologue is not None, HAS_GATES=has_gates(problem))}\n{prepared}"
 
 
+def has_weight_zeros(problem: ConvProblem) -> bool:
+    return isinstance(problem, IntegerConvProblem) and problem.integers.has_weight_zeros
+
+
 def has_gates(problem: ConvProblem) -> bool:
     return isinstance(problem, ExtendedProblem) and problem.has_gates
 

@@ -118,7 +118,8 @@ class Tiling:
         grid = problem.groups, pixel_tiles, filter_tiles, self.splits, ceil_div(steps, self.splits)
         pitches = problem.channels * itemsize, problem.filters * itemsize
         ends = epilogue.effort(problem), epilogue.changes_input(problem)
-        return GemmWork(*loop, *grid, *epilogue.bytes_moved(problem), *ends, pitches, _sums_apart(problem))
+        extras = _sums_apart(problem), epilogue.has_weight_zeros(problem)
+        return GemmWork(*loop, *grid, *epilogue.bytes_moved(problem), *ends, pitches, *extras)
 
     def laid_out(self, builder: Builder, problem: ConvProblem, tensors: Tensors) -> Tensors:
         """`x` is [pixel, group, channel]; `weights` are [group, filter, depth]."""
@@ -303,5 +304,5 @@ def _kernel(
     uses_buffers = bool(architecture_of(target).buffer_flags) and not is_plain
     block = tile.threads(target), tile.lds_bytes
     is_alone = takes_all_registers(dtype, vectors[0], target)
-    occupancy = min(target.lds_per_unit // tile.lds_bytes, 1 if is_alone else 2)
+    occupancy = min(target.lds_per_unit // tile.lds_bytes, 1 if is_alone else tile.residents)
     return Kernel(f"{ending.prefix}gemm", definitions, label, *block, family, title, uses_buffers, occupancy)

@@ -175,6 +175,7 @@ class Halo:
             gathered=self.splits * (self.splits > 1)
             or whole.finds_means * (placement.tiles > (whole.batch or 1)),
             memory_bytes=sum(epilogue.bytes_moved(problem)),
+            pixel_sums=tile.pixel_sums_share * epilogue.has_weight_zeros(problem),
         )
 
     def laid_out(self, builder: Builder, problem: ConvProblem, tensors: Tensors) -> Tensors:

@@ -72,7 +72,7 @@ def _gemm(work: GemmWork, target: Target) -> Terms:
         steps * tile.chunks * VECTOR_BYTES,
     )
     products = area * row_bytes / itemsize / instruction_for(work.dtype, target).rate
-    loaded = steps * tile.stage_bytes
+    loaded, is_crowded = steps * tile.stage_bytes, tile.residents > 2
     busy = {
         "products": products,
         "products in order": products * (not tile.reads_ahead),
@@ -92,6 +92,10 @@ def _gemm(work: GemmWork, target: Target) -> Terms:
         "stores with spills": work.output_bytes / work.tiles * (tile.sums(target) > 128),
         "restarts": area * work.restarts,
         "partial sums": area * (tile.waves[2] - 1 + (work.splits > 1)),
+        "sums of pixels": products * tile.pixel_sums_share * work.sums_pixels,
+        "zero points": area * work.sums_pixels,
+        "spills by zero points": area * is_crowded * work.sums_pixels,
+        "spills by restarts": area * is_crowded * work.restarts * (1 + work.has_prologue) * tile.chunks,
         "threads": threads,
     }
     waits = {
@@ -105,13 +109,16 @@ def _gemm(work: GemmWork, target: Target) -> Terms:
         "gathering": work.splits * area / threads * (work.splits > 1),
     }
     nbytes = work.input_bytes + work.weight_bytes + work.output_bytes
-    held = threads, _registers("gemm", tile.sums(target)), tile.lds_bytes
+    allowed = REGISTERS_PER_UNIT // threads // tile.residents if is_crowded else math.inf
+    held = threads, min(_registers("gemm", tile.sums(target)), allowed), tile.lds_bytes
     return _of_blocks("gemm", work.tiles * work.splits, held, busy, waits, nbytes, target)
 
 
 def _block(work: BlockWork, target: Target) -> Terms:
     busy = {
         "products": work.products / instruction_for(work.dtype, target).rate,
+        "sums of pixels": work.products * work.pixel_sums,
+        "zero points": work.results * bool(work.pixel_sums),
         "operands": work.operand_bytes,
         "fmas": work.fmas,
         "widenings": work.widenings,

@@ -5,9 +5,11 @@ import numpy as np
 from fusion.kernels.builder import Builder
 from fusion.kernels.kernel import THREADS, Argument, Kernel, Launch
 from fusion.kernels.reduce import BLOCKS_PER_UNIT
-from fusion.kernels.tensor import VECTOR_BYTES, Tensor, Tensors, ceil_div
+from fusion.kernels.tensor import Tensor, Tensors, ceil_div
 
-KERNEL = Kernel("find_range", "", "float32", lds_bytes=VECTOR_BYTES)
+LDS_BYTES = 8 * THREADS // 32
+"""Two floats for each wave."""
+KERNEL = Kernel("find_range", "", "float32", lds_bytes=LDS_BYTES)
 _PER_THREAD = 16
 
 

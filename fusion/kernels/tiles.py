@@ -29,6 +29,8 @@ class Tile:
     """Whether the filters skip the LDS."""
     reads_ahead: bool = False
     """Whether a wave takes its operands from the LDS a product early."""
+    residents: int = 2
+    """The blocks of one of NVIDIA's units that the compiler must leave registers for."""
 
     def threads(self, target: Target) -> int:
         along_pixels, along_filters, along_depth = self.waves
@@ -70,6 +72,7 @@ class Tile:
             f"{size} waves {waves} stages {self.stages}"
             + " direct" * self.is_direct
             + " ahead" * self.reads_ahead
+            + f" by {self.residents}" * (self.residents != 2)
         )
 
 
@@ -96,6 +99,14 @@ _NVIDIA_MATRIX_TILES = (
     Tile(32, 32, 16, (2, 1, 2), 4),
     Tile(16, 32, 8, (1, 1, 4), 4),
     Tile(16, 32, 32, (1, 1, 8), 4),
+)
+# To requantize a sum takes longer than a short product does, and more blocks hide its waits.
+_NVIDIA_INTEGER_TILES = (
+    *_NVIDIA_MATRIX_TILES,
+    Tile(64, 128, 8, (2, 2, 1), 2, residents=4),
+    Tile(128, 64, 8, (4, 1, 1), 2, residents=4),
+    Tile(128, 64, 4, (4, 1, 1), 2, residents=4),
+    Tile(64, 64, 4, (4, 1, 1), 2, residents=6),
 )
 _NVIDIA_REGISTER_TILES = (
     Tile(128, 64, 8, (2, 2, 1), 2),
@@ -175,7 +186,7 @@ def tiles_for(dtype: str, load_bytes: int, target: Target) -> tuple[Tile, ...]:
     most_sums = 8 if (dtype, family, target.wave_size) == ("float16", Family.FMA, 64) else 160
     return tuple(
         tile
-        for tile in _tiles_of(family, target)
+        for tile in _tiles_of(dtype, target)
         if tile.lds_bytes <= most_lds_bytes(target)
         and tile.sums(target) <= most_sums
         # A narrow load takes a register and an address all the same.
@@ -228,11 +239,7 @@ def with_shortcut(tiles: tuple[Tile, ...], held_bytes: int, target: Target) -> t
 
 def takes_all_registers(dtype: str, load_bytes: int, target: Target) -> bool:
     """Whether a wave must have its SIMD to itself: a chunk of bytes in narrow loads takes up to 32."""
-    return (
-        dtype == "int8"
-        and load_bytes < 4
-        and _tiles_of(instruction_for(dtype, target).family, target) is _GCN_TILES
-    )
+    return dtype == "int8" and load_bytes < 4 and _tiles_of(dtype, target) is _GCN_TILES
 
 
 def has_few_registers(target: Target) -> bool:
@@ -244,9 +251,12 @@ def plain_tile(target: Target) -> Tile:
     return Tile(64, 32, target.wave_size // 8, (4, 1, 1), 2)
 
 
-def _tiles_of(family: Family, target: Target) -> tuple[Tile, ...]:
+def _tiles_of(dtype: str, target: Target) -> tuple[Tile, ...]:
+    family = instruction_for(dtype, target).family
+    if family is Family.MMA:
+        return _NVIDIA_INTEGER_TILES if dtype == "int8" else _NVIDIA_MATRIX_TILES
     if not target.is_amd:
-        return _NVIDIA_MATRIX_TILES if family is Family.MMA else _NVIDIA_REGISTER_TILES
+        return _NVIDIA_REGISTER_TILES
     if family in (Family.FMA, Family.DOT2):
         return _RDNA_REGISTER_TILES if target.wave_size == 32 else _GCN_TILES
     return _MFMA_TILES if family is Family.MFMA else _WMMA_TILES

@@ -37,6 +37,8 @@ class GemmWork(NamedTuple):
     """The bytes of a pixel's channels, and of its results."""
     restarts: int = 0
     """Of the main loop, each after its loads have run dry."""
+    sums_pixels: bool = False
+    """As it must where the weights have zero points."""
 
     @property
     def tiles(self) -> int:
@@ -88,6 +90,8 @@ class BlockWork(NamedTuple):
     """Blocks' worth of partial results that the last to arrive adds up."""
     memory_bytes: int
     """Of all operands and results."""
+    pixel_sums: float = 0
+    """For each of the other sums, where the weights have zero points."""
 
 
 class StreamWork(NamedTuple):

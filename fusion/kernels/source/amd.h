@@ -28,8 +28,7 @@ DEVICE int count_arrival(int* counter) {
 }
 // For a word that other blocks raise too, and that the last to arrive takes and leaves at zero.
 DEVICE void raise_to(int* word, int least) {
-    if (__hip_atomic_load(word, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT) < least)
-        __hip_atomic_fetch_max(word, least, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
+    __hip_atomic_fetch_max(word, least, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
 }
 DEVICE int take(int* word) { return __hip_atomic_exchange(word, 0, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT); }
 // It never becomes a part of an FMA.

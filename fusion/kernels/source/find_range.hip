@@ -19,5 +19,5 @@ KERNEL find_range(const Arguments a) {
         UNROLL for (int i = 0; i < BATCH * VECTOR; ++i) reach.cover(loaded[i / VECTOR][i % VECTOR]);
     }
     if (grid_index() < a.count % VECTOR) reach.cover(a.x[vectors * VECTOR + grid_index()]);
-    reach.report(a.range, block_memory<int>());
+    reach.report(a.range);
 }

@@ -52,5 +52,5 @@ DEVICE Reach compute_patch(const Arguments& a) {
 
 KERNEL integer_depthwise(const Arguments a) {
     const Reach reach = grid_index() < a.patches ? compute_patch(a) : Reach();
-    if constexpr (FINDS_RANGE) reach.report(a.epilogue.range, block_memory<int>());
+    if constexpr (FINDS_RANGE) reach.report(a.epilogue.range);
 }

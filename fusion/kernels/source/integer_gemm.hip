@@ -60,5 +60,5 @@ KERNEL integer_gemm(const Arguments a) {
         if (!tile.gather_blocks(a, block_memory<Shared>().is_last)) return;
     }
     if (tile.is_owner()) tail.finish<SHORTCUT>(places);
-    if constexpr (FINDS_RANGE) tail.reach.report(e.range, block_memory<Shared>().is_last);
+    if constexpr (FINDS_RANGE) tail.reach.report(e.range);
 }

@@ -15,5 +15,5 @@ KERNEL integer_halo(const Arguments a) {
     if (!sum_up(a, job, products, [&](bool) INLINED { if (!POOLS && tile.is_owner()) tail.load_early(places); })) return;
     if constexpr (POOLS) store_maxima(a, job, keep_results(a, job, tile));
     else if (tile.is_owner()) tail.finish(places);
-    if constexpr (FINDS_RANGE) tail.reach.report(a.epilogue.range, block_memory<Shared>().is_last);
+    if constexpr (FINDS_RANGE) tail.reach.report(a.epilogue.range);
 }

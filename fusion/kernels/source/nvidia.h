@@ -52,9 +52,7 @@ DEVICE int count_arrival(int* counter) {
     asm volatile("atom.acq_rel.gpu.global.add.s32 %0, [%1], 1;" : "=r"(earlier) : "l"(counter) : "memory");
     return earlier;
 }
-DEVICE void raise_to(int* word, int least) {
-    if (*static_cast<volatile int*>(word) < least) atomicMax(word, least);
-}
+DEVICE void raise_to(int* word, int least) { atomicMax(word, least); }
 DEVICE int take(int* word) { return atomicExch(word, 0); }
 DEVICE float rounded_product(float a, float b) { return __fmul_rn(a, b); }
 DEVICE float saturate(float x, float low, float high) { return fminf(fmaxf(x, low), high); }

@@ -33,8 +33,11 @@ def move(node: ir.Node, emit: Emitter) -> _Results:
 
 
 def copy_for_each_reader(node: ir.Node, emit: Emitter) -> _Results:
-    """A fusion takes in a node that only it reads. Each reader gets its own, if all of them would take it."""
-    if is_op(node, "ConvInteger", "MatMulInteger"):
+    """A fusion takes in a node that only it reads. Each reader gets its own, if all of them would take it.
+
+    Products that share an input have so many filters that they are quicker if it is quantized once.
+    """
+    if is_op(node, "ConvInteger"):
         wanted = [each for each in node.inputs[:1] if each and _is_dynamic(each.producer())]
         shared = [each for each in wanted if all(it.op_type == node.op_type for it in each.consumers())]
     else:
