@@ -3,11 +3,12 @@
     python benchmarks/export_transformers.py FOLDER bert:torchscript:14 vit:dynamo:23:fixed ... [--pretrained]
 
 Each `NAME_EXPORTER_OPSET.onnx` gets an `.npz` of inputs. Unless it is `fixed`, other sizes were traced.
-Without `--pretrained` a model is narrow, has two layers, and its weights are seeded.
+Without `--pretrained` its weights are seeded, and unless it is `full` it is narrow and has two layers.
 It needs torch, transformers and onnxscript; and timm for the pretrained DETR.
 """
 
 import argparse
+import re
 import warnings
 from pathlib import Path
 from typing import NamedTuple
@@ -125,14 +126,29 @@ class _Plain(torch.nn.Module):
         return tuple(results[name] for name in self.outputs)
 
 
-def build(architecture, is_pretrained):
+def build(architecture, is_pretrained, is_full):
     kind = getattr(transformers, architecture.model)
     torch.manual_seed(0)
     if is_pretrained:
         return kind.from_pretrained(architecture.hub).get_submodule(architecture.part).eval()
-    net = seed_weights(kind(kind.config_class(**architecture.small))).get_submodule(architecture.part).eval()
-    calibrate(net, example(architecture, net.config, 4, 4)[0])
+    config = kind.config_class(**{} if is_full else architecture.small)
+    net = seed_weights(kind(config)).get_submodule(architecture.part).eval()
+    if is_full:
+        damp(net)
+    calibrate(net, example(architecture, net.config, 4, 12 if is_full else 4)[0])
     return net
+
+
+@torch.no_grad()
+def damp(net):
+    """Or a deep detector is chaotic: one ulp of its input moves PyTorch's own results by over 1e-3."""
+    for each in net.modules():
+        if hasattr(each, "running_var"):
+            each.weight.uniform_(0.3, 0.7)
+            each.bias.normal_(0.5, 0.3)
+    for role, weights in net.named_parameters():
+        if re.search(r"(sampling_offsets|bbox.*layers\.2)\.weight", role):
+            weights *= 0.1
 
 
 def calibrate(net, inputs):
@@ -169,10 +185,10 @@ def example(architecture, config, batch, size):
     return {"pixel_values": pixels}, {0: "batch", 2: "height", 3: "width"}
 
 
-def export(path, architecture, exporter, opset, *, is_fixed, is_pretrained):
-    net = build(architecture, is_pretrained)
+def export(path, architecture, exporter, opset, *, is_fixed, is_full, is_pretrained):
+    net = build(architecture, is_pretrained, is_full)
     is_large = is_pretrained and architecture.inputs in ("picture", "sound")
-    inputs, _ = example(architecture, net.config, 1 if is_large else 2, 7)
+    inputs, _ = example(architecture, net.config, 1 if is_large or is_full else 2, 10 if is_full else 7)
     traced, axes = (inputs, {}) if is_fixed else example(architecture, net.config, 3, 9)
     if exporter == "dynamo":
         sizes = dict.fromkeys(axes, torch.export.Dim.DYNAMIC)
@@ -190,14 +206,14 @@ def export(path, architecture, exporter, opset, *, is_fixed, is_pretrained):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path)
-    parser.add_argument("exports", nargs="+", metavar="NAME:EXPORTER:OPSET[:fixed]")
+    parser.add_argument("exports", nargs="+", metavar="NAME:EXPORTER:OPSET[:fixed][:full]")
     parser.add_argument("--pretrained", action="store_true")
     arguments = parser.parse_args()
     for each in arguments.exports:
         name, exporter, opset, *options = each.split(":")
         path = arguments.folder / f"{each.replace(':', '_')}.onnx"
-        how = {"is_fixed": "fixed" in options, "is_pretrained": arguments.pretrained}
-        export(path, ARCHITECTURES[name], exporter, int(opset), **how)
+        how = {f"is_{each}": each in options for each in ("fixed", "full")}
+        export(path, ARCHITECTURES[name], exporter, int(opset), is_pretrained=arguments.pretrained, **how)
 
 
 if __name__ == "__main__":
