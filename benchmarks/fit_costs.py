@@ -30,7 +30,7 @@ COUNTS = {
     "pointwise": (120, 30, 105),
     "windowed": (105, 30, 75),
     "depthwise": (54, 27, 45),
-    "product": (54, 0, 24),
+    "product": (54, 0, 60),
     "grouped": (48, 18, 0),
     "extended": (72, 18, 45),
     "pair": (120, 36, 0),

@@ -11,7 +11,7 @@ from fusion.targets import find_target
 
 _CONSTANTS = """float s = {0.1}, float t = {0.2}, float u = {0.3}, uint8 z = {3}, uint8 o = {5},
     int8[2, 1, 1, 1] W = {1, 2}, uint8[2, 1, 1, 1] U = {1, 2}, float[2] S = {0.1, 0.2}, int32[2] B = {1, 2},
-    float[2, 1, 1] F = {1, 2}"""
+    float[2, 1, 1] F = {1, 2}, uint8[2, 1, 1] Q = {1, 2}"""
 _STATIC = "q = QLinearConv(x, s, z, W, S, , t, o, B)"
 
 
@@ -43,6 +43,14 @@ def silu():
     body = """q = QLinearConv(x, s, z, U, s, o, t, o, B)  g = com.microsoft.QLinearSigmoid(q, t, o, s, z)
         y = com.microsoft.QLinearMul(q, t, o, g, s, z, u, z)"""
     return integers_of("uint8[1, 2, 4, 4] y", body)
+
+
+@functools.cache
+def before_a_norm():
+    """As in a transformer: two additions, and floats."""
+    body = f"""{_STATIC}  r = com.microsoft.QLinearAdd(q, t, o, Q, s, z, u, z)
+        p = com.microsoft.QLinearAdd(r, u, z, a, s, z, t, o)  y = DequantizeLinear(p, t, o)"""
+    return integers_of("float[1, 2, 4, 4] y", body)
 
 
 @functools.cache

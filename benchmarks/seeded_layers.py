@@ -114,6 +114,10 @@ def quantized(random, problem):
     """
     plain, adding = integer_tails.requantizing(), integer_tails.residual()
     draw = random.random() if isinstance(problem, ConvProblem) else 0.5
+    if problem.input_shape[2] == 1 and random.random() < 0.6:  # A product's chain is often long.
+        plain = random.choice(
+            [integer_tails.before_a_norm(), replace(integer_tails.silu(), has_weight_zeros=False)]
+        )
     if draw > 0.8:
         plain, adding = (replace(each, has_weight_zeros=True) for each in (plain, adding))
     if draw < 0.2:

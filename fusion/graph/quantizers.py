@@ -9,6 +9,7 @@ from fusion.graph.editing import is_op
 from fusion.graph.reading import known_dims, read_inputs
 
 BYTES = (ir.DataType.INT8, ir.DataType.UINT8)
+_KEEPS_LEVELS = "fusion.keeps_levels"
 
 
 class Quantizer(NamedTuple):
@@ -45,6 +46,15 @@ def dequantized_from(value: ir.Value | None) -> Quantizer | None:
     """If a DequantizeLinear gives it."""
     node = value.producer() if value else None
     return read_quantizer(node) if node is not None and is_op(node, "DequantizeLinear") else None
+
+
+def keep_levels(dequantized: ir.Value) -> None:
+    """Its reader computes from the levels, so they must not be folded into floats."""
+    dequantized.meta[_KEEPS_LEVELS] = True
+
+
+def keeps_levels(node: ir.Node) -> bool:
+    return is_op(node, "DequantizeLinear") and _KEEPS_LEVELS in node.outputs[0].meta.data
 
 
 def is_range(node: ir.Node) -> bool:

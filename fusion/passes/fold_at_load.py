@@ -20,6 +20,7 @@ from fusion.graph.editing import Array, add_initializer, label, remove, walk
 from fusion.graph.evaluation import NUMPY_TYPES
 from fusion.graph.host import host_nodes
 from fusion.graph.parts import Part, is_weight, part_of, reads, with_sources
+from fusion.graph.quantizers import keeps_levels
 from fusion.graph.sizes import dims_of, static
 from fusion.passes.inference.onnx_inference import ML_DOMAIN
 from fusion.passes.simplify.dead_code import remove_dead_code
@@ -46,7 +47,7 @@ def constant_work(model: ir.Model) -> list[ir.Node]:
     """What each run would do again. The host's arithmetic is done once as it is, and its views are free."""
     nodes = constant_nodes(model)
     on_host = host_nodes(model.graph) if nodes else ()
-    return [node for node in nodes if node not in on_host]
+    return [node for node in nodes if node not in on_host and not keeps_levels(node)]
 
 
 def constant_nodes(model: ir.Model) -> list[ir.Node]:

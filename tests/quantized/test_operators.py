@@ -29,6 +29,26 @@ def test_every_sum_of_two_levels_rounds_as_onnx_runtime_does(seed):
     check("y = com.microsoft.QLinearAdd(x, s0, z0, v, s1, z1, s2, z2)", EVERY_PAIR, parameters(seed=seed))
 
 
+@pytest.mark.parametrize("operator", ["QLinearAdd", "QLinearMul"])
+@pytest.mark.parametrize("other", ["v", "row", "one"])
+@pytest.mark.parametrize("dtype", ["uint8", "int8"])
+def test_ties_of_two_levels_go_as_in_onnx_runtime(operator, other, dtype):
+    """The first scales are those of a GELU's Erf, of its 1 and of their sum."""
+    inputs = {name: each.view(dtype) for name, each in EVERY_PAIR.items()}
+    constants = {"row": inputs["v"][0], "one": np.array(np.iinfo(dtype).max, dtype)}
+    halves = {f"s{at}": np.float32(each / 255) for at, each in enumerate((2, 1, 2))}
+    for own in (parameters(dtype) | halves, *(parameters(dtype, seed) for seed in range(3))):
+        for operands in (f"x, s0, z0, {other}, s1, z1", f"{other}, s1, z1, x, s0, z0"):
+            body = f"y = com.microsoft.{operator}({operands}, s2, z2)"
+            assert check(body, inputs, constants | own) == ["elementwise"]
+
+
+def test_a_constant_in_a_sum_of_levels_is_no_work_for_the_cpu():
+    body = """k = com.microsoft.QLinearAdd(row, s0, z0, row, s1, z1, s2, z2)
+        y = com.microsoft.QLinearAdd(x, s0, z0, k, s2, z2, s2, z1)"""
+    assert check(body, {"x": levels(9, 40)}, parameters() | {"row": levels(40)}, steps=1) == ["elementwise"]
+
+
 @pytest.mark.parametrize("dtype", ["uint8", "int8", "uint16", "int16"])
 @pytest.mark.parametrize("scale", [1, 0.3, 0.0173, -0.3, 1e-38, 1e36])
 def test_quantizing_rounds_ties_and_saturates_as_onnx_runtime_does(scale, dtype):
@@ -44,8 +64,6 @@ def test_quantizing_rounds_ties_and_saturates_as_onnx_runtime_does(scale, dtype)
 @pytest.mark.parametrize(
     "node",
     [
-        "QLinearAdd(x, s0, z0, row, s1, z1, s2, z2)",
-        "QLinearMul(x, s0, z0, v, s1, z1, s2)",
         "QLinearSigmoid(x, s0, z0, fine, z1)",
         "QLinearLeakyRelu<alpha = 0.3>(x, s0, , s1, z1)",
         "QLinearGlobalAveragePool(x, s0, z0, fine, z0)",
@@ -64,7 +82,7 @@ def test_a_companion_is_within_a_step(node, dtype):
         "v": levels(2, 16, 5, 6, dtype=dtype, seed=1),
         "c": noise(5, 6) > 0,
     }
-    constants = parameters(dtype) | {"row": levels(6, dtype=dtype), "fine": np.float32(0.011)}
+    constants = parameters(dtype) | {"fine": np.float32(0.011)}
     check(f"y = com.microsoft.{node}", inputs, constants, steps=1)
 
 

@@ -10,8 +10,9 @@ from fusion.errors import ModelError, UnsupportedError
 from fusion.graph.domains import MICROSOFT_DOMAIN
 from fusion.graph.editing import input_at, is_op
 from fusion.graph.emitter import Emitter
-from fusion.graph.quantizers import BYTES, Quantizer, is_range, read_quantizer
+from fusion.graph.quantizers import BYTES, Quantizer, is_range, keep_levels, read_quantizer
 from fusion.graph.reading import dtype_of, known_dims, read_inputs
+from fusion.graph.sizes import dims_of
 from fusion.passes.quantized.layers import Layer
 
 _SINGLE = np.dtype(np.float32)
@@ -134,11 +135,34 @@ def _to_floats(node: ir.Node, emit: Emitter) -> list[ir.Value]:
     return [emit.op("Add", [y, inputs["bias"]]) if "bias" in inputs else y]
 
 
-def _elementwise(op_type: str, count: int, node: ir.Node, emit: Emitter) -> list[ir.Value]:
-    y = emit.op(
-        op_type, [_dequantized(node, emit, 3 * each) for each in range(count)], node.attributes.values()
-    )
-    return [_quantized(node, emit, y, 3 * count)]
+def _unary(op_type: str, node: ir.Node, emit: Emitter) -> list[ir.Value]:
+    return [
+        _quantized(node, emit, emit.op(op_type, [_dequantized(node, emit, 0)], node.attributes.values()), 3)
+    ]
+
+
+def _sum(node: ir.Node, emit: Emitter) -> list[ir.Value]:
+    """Rounded as in ONNX Runtime, where an addend that repeats along the last axis comes second.
+
+    Calibration makes ties common: in a GELU, 1 is 127.5 steps of its sum with the Erf.
+    """
+    repeats = [(dims_of(_quantizer(node, at, at + 1, at + 2).x) or (1,))[-1] == 1 for at in (0, 3)]
+    addends = [_dequantized(node, emit, at) for at in ((3, 0) if repeats == [True, False] else (0, 3))]
+    for each in addends:
+        keep_levels(each)
+    return [_quantized(node, emit, emit.op("Add", addends), 6)]
+
+
+def _product(node: ir.Node, emit: Emitter) -> list[ir.Value]:
+    """Rounded as in ONNX Runtime, which scales the levels' exact product, and adds the zero point first."""
+    a, b, y = (_quantizer(node, *at) for at in ((0, 1, 2), (3, 4, 5), (0, 6, 7)))
+    one, levels = emit.constant(1, _SINGLE), dtype_of(a.x)
+    factors = [emit.op("DequantizeLinear", [each.x, one, each.zero]) for each in (a, b)]
+    ratio = emit.op("Div", [emit.op("Mul", [a.scale, b.scale]), y.scale])
+    steps = emit.op("Mul", [emit.op("Mul", factors), ratio])
+    if y.zero:
+        steps = emit.op("Add", [steps, emit.cast(y.zero, levels, _SINGLE)])
+    return [emit.op("QuantizeLinear", [steps, one, emit.constant(0, levels)])]
 
 
 def _pool(op_type: str, node: ir.Node, emit: Emitter) -> list[ir.Value]:
@@ -210,13 +234,14 @@ _Rule = Callable[[ir.Node, Emitter], Sequence[ir.Value]]
 _MICROSOFT: dict[str, _Rule] = {
     **dict.fromkeys(("DequantizeLinear", "QuantizeLinear"), _standard_twin),
     **dict.fromkeys(("DynamicQuantizeMatMul", "MatMulIntegerToFloat"), _to_floats),
-    **{f"QLinear{name}": partial(_elementwise, name, 1) for name in ("LeakyRelu", "Sigmoid")},
-    **{f"QLinear{name}": partial(_elementwise, name, 2) for name in ("Add", "Mul")},
+    **{f"QLinear{name}": partial(_unary, name) for name in ("LeakyRelu", "Sigmoid")},
     **{f"QLinear{name}": partial(_pool, name) for name in ("AveragePool", "GlobalAveragePool")},
     "QAttention": _attention,
     "QEmbedLayerNormalization": _embeddings,
     "QGemm": partial(_layer, "Gemm", 6, 7),
+    "QLinearAdd": _sum,
     "QLinearConcat": _concat,
+    "QLinearMul": _product,
     "QLinearSoftmax": _softmax,
     "QLinearWhere": _where,
 }

@@ -9,7 +9,7 @@ from fusion.errors import ModelError
 from fusion.graph.domains import MICROSOFT_DOMAIN
 from fusion.graph.editing import Array, Names, add_initializer, constant_tensor, input_at
 from fusion.graph.emitter import Emitter
-from fusion.graph.quantizers import Quantizer, read_quantizer
+from fusion.graph.quantizers import Quantizer, keeps_levels, read_quantizer
 from fusion.graph.reading import read_inputs
 from fusion.graph.sizes import tensor_dims
 from fusion.kernels.tensor import ceil_div
@@ -27,7 +27,7 @@ class Folder:
         self._names, self._operators = names, {each for each in OPERATORS if each[1] in op_types}
 
     def __call__(self, node: ir.Node, emit: Emitter) -> dict[ir.Value, ir.Value] | None:
-        if (node.domain, node.op_type) not in self._operators or node.graph is None:
+        if (node.domain, node.op_type) not in self._operators or node.graph is None or keeps_levels(node):
             return None
         is_product, result = node.op_type == "MatMulNBits", node.outputs[0]
         if (tensor := _unpacked_weights(node) if is_product else _converted(node)) is None:
