@@ -34,6 +34,8 @@ _TAP_INSTRUCTIONS = 17
 """With which a lane moves its own place in the window."""
 _PER_NUMBER, _PER_RESULT, _PER_COPY, _PER_THREAD = 4, 4, 8, 150
 """Vector instructions: to change a number on its way, to finish a plain result, to load, and to start."""
+_PER_LEVEL = 8
+"""To quantize a number on its way, as quantize.h does."""
 
 
 def cycles(work: Work, target: Target) -> float:
@@ -59,7 +61,7 @@ def _gemm_cycles(work: GemmWork, target: Target) -> float:
     step = _step_cycles(tile, work.dtype, work.windowing, work.pieces, target)
     if work.has_prologue:
         terms = tile.pixels * tile.chunks * VECTOR_BYTES / np.dtype(work.dtype).itemsize / threads
-        step += terms * _PER_NUMBER * architecture.cycles_to_issue
+        step += terms * (_PER_LEVEL if work.dtype == "int8" else _PER_NUMBER) * architecture.cycles_to_issue
     waves = ceil_div(blocks * threads, target.wave_size * SIMDS)
     issuing = waves * (work.steps * step + loop.outer_cycles / tile.waves[2])
     filling = blocks * work.steps * tile.stage_bytes / (_CACHE_RATE * architecture.units)

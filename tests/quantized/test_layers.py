@@ -5,6 +5,7 @@ import pytest
 
 import fusion
 from fusion.errors import ModelError
+from tests.devices import Dry
 from tests.quantized.support import check, levels, model_of, run, scales
 from tests.runtime.operators.support import DEVICE, noise
 from tests.support import run_on_onnxruntime
@@ -208,3 +209,17 @@ def test_a_node_beyond_the_limits_is_named(body, reason):
     constants = {"w": levels(8, 3), "rows": levels(4), "each": scales(4, around=1)}
     with pytest.raises(ModelError, match=reason):
         run(model_of(body, feed := {"x": levels(4, 8)}, constants), feed)
+
+
+@pytest.mark.parametrize(("rows", "filters", "is_apart"), [(8, 32, False), (4096, 2048, True)])
+def test_a_large_product_quantizes_its_input_once(rows, filters, is_apart):
+    body = """q, s, z = DynamicQuantizeLinear(x)  c = MatMulInteger(q, w, z)
+        f = Cast<to = 1>(c)  y = Mul(f, s)"""
+    feed = {"x": np.zeros((rows, 512), np.float32)}
+    model, device = model_of(body, feed, {"w": levels(512, filters)}), Dry()
+    with fusion.InferenceSession(model, device) as session:
+        session.run(None, feed)
+    launched = [call.kernel.name for call in device.launched]
+    assert launched == ["find_range", *["elementwise"] * is_apart, "integer_gemm"]
+    [entry] = (it for it in fusion.optimize(model, target="gfx1102").report.fusions if it.kind == "matmul")
+    assert entry.fused and ("times as long as its parts" in entry.reason) == is_apart

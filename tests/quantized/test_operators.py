@@ -43,6 +43,17 @@ def test_ties_of_two_levels_go_as_in_onnx_runtime(operator, other, dtype):
             assert check(body, inputs, constants | own) == ["elementwise"]
 
 
+@pytest.mark.parametrize("dtype", ["uint8", "int8"])
+@pytest.mark.parametrize(
+    "window",
+    ["[2, 2], strides = [2, 2]", "[3, 2], pads = [1, 0, 1, 1]", "[2, 2], channels_last = 1"],
+)
+def test_ties_of_an_average_go_as_in_onnx_runtime(window, dtype):
+    """Its quantizer gives a pool's result the scale of its input, so a quarter of them are ties."""
+    body = f"y = com.microsoft.QLinearAveragePool<kernel_shape = {window}>(x, s0, z0, s0, z1)"
+    check(body, {"x": levels(2, 16, 9, 8, dtype=dtype)}, parameters(dtype))
+
+
 def test_a_constant_in_a_sum_of_levels_is_no_work_for_the_cpu():
     body = """k = com.microsoft.QLinearAdd(row, s0, z0, row, s1, z1, s2, z2)
         y = com.microsoft.QLinearAdd(x, s0, z0, k, s2, z2, s2, z1)"""
@@ -69,7 +80,6 @@ def test_quantizing_rounds_ties_and_saturates_as_onnx_runtime_does(scale, dtype)
         "QLinearGlobalAveragePool(x, s0, z0, fine, z0)",
         "QLinearGlobalAveragePool<channels_last = 1>(x, s0, z0, fine, z0)",
         "QLinearAveragePool<kernel_shape = [3, 2], pads = [1, 0, 1, 1], strides = [2, 1]>(x, s0, z0, s1, z1)",
-        "QLinearAveragePool<kernel_shape = [2, 2], channels_last = 1>(x, s0, z0, s1, z1)",
         "QLinearConcat<axis = 1>(s0, z0, x, s0, z0, v, s1, z1)",
         "QLinearSoftmax<opset = 13, axis = 1>(x, s0, z0, fine, z1)",
         "QLinearSoftmax<opset = 12, axis = 3>(x, s0, z0, fine, z1)",

@@ -154,24 +154,37 @@ def _sum(node: ir.Node, emit: Emitter) -> list[ir.Value]:
 
 
 def _product(node: ir.Node, emit: Emitter) -> list[ir.Value]:
-    """Rounded as in ONNX Runtime, which scales the levels' exact product, and adds the zero point first."""
+    """Rounded as in ONNX Runtime, which scales the levels' exact product."""
     a, b, y = (_quantizer(node, *at) for at in ((0, 1, 2), (3, 4, 5), (0, 6, 7)))
-    one, levels = emit.constant(1, _SINGLE), dtype_of(a.x)
+    one = emit.constant(1, _SINGLE)
     factors = [emit.op("DequantizeLinear", [each.x, one, each.zero]) for each in (a, b)]
     ratio = emit.op("Div", [emit.op("Mul", [a.scale, b.scale]), y.scale])
-    steps = emit.op("Mul", [emit.op("Mul", factors), ratio])
-    if y.zero:
-        steps = emit.op("Add", [steps, emit.cast(y.zero, levels, _SINGLE)])
-    return [emit.op("QuantizeLinear", [steps, one, emit.constant(0, levels)])]
+    return [_rounded_with_zero(emit, emit.op("Mul", [emit.op("Mul", factors), ratio]), y)]
+
+
+def _rounded_with_zero(emit: Emitter, steps: ir.Value, like: Quantizer) -> ir.Value:
+    """The zero point comes before the rounding, and so decides the ties."""
+    levels = dtype_of(like.x)
+    if like.zero:
+        steps = emit.op("Add", [steps, emit.cast(like.zero, levels, _SINGLE)])
+    return emit.op("QuantizeLinear", [steps, emit.constant(1, _SINGLE), emit.constant(0, levels)])
 
 
 def _pool(op_type: str, node: ir.Node, emit: Emitter) -> list[ir.Value]:
     attributes = [each for name, each in node.attributes.items() if name != "channels_last"]
     x, rank = _dequantized(node, emit, 0), len(known_dims(node.inputs[0]))
+
+    def pooled(x: ir.Value) -> ir.Value:
+        y, like = emit.op(op_type, [x], attributes), _quantizer(node, 0, 3, 4)
+        if op_type == "AveragePool":
+            return _rounded_with_zero(emit, emit.op("Div", [y, like.scale]), like)
+        return _quantized(node, emit, y, 3)
+
     if not node.attributes.get_int("channels_last"):
-        return [_quantized(node, emit, emit.op(op_type, [x], attributes), 3)]
-    y = emit.op(op_type, [emit.transpose(x, 0, rank - 1, *range(1, rank - 1))], attributes)
-    return [emit.transpose(_quantized(node, emit, y, 3), 0, *range(2, rank), 1)]
+        return [pooled(x)]
+    return [
+        emit.transpose(pooled(emit.transpose(x, 0, rank - 1, *range(1, rank - 1))), 0, *range(2, rank), 1)
+    ]
 
 
 def _softmax(node: ir.Node, emit: Emitter) -> list[ir.Value]:
