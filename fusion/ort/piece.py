@@ -30,6 +30,10 @@ class QuietSession(InferenceSession):
 
     refusals: Mapping[ir.Node, str] = {}
 
+    def abandon(self) -> None:
+        """Unlike `close` it never waits, since a collection may bring it about in this thread's turn."""
+        self._release()
+
     def _announce_fallback(self, prepared: Prepared) -> None:
         self.refusals = prepared.refusals
 
@@ -79,7 +83,7 @@ class Piece:
         runner, self._runner = self._runner, None
         for piece in (self, runner):
             if piece and piece.session:
-                piece.session.close()
+                piece.session.abandon()
 
     def _settle_constants(self, context: int) -> "Piece":
         runner = self

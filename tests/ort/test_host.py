@@ -56,6 +56,24 @@ def test_daemon_threads_may_be_in_a_run_at_exit():
     assert run_preferring(text).stderr == f"fuse: a model in memory {WHOLLY_OURS}\n"
 
 
+def test_a_session_may_be_collected_in_the_middle_of_anothers_run():
+    text = """
+        import gc
+        gc.disable()
+        session, upload = load(), device.upload
+        check(session)
+        held = len(device.allocations)
+        check(garbage := load())
+        garbage.itself = garbage
+        del garbage
+        assert len(device.allocations) > held
+        device.upload = lambda *arguments: (gc.collect(), upload(*arguments))
+        check(session)
+        assert len(device.allocations) == held
+    """
+    run_preferring(text)
+
+
 def test_a_fork_in_the_middle_of_another_threads_run():
     """With one thread: a child that inherits a pool of ONNX Runtime's own hangs at exit, on any provider."""
     text = """
