@@ -64,10 +64,11 @@ class Halo:
         return Footprint(replace(problem.window, pads=()), self.tile.chunks, pixels)
 
     def placement(self, problem: ExtendedProblem) -> Placement:
+        """An empty batch is never launched, and is weighed as one image."""
         batch, _, *size = problem.output_shape
         pool = problem.pool and (problem.pool.window, problem.result_shape[2:])
         is_per_image = bool(pool) or problem.finds_means
-        return place(self.footprint(problem), self.tile.pixels, batch, tuple(size), pool, is_per_image)
+        return place(self.footprint(problem), self.tile.pixels, batch or 1, tuple(size), pool, is_per_image)
 
     def lds_bytes(self, problem: ExtendedProblem, target: Target) -> int:
         tile, vector_bytes = self.tile, self.vectors(problem)[1] * epilogue.cell_of(problem).itemsize

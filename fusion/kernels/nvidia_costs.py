@@ -73,6 +73,7 @@ def _gemm(work: GemmWork, target: Target) -> Terms:
     )
     products = area * row_bytes / itemsize / instruction_for(work.dtype, target).rate
     loaded, is_crowded = steps * tile.stage_bytes, tile.residents > 2
+    stored = work.output_bytes / max(work.tiles, 1)
     busy = {
         "products": products,
         "products in order": products * (not tile.reads_ahead),
@@ -88,8 +89,8 @@ def _gemm(work: GemmWork, target: Target) -> Terms:
         "results": area * work.effort,
         "results across sectors": area * (work.pitches[1] % _SECTOR > 0),
         "results across lines": area * (work.pitches[1] % _LINE > 0),
-        "stores": work.output_bytes / work.tiles,
-        "stores with spills": work.output_bytes / work.tiles * (tile.sums(target) > 128),
+        "stores": stored,
+        "stores with spills": stored * (tile.sums(target) > 128),
         "restarts": area * work.restarts,
         "partial sums": area * (tile.waves[2] - 1 + (work.splits > 1)),
         "sums of pixels": products * tile.pixel_sums_share * work.sums_pixels,
@@ -178,7 +179,7 @@ def _of_blocks(
     on_a_unit, resident = ceil_div(blocks, target.compute_units), int(max(min(*room, _MOST_BLOCKS), 1))
     share = SIMDS * target.wave_size / threads
     # The units share the second cache, so a load takes longer the more of them are at work.
-    busy = {**busy, "crowded loads": busy["loads"] * blocks / (on_a_unit * target.compute_units)}
+    busy = {**busy, "crowded loads": busy["loads"] * blocks / max(on_a_unit * target.compute_units, 1)}
     alone = {
         name: amount * share for name, amount in busy.items() if name not in ("steps", "threads", "taps")
     }

@@ -1,6 +1,7 @@
 """What holds of every kind of fusion, on each of its examples."""
 
 import os
+import re
 
 import numpy as np
 import onnx
@@ -42,6 +43,11 @@ def parse(example):
         else:
             feed[value.name] = numbers
     return onnx.shape_inference.infer_shapes(model, strict_mode=True), feed
+
+
+def with_batch(example, batch):
+    """As the first length of each input that is fed."""
+    return re.sub(r"\[\w+(,[^]]*\] [a-z]\w*[,)])", rf"[{batch}\1", example)
 
 
 def assert_close(results, expected, tolerance):

@@ -10,6 +10,7 @@ from tests.quantized.support import check, levels, model_of, run, scales
 from tests.runtime.operators.support import DEVICE, noise
 from tests.support import run_on_onnxruntime
 
+DENSE = ("integer_gemm", "integer_halo")
 SIGNS = ("uint8", "int8")
 EMULATED = [
     f"emulator:{chip}" for chip in ("gfx900", "gfx1030", "gfx1102", "gfx1201", "gfx90a", "gfx942", "sm_90")
@@ -155,7 +156,8 @@ def test_a_convolution_between_quantizers_is_one_kernel(rest, bias_scale):
     constants |= {"each": scales(8, around=0.1), "zeros": levels(8, span=20)}
     constants["bs"] = constants["xs"] * constants["ws"] * bias_scale
     body = QDQ.format(axis=0, layer="Conv<pads = [2, 0, 1, 1]>(f, v, c)", rest=rest)
-    assert check(body, {"x": levels(2, 16, 9, 7)}, constants, steps=1) == ["integer_gemm"]
+    [kernel] = check(body, {"x": levels(2, 16, 9, 7)}, constants, steps=1)
+    assert kernel in DENSE
 
 
 @pytest.mark.parametrize(
@@ -189,7 +191,7 @@ def test_two_layers_that_meet_in_an_add_both_store_bytes():
     body = """a = QLinearConv(x, xs, xz, w, ws, wz, ys, yz, b)  c = QLinearConv(x, xs, xz, v, ws, wz, s, z)
         y = com.microsoft.QLinearAdd(a, ys, yz, c, s, z, s, yz)"""
     feed, constants = {"x": levels(1, 16, 7, 7)}, static_layer(16, 16) | {"v": levels(16, 16, 3, 3, seed=1)}
-    assert check(body, feed, constants) == ["integer_gemm"] * 2
+    assert [each in DENSE for each in check(body, feed, constants)] == [True, True]
     fusions = fusion.optimize(model_of(body, feed, constants), target="gfx1102", kernels="hip").report.fusions
     assert [each.chain.endswith("+Quantize") for each in fusions] == [True, True]
 

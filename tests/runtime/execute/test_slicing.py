@@ -1,7 +1,5 @@
 """A batch that starts in slices gives the bits of the whole, and reads no slice before it has arrived."""
 
-import re
-
 import numpy as np
 import pytest
 
@@ -59,8 +57,7 @@ def head_of(model, feed, chip="gfx1102"):
 
 @pytest.mark.parametrize(("kind", "index"), [each for each in EXAMPLES if each[0] in KINDS])
 def test_every_kind_of_layer_gives_the_same_bits(any_size, kind, index):
-    example = re.sub(r"\[\w+(,[^]]*\] [a-z]\w*[,)])", r"[16\1", FUSIONS[kind].examples[index])
-    assert head_of(*contract.parse(example))
+    assert head_of(*contract.parse(contract.with_batch(FUSIONS[kind].examples[index], 16)))
 
 
 @pytest.mark.parametrize(
