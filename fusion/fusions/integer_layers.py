@@ -68,12 +68,12 @@ class _IntegerLayer(Fusion[P, ConvSchedule]):
 
     def match(self, node: ir.Node, scope: Scope) -> Match[P]:
         alone, channels = self._read(node)
-        candidates = _longer(alone, channels, scope)
-        if quantizing := _with_quantizing(alone, scope):
-            pairs = zip(_longer(quantizing, channels, scope), candidates, strict=True)
-            candidates = [each for pair in pairs for each in pair[: 1 + self.may_quantize_apart]] + [
-                quantizing
-            ]
+        candidates: list[Operation[P]] = []
+        for each in (*_longer(alone, channels, scope), alone):
+            if quantizing := _with_quantizing(each, scope):
+                candidates.append(quantizing)
+            if each is not alone and (self.may_quantize_apart or not quantizing):
+                candidates.append(each)
         result = [*candidates, alone][0].nodes[-1].outputs[0]
         reason = why_shared(result) or f"the {result.consumers()[0].op_type} after it does not fit the chain"
         return Match(reason, candidates, alone)
@@ -231,7 +231,7 @@ def _with_quantizing(layer: Operation[Any], scope: Scope) -> Operation[Any] | No
         return None
     inputs = read_inputs(node, "x x_scale x_zero")
     return _changed(
-        replace(layer, operands={**layer.operands, **inputs}, nodes=(node, layer.anchor)),
+        replace(layer, operands={**layer.operands, **inputs}, nodes=(node, *layer.nodes)),
         quantizes_input=True,
     )
 

@@ -101,10 +101,8 @@ class ConvSchedule:
 
     def _launch(self, kernel: Kernel, operands: Tensors, y: Tensor) -> Launch:
         launch = self.division.launch(self.problem, kernel, operands, y)
-        plain, sliced = (
-            functools.partial(self._plain_launch, operands, y),
-            functools.partial(self._sliced_launch, kernel, operands, y),
-        )
+        plain = functools.partial(self._plain_launch, operands, y)
+        sliced = functools.partial(self._sliced_launch, kernel, operands, y)
         return replace(launch, plain=plain, sliced=sliced)
 
     def _sliced_launch(self, kernel: Kernel, operands: Tensors, y: Tensor, part: Slice) -> Launch:

@@ -20,6 +20,7 @@ from fusion.kernels.builder import Builder
 from fusion.kernels.kernel import Argument, Kernel, Launch, define
 from fusion.kernels.tensor import VECTOR_BYTES, Tensor, Tensors, ceil_div, channels_last, widest_vector
 from fusion.kernels.tiles import (
+    BLOCK_FILTERS,
     Tile,
     plain_tile,
     quantizing,
@@ -34,8 +35,8 @@ from fusion.targets import Family, Target
 
 _BUNDLE = 4
 """The neighbouring lanes whose loads AMD's chips merge."""
-_BLOCK, _RUN = 32, 8
-"""The filters of one product, and the most neighbours among them that a lane has."""
+_RUN = 8
+"""The most neighbours that a lane has among the filters of one product."""
 _Pair = tuple[int, int]
 
 
@@ -70,7 +71,7 @@ class Tiling:
         """The channels per access that it needs of the input and of the output."""
         channels, filters = problem.channels // problem.groups, _filters_per_phase(problem)
         gives_bytes = isinstance(problem, IntegerConvProblem) and problem.integers.tail.result.itemsize == 1
-        runs = 1 + (gives_bytes and self.tile.filters // self.tile.waves[1] % (2 * _BLOCK) == 0)
+        runs = 1 + (gives_bytes and self.tile.filters // self.tile.waves[1] % (2 * BLOCK_FILTERS) == 0)
         return widest_vector(channels, problem.dtype), min(widest_vector(filters, problem.dtype), runs * _RUN)
 
     def windowing(self, problem: ConvProblem) -> Windowing:

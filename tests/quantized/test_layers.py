@@ -10,7 +10,8 @@ from tests.quantized.support import check, levels, model_of, run, scales
 from tests.runtime.operators.support import DEVICE, noise
 from tests.support import run_on_onnxruntime
 
-DENSE = ("integer_gemm", "integer_halo")
+DENSE = ("integer_gemm",) if DEVICE == "emulator" else ("integer_gemm", "integer_halo")
+"""Another chip may choose the halo."""
 SIGNS = ("uint8", "int8")
 EMULATED = [
     f"emulator:{chip}" for chip in ("gfx900", "gfx1030", "gfx1102", "gfx1201", "gfx90a", "gfx942", "sm_90")

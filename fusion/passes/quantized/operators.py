@@ -136,9 +136,8 @@ def _to_floats(node: ir.Node, emit: Emitter) -> list[ir.Value]:
 
 
 def _unary(op_type: str, node: ir.Node, emit: Emitter) -> list[ir.Value]:
-    return [
-        _quantized(node, emit, emit.op(op_type, [_dequantized(node, emit, 0)], node.attributes.values()), 3)
-    ]
+    y = emit.op(op_type, [_dequantized(node, emit, 0)], node.attributes.values())
+    return [_quantized(node, emit, y, 3)]
 
 
 def _sum(node: ir.Node, emit: Emitter) -> list[ir.Value]:
@@ -182,9 +181,8 @@ def _pool(op_type: str, node: ir.Node, emit: Emitter) -> list[ir.Value]:
 
     if not node.attributes.get_int("channels_last"):
         return [pooled(x)]
-    return [
-        emit.transpose(pooled(emit.transpose(x, 0, rank - 1, *range(1, rank - 1))), 0, *range(2, rank), 1)
-    ]
+    y = pooled(emit.transpose(x, 0, rank - 1, *range(1, rank - 1)))
+    return [emit.transpose(y, 0, *range(2, rank), 1)]
 
 
 def _softmax(node: ir.Node, emit: Emitter) -> list[ir.Value]:

@@ -36,7 +36,7 @@ class Call:
 
 
 class Milestone(NamedTuple):
-    """Of an upload. They are reached in order, and each on any thread."""
+    """Of an upload. They are reached in order."""
 
     nbytes: int
     enqueue: Callable[[], None]

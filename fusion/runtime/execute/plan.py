@@ -105,10 +105,13 @@ class Plan:
         has_room = arena.nbytes >= self._memory.arena_bytes and counters.nbytes >= self._memory.counter_bytes
         return has_room and self._recorded_at == (arena.address, counters.address)
 
-    def upload(self, arrays: Sequence[npt.NDArray[Any] | Borrowed]) -> None:
+    def upload(self, arrays: Sequence[npt.NDArray[Any] | Borrowed], but: int | None = None) -> None:
         self.prepare()
         for index, tensor, address in self._destinations:
-            self._upload(arrays[index], tensor, address)
+            if isinstance(array := arrays[index], Borrowed):
+                array.copy_to(self._engine, tensor, address)
+            elif index != but:
+                self._engine.device.upload(address, np.ascontiguousarray(array))
 
     def start(self, arrays: Sequence[npt.NDArray[Any] | Borrowed]) -> None:
         """Uploads the inputs, and queues the steps."""
@@ -116,10 +119,7 @@ class Plan:
             self.upload(arrays)
             self.replay()
             return
-        self.prepare()
-        for index, tensor, address in self._destinations:
-            if index != head.input:
-                self._upload(arrays[index], tensor, address)
+        self.upload(arrays, but=head.input)
         address, array = self.address_of(self.trace.inputs[head.input]), arrays[head.input]
         milestones = [*map(Milestone, head.ends, self._queue)]
         cast(Any, self._engine.device).upload_in_slices(address, np.ascontiguousarray(array), milestones)
@@ -148,12 +148,6 @@ class Plan:
     def close(self) -> None:
         self._engine.demands.pop(self, None)
         self._forget_recordings()
-
-    def _upload(self, array: npt.NDArray[Any] | Borrowed, tensor: Tensor, address: int) -> None:
-        if isinstance(array, Borrowed):
-            array.copy_to(self._engine, tensor, address)
-        else:
-            self._engine.device.upload(address, np.ascontiguousarray(array))
 
     def _stretches(self) -> Iterator[list[Step]]:
         """Each slice of the head; and of the rest, our launches apart from a library's calls."""

@@ -5,9 +5,7 @@ import pytest
 
 import fusion
 from fusion.fusions.registry import FUSIONS
-from fusion.runtime.devices.emulator import Emulator
 from fusion.runtime.execute import slicing
-from fusion.targets import find_target
 from tests.devices import Dry, Logged
 from tests.fusions import contract
 from tests.fusions.test_contract import EXAMPLES
@@ -43,9 +41,9 @@ def any_size(monkeypatch):
     monkeypatch.setattr("fusion.fusions.blocks.why_no_gain", lambda *_: None)
 
 
-def head_of(model, feed, chip="gfx1102"):
+def head_of(model, feed):
     results, launches = [], set()
-    for device in (Logged(Emulator(find_target(chip))), Sliced(Emulator(find_target(chip)))):
+    for device in (Logged(), Sliced()):
         with fusion.InferenceSession(model, device, kernels="hip") as session:
             session.run(None, {name: each[::-1] if each.ndim else each for name, each in feed.items()})
             results.append([each.tobytes() for each in session.run(None, feed)])
